@@ -1,0 +1,1 @@
+//! The harness of the multi-process tests.
