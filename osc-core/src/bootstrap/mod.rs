@@ -1,5 +1,16 @@
 //! How the ranks of a job find each other before UCX can carry messages.
 
+mod connection;
+mod environment;
+pub(crate) mod pmi1;
+mod pmix;
+mod spawner;
+mod store;
+
+pub(crate) use connection::abandon;
+pub use environment::is_launched;
+pub use spawner::{JobStatus, Spawner};
+
 use crate::Result;
 
 /// A way for the ranks of a job to exchange a few bytes without this library.
@@ -46,5 +57,8 @@ impl Bootstrap for Alone {
 
 /// Connects to the launcher that started this process, if one did.
 pub(crate) fn detect() -> Result<Box<dyn Bootstrap>> {
-    Ok(Box::new(Alone))
+    Ok(match connection::Launched::connect()? {
+        Some(launched) => Box::new(launched),
+        None => Box::new(Alone),
+    })
 }

@@ -1,0 +1,112 @@
+//! The process's one connection to its launcher.
+//!
+//! MPICH's launcher lets a process initialise and finalize once, so the connection outlives every
+//! `World` and is closed at exit.
+
+#![allow(unsafe_code)]
+
+use std::process;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+
+use super::environment::{self, Protocol};
+use super::store::{self, Identity, Store};
+use super::{Bootstrap, pmi1, pmix};
+use crate::error::ensure;
+use crate::{Error, Result};
+
+static CONNECTION: OnceLock<Result<Option<Connection>>> = OnceLock::new();
+static ABANDONED: AtomicBool = AtomicBool::new(false);
+
+struct Connection {
+    identity: Identity,
+    /// A forked child inherits the connection and the exit hook, and must use neither.
+    owner: u32,
+    state: Mutex<State>,
+}
+
+struct State {
+    store: Box<dyn Store>,
+    rounds: u64,
+    /// After a failed round the ranks are out of step for good.
+    failure: Option<Error>,
+}
+
+impl Connection {
+    fn open() -> Result<Option<Self>> {
+        let store: Box<dyn Store> = match environment::protocol()? {
+            Some(Protocol::Pmix) => Box::new(pmix::Client::connect()?),
+            Some(Protocol::Pmi1) => Box::new(pmi1::Client::connect()?),
+            None => return Ok(None),
+        };
+        let identity @ Identity { rank, size, .. } = store.identity();
+        ensure!(rank < size, Launcher, "the launcher made this process rank {rank} of {size}");
+        // SAFETY: the hook takes no arguments and does not unwind. It is registered after libpmix
+        // was loaded, so it runs before that library's destructors.
+        let status = unsafe { libc::atexit(close) };
+        ensure!(status == 0, Resource, "cannot register the launcher's exit hook");
+        let state = Mutex::new(State { store, rounds: 0, failure: None });
+        Ok(Some(Self { identity, owner: process::id(), state }))
+    }
+}
+
+extern "C" fn close() {
+    if let Some(Ok(Some(connection))) = CONNECTION.get()
+        && connection.owner == process::id()
+        && !ABANDONED.load(Ordering::Relaxed)
+        // If it is locked, another thread is in the middle of a round.
+        && let Some(mut state) = connection.state.try_lock()
+        && state.failure.is_none()
+    {
+        state.store.finalize();
+    }
+}
+
+/// Makes this process exit without a word to its launcher, which then takes the job for failed.
+pub(crate) fn abandon() {
+    ABANDONED.store(true, Ordering::Relaxed);
+}
+
+/// The [`Bootstrap`] of a process that has a launcher.
+pub(super) struct Launched(&'static Connection);
+
+impl Launched {
+    /// Connects on the first call, and gives the same answer ever after.
+    pub(super) fn connect() -> Result<Option<Self>> {
+        let opened = CONNECTION.get_or_init(Connection::open).as_ref().map_err(Error::clone)?;
+        let Some(connection) = opened else { return Ok(None) };
+        ensure!(
+            connection.owner == process::id(),
+            Launcher,
+            "this process was forked from rank {} and is not a rank itself",
+            connection.identity.rank
+        );
+        Ok(Some(Self(connection)))
+    }
+}
+
+impl Bootstrap for Launched {
+    fn rank(&self) -> usize {
+        self.0.identity.rank
+    }
+
+    fn size(&self) -> usize {
+        self.0.identity.size
+    }
+
+    fn all_gather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let state = &mut *self.0.state.lock();
+        if let Some(failure) = &state.failure {
+            return Err(failure.clone());
+        }
+        state.rounds += 1;
+        store::all_gather(&mut *state.store, state.rounds, mine)
+            .inspect_err(|error| state.failure = Some(error.clone()))
+    }
+
+    fn name(&self) -> &str {
+        self.0.identity.launcher
+    }
+}

@@ -1,0 +1,92 @@
+//! Tells from the environment which launcher started this process.
+
+use std::env;
+use std::str::FromStr;
+
+use crate::Result;
+use crate::error::error;
+
+const PMI_FD: &str = "PMI_FD";
+const PMIX_RANK: &str = "PMIX_RANK";
+const OPEN_MPI_SIZE: &str = "OMPI_COMM_WORLD_SIZE";
+
+/// Where launchers put the size of the job, even if they offer no protocol that we speak.
+const SIZES: [&str; 4] = ["PMI_SIZE", OPEN_MPI_SIZE, "SLURM_STEP_NUM_TASKS", "MV2_COMM_WORLD_SIZE"];
+
+/// Set by launchers that offer PMI on a TCP port only, and do not tell the size of the job.
+const PMI_PORT: &str = "PMI_PORT";
+
+/// A way to talk to a launcher.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Protocol {
+    Pmix,
+    Pmi1,
+}
+
+/// Whether a launcher, or a [`Spawner`](crate::Spawner), started this process as a rank of a job.
+///
+/// It only reads the environment, so a program can ask before it decides to spawn its own ranks.
+pub fn is_launched() -> bool {
+    !matches!(protocol(), Ok(None))
+}
+
+/// The protocol of the launcher, if there is a launcher.
+pub(super) fn protocol() -> Result<Option<Protocol>> {
+    choose(|name| env::var(name).ok())
+}
+
+fn choose(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Protocol>> {
+    let has = |name| variable(name).is_some();
+    // An MPI launcher that runs inside a Slurm step inherits the step's variables for the other
+    // protocol. Open MPI's is the one that speaks PMIx.
+    if has(PMIX_RANK) && (has(OPEN_MPI_SIZE) || !has(PMI_FD)) {
+        return Ok(Some(Protocol::Pmix));
+    }
+    if has(PMI_FD) {
+        return Ok(Some(Protocol::Pmi1));
+    }
+    let mut traces =
+        SIZES.into_iter().chain([PMI_PORT]).filter_map(|name| Some((name, variable(name)?)));
+    match traces.find(|(_, value)| value != "1") {
+        None => Ok(None),
+        Some((name, value)) => Err(error!(
+            Launcher,
+            "a launcher started this process ({name}={value}) but offers neither PMIx nor PMI-1 \
+             on PMI_FD, so the ranks cannot find each other: use Open MPI's mpirun, MPICH's \
+             mpiexec, or srun with --mpi=pmix or --mpi=pmi2"
+        )),
+    }
+}
+
+/// The variables that would make a child take this process's launcher for its own.
+pub(super) fn launcher_variables() -> impl Iterator<Item = &'static str> {
+    [PMI_FD, PMIX_RANK, PMI_PORT].into_iter().chain(SIZES)
+}
+
+/// The value of a variable that the launcher must have set.
+pub(super) fn required<T: FromStr>(name: &str) -> Result<T> {
+    let value = env::var(name).map_err(|_| error!(Launcher, "the launcher did not set {name}"))?;
+    value.parse().map_err(|_| error!(Launcher, "the launcher set the invalid {name}={value}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn given(variables: &[(&str, &str)]) -> Result<Option<Protocol>> {
+        choose(|name| variables.iter().find(|set| set.0 == name).map(|set| set.1.to_owned()))
+    }
+
+    #[test]
+    fn the_inner_of_two_launchers_is_chosen() {
+        let both = [("PMIX_RANK", "0"), ("PMI_FD", "5"), ("OMPI_COMM_WORLD_SIZE", "2")];
+        assert_eq!(given(&both).unwrap(), Some(Protocol::Pmix));
+        assert_eq!(given(&both[..2]).unwrap(), Some(Protocol::Pmi1));
+    }
+
+    #[test]
+    fn a_batch_script_or_a_step_of_one_task_is_alone() {
+        assert_eq!(given(&[("SLURM_NTASKS", "8"), ("SLURM_PROCID", "0")]).unwrap(), None);
+        assert_eq!(given(&[("SLURM_STEP_NUM_TASKS", "1")]).unwrap(), None);
+    }
+}

@@ -1,0 +1,140 @@
+//! The PMIx client, for Open MPI's `mpirun` and `srun --mpi=pmix`.
+
+#![allow(unsafe_code)]
+
+mod abi;
+
+use std::ffi::{CStr, CString};
+use std::ptr::{self, NonNull};
+use std::{env, slice};
+
+use self::abi::{Api, Bytes, Data, Info, NO_INFO, Proc, Status, Value};
+use super::environment;
+use super::store::{Identity, Store};
+use crate::Result;
+use crate::error::{ensure, error};
+
+/// The shared-memory store of PMIx 4 refuses a value that does not fit one 4 MiB segment.
+const CAPACITY: usize = 1 << 20;
+
+pub(super) struct Client {
+    api: Api,
+    me: Proc,
+    size: usize,
+}
+
+impl Client {
+    pub(super) fn connect() -> Result<Self> {
+        // Without a server libpmix would make up a job of one rank.
+        let rank: u32 = environment::required("PMIX_RANK")?;
+        ensure!(
+            env::vars_os().any(|(name, _)| name.as_encoded_bytes().starts_with(b"PMIX_SERVER_URI")),
+            Launcher,
+            "the launcher set PMIX_RANK={rank} but no PMIX_SERVER_URI"
+        );
+        let me = Proc { namespace: [0; 256], rank };
+        let mut client = Self { api: Api::load()?, me, size: 0 };
+        // SAFETY: `me` is writable, and there are no options.
+        let status = unsafe { (client.api.init)(&mut client.me, NO_INFO, 0) };
+        client.check("PMIx_Init", status)?;
+        let size = client.fetch(abi::RANK_WILDCARD, abi::JOB_SIZE)?.uint32();
+        client.size = size.ok_or_else(|| error!(Launcher, "PMIx gave no job size"))? as usize;
+        Ok(client)
+    }
+
+    fn fetch(&self, rank: u32, key: &CStr) -> Result<Fetched> {
+        let (owner, mut value) = (Proc { rank, ..self.me }, ptr::null_mut());
+        // SAFETY: the pointers are valid for the call, and there are no options.
+        let status = unsafe { (self.api.get)(&owner, key.as_ptr(), NO_INFO, 0, &mut value) };
+        self.check("PMIx_Get", status)?;
+        NonNull::new(value).map(Fetched).ok_or_else(|| error!(Launcher, "PMIx has no {key:?}"))
+    }
+
+    fn check(&self, call: &str, status: Status) -> Result<()> {
+        if status == abi::SUCCESS {
+            return Ok(());
+        }
+        // SAFETY: it returns a static string for any status.
+        let why = unsafe { CStr::from_ptr((self.api.error_string)(status)) };
+        Err(error!(Launcher, "{call} failed: {}", why.to_string_lossy()))
+    }
+}
+
+impl Store for Client {
+    fn identity(&self) -> Identity {
+        Identity { rank: self.me.rank as usize, size: self.size, launcher: "pmix" }
+    }
+
+    fn capacity(&self) -> usize {
+        CAPACITY
+    }
+
+    fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
+        let key = c_key(key);
+        let bytes = Bytes { start: value.as_ptr().cast_mut(), len: value.len() };
+        let mut value = Value { kind: abi::TYPE_BYTES, data: Data { bytes } };
+        // SAFETY: the call copies the key and the bytes, and writes to neither.
+        let status = unsafe { (self.api.put)(abi::SCOPE_GLOBAL, key.as_ptr(), &mut value) };
+        self.check("PMIx_Put", status)
+    }
+
+    fn fence(&mut self) -> Result<()> {
+        // SAFETY: the library is initialised.
+        self.check("PMIx_Commit", unsafe { (self.api.commit)() })?;
+        let (all, collect) =
+            (Proc { rank: abi::RANK_WILDCARD, ..self.me }, Info::flag(abi::COLLECT_DATA));
+        // SAFETY: each pointer is to one element, as its count says.
+        self.check("PMIx_Fence", unsafe { (self.api.fence)(&all, 1, &collect, 1) })
+    }
+
+    fn get(&mut self, rank: usize, key: &str) -> Result<Vec<u8>> {
+        let value = self.fetch(rank as u32, &c_key(key))?;
+        let bytes = value.bytes().ok_or_else(|| error!(Launcher, "PMIx has no bytes in {key}"))?;
+        Ok(bytes.to_vec())
+    }
+
+    fn finalize(&mut self) {
+        // SAFETY: it undoes our one `PMIx_Init`; the library counts its users.
+        unsafe { (self.api.finalize)(NO_INFO, 0) };
+    }
+}
+
+fn c_key(key: &str) -> CString {
+    CString::new(key).expect("keys are made of letters, digits and hyphens")
+}
+
+/// A value that `PMIx_Get` allocated.
+struct Fetched(NonNull<Value>);
+
+impl Fetched {
+    fn value(&self) -> &Value {
+        // SAFETY: the value is ours until `drop`.
+        unsafe { self.0.as_ref() }
+    }
+
+    fn uint32(&self) -> Option<u32> {
+        // SAFETY: the kind says which member is set.
+        (self.value().kind == abi::TYPE_UINT32).then(|| unsafe { self.value().data.uint32 })
+    }
+
+    fn bytes(&self) -> Option<&[u8]> {
+        // SAFETY: the kind says which member is set.
+        let Bytes { start, len } =
+            (self.value().kind == abi::TYPE_BYTES).then(|| unsafe { self.value().data.bytes })?;
+        // SAFETY: the value owns `len` bytes at `start`.
+        (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start, len) })
+    }
+}
+
+impl Drop for Fetched {
+    fn drop(&mut self) {
+        // SAFETY: both came from `malloc`. Before 4.2.3 the way to release them is a macro that
+        // does just this, so there is no function to call.
+        unsafe {
+            if self.value().kind == abi::TYPE_BYTES {
+                libc::free(self.value().data.bytes.start.cast());
+            }
+            libc::free(self.0.as_ptr().cast());
+        }
+    }
+}
