@@ -55,16 +55,18 @@ impl Connection {
 extern "C" fn close() {
     if let Some(Ok(Some(connection))) = CONNECTION.get()
         && connection.owner == process::id()
-        && !ABANDONED.load(Ordering::Relaxed)
         // If it is locked, another thread is in the middle of a round.
         && let Some(mut state) = connection.state.try_lock()
-        && state.failure.is_none()
     {
-        state.store.finalize();
+        if ABANDONED.load(Ordering::Relaxed) || state.failure.is_some() {
+            state.store.abort();
+        } else {
+            state.store.finalize();
+        }
     }
 }
 
-/// Makes this process exit without a word to its launcher, which then takes the job for failed.
+/// Makes this process fail the job when it exits, whatever its exit code, and wait for no one.
 pub(crate) fn abandon() {
     ABANDONED.store(true, Ordering::Relaxed);
 }

@@ -21,6 +21,10 @@ pub(super) trait Store: Send {
 
     /// Tells the launcher that this process ends in good order. It waits for no other rank.
     fn finalize(&mut self);
+
+    /// Makes sure that the launcher fails the job, though this process may exit with 0. It does
+    /// not wait.
+    fn abort(&mut self);
 }
 
 /// This process's place in its job.
@@ -67,4 +71,67 @@ pub(super) fn all_gather(store: &mut dyn Store, round: u64, mine: &[u8]) -> Resu
         Ok(value)
     };
     (0..size).map(|rank| if rank == me { Ok(mine.to_vec()) } else { value_of(rank) }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+    use std::sync::{Barrier, Mutex};
+    use std::thread;
+
+    use super::*;
+
+    const SIZE: usize = 10;
+    const CAPACITY: usize = 4;
+
+    struct Shared<'a>(usize, &'a Mutex<HashMap<String, Vec<u8>>>, &'a Barrier);
+
+    impl Store for Shared<'_> {
+        fn identity(&self) -> Identity {
+            Identity { rank: self.0, size: SIZE, launcher: "threads" }
+        }
+
+        fn capacity(&self) -> usize {
+            CAPACITY
+        }
+
+        fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
+            // A panic would leave the other threads in the barrier, so spoil the value instead.
+            let value = value.iter().take(CAPACITY).copied().collect();
+            self.1.lock().unwrap().entry(key.into()).or_insert(value);
+            Ok(())
+        }
+
+        fn fence(&mut self) -> Result<()> {
+            self.2.wait();
+            Ok(())
+        }
+
+        fn get(&mut self, _rank: usize, key: &str) -> Result<Vec<u8>> {
+            Ok(self.1.lock().unwrap().get(key).cloned().unwrap_or_default())
+        }
+
+        fn finalize(&mut self) {}
+
+        fn abort(&mut self) {}
+    }
+
+    #[test]
+    fn values_shorter_and_longer_than_the_stores_limit_arrive_whole() {
+        let (values, barrier) = (Mutex::default(), Barrier::new(SIZE));
+        let value = |round: u64, rank: usize| (round as u8..).take(rank).collect::<Vec<u8>>();
+        thread::scope(|threads| {
+            for rank in 0..SIZE {
+                let mut store = Shared(rank, &values, &barrier);
+                threads.spawn(move || {
+                    let got =
+                        [0, 1].map(|round| all_gather(&mut store, round, &value(round, rank)));
+                    for (round, got) in (0..).zip(got) {
+                        let expected: Vec<_> = (0..SIZE).map(|rank| value(round, rank)).collect();
+                        assert_eq!(got.unwrap(), expected);
+                    }
+                });
+            }
+        });
+    }
 }

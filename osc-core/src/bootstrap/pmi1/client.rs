@@ -101,6 +101,17 @@ impl Store for Client {
         let _ = set_socket_timeout(self.channel.socket(), Timeout::Recv, Some(FAREWELL));
         let _ = self.call(&Line::new("finalize"), "finalize_ack");
     }
+
+    fn abort(&mut self) {
+        unsafe extern "C" {
+            static stdout: *mut libc::FILE;
+        }
+        // The launcher may kill this process before `exit` gets to the C library's buffer.
+        // SAFETY: the stream stays valid until the exit hooks have run.
+        unsafe { libc::fflush(stdout) };
+        // If a rank merely exits with 0, MPICH's launcher kills the others yet may report success.
+        let _ = self.channel.send(&Line::new("abort").with("exitcode", 1));
+    }
 }
 
 fn incomplete(reply: &Line) -> crate::Error {

@@ -63,6 +63,7 @@ impl Server {
                 self.in_barrier.insert(rank);
                 return self.release();
             }
+            "abort" => return self.leave(rank),
             "finalize" => {
                 self.active[rank] = false;
                 done("finalize_ack")

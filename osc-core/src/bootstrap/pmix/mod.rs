@@ -85,6 +85,7 @@ impl Store for Client {
             (Proc { rank: abi::RANK_WILDCARD, ..self.me }, Info::flag(abi::COLLECT_DATA));
         // SAFETY: each pointer is to one element, as its count says.
         self.check("PMIx_Fence", unsafe { (self.api.fence)(&all, 1, &collect, 1) })
+            .map_err(|error| error!(Launcher, "{error}; another rank may have ended"))
     }
 
     fn get(&mut self, rank: usize, key: &str) -> Result<Vec<u8>> {
@@ -96,6 +97,10 @@ impl Store for Client {
     fn finalize(&mut self) {
         // SAFETY: it undoes our one `PMIx_Init`; the library counts its users.
         unsafe { (self.api.finalize)(NO_INFO, 0) };
+    }
+
+    fn abort(&mut self) {
+        // An exit without `PMIx_Finalize` is a failure already, and `PMIx_Abort` would wait.
     }
 }
 
