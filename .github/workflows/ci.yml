@@ -1,0 +1,25 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    # Debian 12 has the oldest UCX that is supported. conda-forge supplies the newest.
+    container:
+      image: debian:12
+      options: --init --shm-size=8g --cap-add=SYS_PTRACE
+    timeout-minutes: 45
+    steps:
+      - run: apt-get update -qq && apt-get install -y -qq bzip2 ca-certificates git
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: ci/test
