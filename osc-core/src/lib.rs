@@ -1,13 +1,62 @@
-//! Multi-threaded one-sided communication over UCX.
+//! Multi-threaded one-sided communication (RMA) over [UCX](https://openucx.org): any thread puts,
+//! gets and updates other processes' memory, without those processes taking part.
+//!
+//! ```
+//! use osc_core::{Op, World};
+//!
+//! let world = World::init()?; // under a launcher, or alone as one rank
+//! let window = world.allocate::<u64>(1024)?;
+//! let right = (world.rank() + 1) % world.size();
+//!
+//! let epoch = window.lock_all()?;
+//! epoch.put(&[1, 2, 3], right, 0)?;
+//! epoch.flush(right)?;
+//! assert_eq!(epoch.fetch_op(Op::Sum, 10, right, 2)?, 3);
+//! epoch.unlock()?;
+//!
+//! window.free()?;
+//! world.finalize()?;
+//! # Ok::<(), osc_core::Error>(())
+//! ```
+//!
+//! A [`World`] is the job, a [`Group`] makes a [`Window`], and an [`Epoch`] on that window has the
+//! operations. Searching these pages for an MPI name, such as `MPI_Put`, finds its equivalent.
+//! [`raw`] is for bindings to other languages.
 
+// The layers, each using only those after it: api, raw, sync, path, runtime, and then ucp,
+// bootstrap and memory. `unsafe` is allowed per module, so `allow(unsafe_code)` lists what to audit.
 #![deny(unsafe_code)]
 
-#[expect(dead_code, unused_imports)]
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("osc runs on 64-bit Linux only");
+
+mod api;
 mod bootstrap;
-#[expect(dead_code)]
 mod error;
 #[cfg(fuzzing)]
 pub mod fuzz;
+mod memory;
+mod path;
+pub mod raw;
+mod runtime;
+mod settings;
+mod shim;
+mod sync;
+mod ucp;
+mod wire;
 
+pub use api::{
+    Access, Builder, Destination, Element, Epoch, Exposure, Fence, Group, Lock, LockAll, Number,
+    OwnedBuffer, OwnedLockAll, Request, Scope, Source, View, Window, WindowBuilder, World,
+};
 pub use bootstrap::{Bootstrap, JobStatus, Spawner, is_launched};
+pub use bytemuck;
 pub use error::{Error, ErrorKind, Refused, Result};
+pub use memory::kernel::Op;
+pub use num_complex::Complex;
+pub use path::control::COUNTERS;
+pub use path::ticket::LockKind;
+pub use raw::layout::Layout;
+pub use runtime::stats::Stats;
+pub use settings::Path;
+pub use ucp::ucx_version;

@@ -1,0 +1,124 @@
+//! Active-target epochs: the guards of fence, start and post.
+
+use std::mem::ManuallyDrop;
+use std::thread;
+
+use super::epoch::deref_to_epoch;
+use super::{Element, Epoch, Window};
+use crate::Result;
+use crate::raw::{self, Assertions};
+
+/// An epoch on all ranks that they open, divide into phases and end together. It dereferences to
+/// its [`Epoch`].
+///
+/// Dropping it does not communicate, so the epoch stays open until the window is fenced or freed.
+#[derive(Debug)]
+#[must_use = "the epoch stays open until `end`"]
+pub struct Fence<'w, T: Element> {
+    epoch: Epoch<'w, T>,
+}
+
+/// An epoch on ranks that [post](Window::post) to this one, which dereferences to its [`Epoch`].
+///
+/// Dropping it completes it, unless the thread is panicking.
+#[derive(Debug)]
+#[must_use = "dropping it completes it at once"]
+pub struct Access<'w, T: Element> {
+    epoch: Epoch<'w, T>,
+}
+
+/// The time during which the origins of a [post](Window::post) may reach this rank's memory.
+///
+/// Dropping it does not wait. The window is then free for other epochs once they have completed.
+#[derive(Debug)]
+#[must_use = "the origins' operations are complete only after `wait`"]
+pub struct Exposure<'w> {
+    /// `None` once it has ended.
+    raw: Option<&'w raw::Window>,
+}
+
+deref_to_epoch!(Fence);
+deref_to_epoch!(Access);
+
+impl<T: Element> Window<T> {
+    /// Opens a fence epoch, together with the group's other ranks.
+    #[doc(alias = "MPI_Win_fence", alias = "MPI_MODE_NOPRECEDE")]
+    pub fn fence(&self) -> Result<Fence<'_, T>> {
+        self.raw.guard_fence(true)?;
+        let guard = Fence { epoch: Epoch::on_all(&self.raw) };
+        self.raw.fence(Assertions::empty()).map(|()| guard)
+    }
+
+    /// Opens an epoch on `targets`. It does not wait: operations on each wait for its post.
+    #[doc(alias = "MPI_Win_start")]
+    pub fn start(&self, targets: &[usize]) -> Result<Access<'_, T>> {
+        self.raw.start(targets).map(|()| Access { epoch: Epoch::on_all(&self.raw) })
+    }
+
+    /// Lets `origins` reach this rank's memory, each in one epoch that it [starts](Self::start).
+    #[doc(alias = "MPI_Win_post")]
+    pub fn post(&self, origins: &[usize]) -> Result<Exposure<'_>> {
+        self.raw.post(origins).map(|()| Exposure { raw: Some(&self.raw) })
+    }
+}
+
+impl<T: Element> Fence<'_, T> {
+    /// Ends a phase and begins the next, on all ranks together. On return every rank's operations
+    /// of the old phase are complete.
+    #[doc(alias = "MPI_Win_fence")]
+    #[inline]
+    pub fn next_phase(&mut self) -> Result<()> {
+        self.epoch.raw.next_phase()
+    }
+
+    /// Ends the last phase, and the epoch, on all ranks together.
+    #[doc(alias = "MPI_MODE_NOSUCCEED")]
+    pub fn end(self) -> Result<()> {
+        self.epoch.raw.fence(Assertions::NO_SUCCEED)
+    }
+}
+
+impl<T: Element> Drop for Fence<'_, T> {
+    fn drop(&mut self) {
+        let _ = self.epoch.raw.guard_fence(false);
+    }
+}
+
+impl<T: Element> Access<'_, T> {
+    /// Completes all threads' operations, and tells each target so, once it has posted.
+    #[doc(alias = "MPI_Win_complete")]
+    pub fn complete(self) -> Result<()> {
+        ManuallyDrop::new(self).epoch.raw.complete()
+    }
+}
+
+impl<T: Element> Drop for Access<'_, T> {
+    fn drop(&mut self) {
+        if !thread::panicking() {
+            let _ = self.epoch.raw.complete();
+        }
+    }
+}
+
+impl Exposure<'_> {
+    /// Waits until every origin has completed, and so all its operations have.
+    #[doc(alias = "MPI_Win_wait")]
+    pub fn wait(mut self) -> Result<()> {
+        self.raw.take().map_or(Ok(()), raw::Window::wait)
+    }
+
+    /// Whether every origin has completed, in which case the exposure has ended.
+    #[doc(alias = "MPI_Win_test")]
+    pub fn test(&mut self) -> Result<bool> {
+        if self.raw.map_or(Ok(true), raw::Window::test)? {
+            self.raw = None;
+        }
+        Ok(self.raw.is_none())
+    }
+}
+
+impl Drop for Exposure<'_> {
+    fn drop(&mut self) {
+        self.raw.inspect(|raw| raw.abandon_exposure());
+    }
+}

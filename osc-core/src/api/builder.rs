@@ -1,0 +1,147 @@
+//! Making windows.
+
+use std::mem;
+use std::sync::Arc;
+
+use super::element::describe;
+use super::{Element, Group, Window};
+use crate::error::error;
+use crate::path::regions::Keeper;
+use crate::raw::create::Plan;
+use crate::raw::{self, Flavor};
+use crate::{Refused, Result};
+
+/// No element may need more alignment than the smallest page has.
+const MOST_ALIGNMENT: usize = 4096;
+
+/// The options of [`Group::window`]. Each method that makes a window is a collective of the group.
+/// If it fails on one rank, it fails on all, and they can go on.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct WindowBuilder<'g> {
+    group: &'g Group,
+    ordered: bool,
+    contiguous: bool,
+}
+
+impl<'g> WindowBuilder<'g> {
+    pub(super) fn new(group: &'g Group) -> Self {
+        Self { group, ordered: false, contiguous: true }
+    }
+
+    /// Whether this process's atomics on one location apply in the order issued even when they come
+    /// from different threads. One thread's always do. It is off by default, since it makes threads
+    /// share one buffer per target on the batched path.
+    #[doc(alias = "accumulate_ordering")]
+    pub fn order_across_threads(self, ordered: bool) -> Self {
+        Self { ordered, ..self }
+    }
+
+    /// Whether [`allocate_shared`](Self::allocate_shared) leaves no gaps between ranks, as it does
+    /// unless all turn this off. Without it each rank's part starts on a page of its own.
+    #[doc(alias = "alloc_shared_noncontig")]
+    pub fn contiguous(self, contiguous: bool) -> Self {
+        Self { contiguous, ..self }
+    }
+
+    /// See [`Group::allocate`].
+    pub fn allocate<T: Element>(self, len: usize) -> Result<Window<T>> {
+        // SAFETY: no memory is lent.
+        unsafe { self.typed(len, Flavor::Allocate, &mut None) }
+    }
+
+    /// See [`Group::allocate_shared`].
+    pub fn allocate_shared<T: Element>(self, len: usize) -> Result<Window<T>> {
+        // SAFETY: no memory is lent.
+        unsafe { self.typed(len, Flavor::Shared, &mut None) }
+    }
+
+    /// See [`Group::dynamic`].
+    pub fn dynamic<T: Element>(self) -> Result<Window<T>> {
+        // SAFETY: no memory is lent.
+        unsafe { self.typed(0, |_| Flavor::Dynamic, &mut None) }
+    }
+
+    /// See [`Group::create`].
+    pub fn create<T: Element>(
+        self,
+        memory: impl Into<Vec<T>>,
+    ) -> Result<Window<T>, Refused<Vec<T>>> {
+        let mut memory = memory.into();
+        let (base, len) = (memory.as_mut_ptr().cast(), memory.len());
+        let mut keeper: Option<Keeper> = Some(Box::new(memory));
+        // SAFETY: the window takes the vector, and keeps it for as long as peers can reach it.
+        unsafe { self.typed(len, |bytes| Flavor::Lend(base, bytes), &mut keeper) }.map_err(
+            |error| {
+                let mut memory = super::window::reclaim(keeper).unwrap_or_default();
+                if self.group.team.runtime.check().is_err() {
+                    // A peer that got its window before the job failed may yet write to the original.
+                    let copy = memory.clone();
+                    mem::forget(mem::replace(&mut memory, copy));
+                }
+                Refused::new(error, memory)
+            },
+        )
+    }
+
+    /// As [`create`](Self::create), over memory that the program keeps.
+    ///
+    /// # Safety
+    ///
+    /// Until the window is freed, or the world finalized and the window dropped, `memory` stays
+    /// valid and no reference to it is used but those that the window gives. If the job fails, that
+    /// holds until the process ends.
+    pub unsafe fn lend<T: Element>(self, memory: *mut [T]) -> Result<Window<T>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.typed(memory.len(), |bytes| Flavor::Lend(memory.cast(), bytes), &mut None) }
+    }
+
+    /// Makes a [raw window](raw), whose displacements on this rank count in `unit` bytes.
+    ///
+    /// # Safety
+    ///
+    /// Memory that `flavor` lends stays valid, for any thread and rank to write, until the window
+    /// is freed or the world finalized.
+    pub unsafe fn raw(self, flavor: Flavor, unit: usize) -> Result<Arc<raw::Window>> {
+        // SAFETY: the caller's promise.
+        unsafe { raw::Window::new(&self.group.team, self.plan(flavor, unit), &mut None) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`raw`](Self::raw). `flavor` is given the bytes in `len` elements.
+    unsafe fn typed<T: Element>(
+        self,
+        len: usize,
+        flavor: impl FnOnce(usize) -> Flavor,
+        keeper: &mut Option<Keeper>,
+    ) -> Result<Window<T>> {
+        let (element, bytes) = (describe::<T>(), len.checked_mul(size_of::<T>()));
+        let refusal = match bytes {
+            None => Some(error!(Resource, "no window can have {len} elements of {element}")),
+            _ if align_of::<T>() > MOST_ALIGNMENT => {
+                Some(error!(Argument, "{element} needs more alignment than a page has"))
+            }
+            _ => None,
+        };
+        let plan = Plan {
+            refusal,
+            element: Some(&element),
+            ..self.plan(flavor(bytes.unwrap_or(0)), size_of::<T>())
+        };
+        // SAFETY: the caller's promise.
+        unsafe { raw::Window::new(&self.group.team, plan, keeper) }
+            .map(|raw| Window::new(raw, self.group.clone()))
+    }
+
+    fn plan(self, flavor: Flavor, unit: usize) -> Plan<'static> {
+        Plan {
+            flavor,
+            refusal: None,
+            unit,
+            element: None,
+            ordered: self.ordered,
+            contiguous: self.contiguous,
+        }
+    }
+}

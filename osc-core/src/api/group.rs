@@ -1,0 +1,228 @@
+//! Groups of ranks, and their collectives.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::element::describe;
+use super::{Element, Number, Window, WindowBuilder};
+use crate::error::error;
+use crate::raw::Kernel;
+use crate::sync::collective::{Call, Kind};
+use crate::sync::team::Team;
+use crate::{Op, Refused, Result, wire};
+
+/// Some of the job's ranks, numbered from 0, who make collective calls and windows together.
+///
+/// All members make the same collective calls in the same order. That includes making, fencing and
+/// freeing the group's windows. If they do not, each gets [`Mismatch`](crate::ErrorKind::Mismatch)
+/// and can go on. Threads that need collectives at the same time use different groups.
+///
+/// A clone is the same group. Dropping one does not communicate.
+#[doc(alias = "MPI_Comm", alias = "MPI_Group")]
+#[derive(Clone)]
+pub struct Group {
+    pub(super) team: Arc<Team>,
+}
+
+/// What a rank says in a split.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Choice {
+    joins: u64,
+    color: u64,
+    key: i64,
+    nonce: u64,
+}
+
+impl Group {
+    pub(super) fn new(team: Team) -> Self {
+        Self { team: Arc::new(team) }
+    }
+
+    /// This process's rank in the group.
+    #[doc(alias = "MPI_Comm_rank")]
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.team.rank
+    }
+
+    /// The number of ranks in the group.
+    #[doc(alias = "MPI_Comm_size")]
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.team.size()
+    }
+
+    /// Each member's rank in the world.
+    #[doc(alias = "MPI_Group_translate_ranks")]
+    pub fn members(&self) -> &[usize] {
+        &self.team.members
+    }
+
+    /// Returns once all members have called it. It completes no operation.
+    #[doc(alias = "MPI_Barrier")]
+    pub fn barrier(&self) -> Result<()> {
+        self.team.barrier(&Call::new(Kind::Barrier, 0, &|| "a barrier".into()))
+    }
+
+    /// Gives `data`, which is equally long on all members, the value that it has at `root`.
+    #[doc(alias = "MPI_Bcast")]
+    pub fn broadcast<T: Element>(&self, data: &mut [T], root: usize) -> Result<()> {
+        let what = format!("a broadcast of {} x {} from rank {root}", data.len(), describe::<T>());
+        self.with_call(Kind::Broadcast, &what, self.team.world_rank(root), |call, _| {
+            self.team.broadcast(call, root, bytemuck::cast_slice_mut(data))
+        })
+    }
+
+    /// All members' `data`, one after another in rank order. Their lengths may differ.
+    #[doc(alias = "MPI_Allgather", alias = "MPI_Allgatherv")]
+    pub fn all_gather<T: Element>(&self, data: &[T]) -> Result<Vec<T>> {
+        let what = format!("an all-gather of {}", describe::<T>());
+        let sized = size_of::<T>()
+            .checked_sub(1)
+            .ok_or_else(|| error!(Argument, "{what} has nothing to gather"));
+        self.with_call(Kind::AllGather, &what, sized, |call, _| {
+            Ok(bytemuck::pod_collect_to_vec(
+                &self.team.all_gather(call, bytemuck::cast_slice(data))?.concat(),
+            ))
+        })
+    }
+
+    /// Replaces each element of `data` by `op` of all members' values of it. All get the same bits.
+    #[doc(alias = "MPI_Allreduce")]
+    pub fn all_reduce<T: Number>(&self, op: Op, data: &mut [T]) -> Result<()> {
+        let what = format!("an all-reduce of {} x {} by {op:?}", data.len(), describe::<T>());
+        self.with_call(Kind::AllReduce, &what, Kernel::new(T::SCALAR, op), |call, kernel| {
+            self.team.all_reduce(call, kernel, bytemuck::cast_slice_mut(data))
+        })
+    }
+
+    /// Divides the members into one group per `color`, ordered by `key` and then by rank here. One
+    /// who gives no color joins none.
+    #[doc(alias = "MPI_Comm_split")]
+    pub fn split(&self, color: Option<u64>, key: i64) -> Result<Option<Self>> {
+        let nonce = self.team.splits.fetch_add(1, Relaxed);
+        let mine = Choice { joins: color.is_some().into(), color: color.unwrap_or(0), key, nonce };
+        let said = self.team.all_gather(
+            &Call::new(Kind::Split, 0, &|| "a split".into()),
+            bytemuck::bytes_of(&mine),
+        )?;
+        let choices = said
+            .iter()
+            .enumerate()
+            .map(|(rank, bytes)| Ok((rank, wire::split::<Choice>(bytes, rank)?.0)));
+        let mut choices: Vec<_> = choices.collect::<Result<_>>()?;
+        choices.retain(|(_, choice)| choice.joins != 0 && Some(choice.color) == color);
+        choices.sort_by_key(|(_, choice)| choice.key);
+        let ranks: Vec<usize> = choices.iter().map(|&(rank, _)| rank).collect();
+        let id = |&(first, choice): &(usize, Choice)| {
+            wire::digest((self.team.id, "split", first, choice.nonce))
+        };
+        choices.first().map(|first| self.form(id(first), &ranks)).transpose()
+    }
+
+    /// Divides the members into one group per node: those that can share memory.
+    #[doc(alias = "MPI_Comm_split_type")]
+    pub fn split_by_node(&self) -> Result<Self> {
+        let first_mate =
+            self.members().iter().find(|&&rank| self.team.runtime.node.mate(rank).is_some());
+        self.split_all(first_mate.map_or(0, |&rank| rank as u64))
+    }
+
+    /// A group of the same members, whose collectives are independent of this one's.
+    #[doc(alias = "MPI_Comm_dup")]
+    pub fn duplicate(&self) -> Result<Self> {
+        self.split_all(0)
+    }
+
+    /// The group of `ranks`, in that order. They, and only they, call this with the same list.
+    #[doc(alias = "MPI_Group_incl", alias = "MPI_Comm_create_group")]
+    pub fn pick(&self, ranks: &[usize]) -> Result<Self> {
+        self.pick_tagged(ranks, 0)
+    }
+
+    /// [`pick`](Self::pick), with a tag that tells apart threads picking the same ranks at once.
+    pub fn pick_tagged(&self, ranks: &[usize], tag: u64) -> Result<Self> {
+        self.team.check_ranks(ranks)?;
+        let choice = wire::digest((self.team.id, "pick", ranks, tag));
+        let count =
+            *self.team.picks.lock().entry(choice).and_modify(|count| *count += 1).or_default();
+        self.form(wire::digest((choice, count)), ranks)
+    }
+
+    /// Makes a window with options.
+    pub fn window(&self) -> WindowBuilder<'_> {
+        WindowBuilder::new(self)
+    }
+
+    /// Makes a window in which this rank has `len` zeroed elements. The ranks of a node reach each
+    /// other's directly, which makes this the fastest flavour.
+    #[doc(alias = "MPI_Win_allocate")]
+    pub fn allocate<T: Element>(&self, len: usize) -> Result<Window<T>> {
+        self.window().allocate(len)
+    }
+
+    /// As [`allocate`](Self::allocate), with each rank's elements right after those of the rank
+    /// before it on its node.
+    #[doc(alias = "MPI_Win_allocate_shared")]
+    pub fn allocate_shared<T: Element>(&self, len: usize) -> Result<Window<T>> {
+        self.window().allocate_shared(len)
+    }
+
+    /// Makes a window over `memory`, a `Vec` or a boxed slice, which [`Window::free`] gives back.
+    #[doc(alias = "MPI_Win_create")]
+    pub fn create<T: Element>(
+        &self,
+        memory: impl Into<Vec<T>>,
+    ) -> Result<Window<T>, Refused<Vec<T>>> {
+        self.window().create(memory)
+    }
+
+    /// Makes a window with no memory, to which each rank can [`attach`](Window::attach) its own.
+    #[doc(alias = "MPI_Win_create_dynamic")]
+    pub fn dynamic<T: Element>(&self) -> Result<Window<T>> {
+        self.window().dynamic()
+    }
+
+    /// Makes the collective call that `what` describes. A rank whose argument is bad still meets
+    /// the others, so that they learn of it and do not wait.
+    fn with_call<A, R>(
+        &self,
+        kind: Kind,
+        what: &str,
+        argument: Result<A>,
+        run: impl FnOnce(&Call<'_>, A) -> Result<R>,
+    ) -> Result<R> {
+        let describe = || what.to_owned();
+        let call = Call::new(kind, wire::digest(what), &describe);
+        match argument {
+            Ok(argument) => run(&call, argument),
+            Err(error) => self.team.barrier(&call).and(Err(error)),
+        }
+    }
+
+    fn split_all(&self, color: u64) -> Result<Self> {
+        self.split(Some(color), 0)?.ok_or_else(|| error!(Protocol, "a split left this rank out"))
+    }
+
+    fn form(&self, id: u64, ranks: &[usize]) -> Result<Self> {
+        let own = ranks.iter().position(|&rank| rank == self.rank());
+        let own = own.ok_or_else(|| {
+            error!(Rank, "rank {} is not among the ranks {ranks:?} that it picks", self.rank())
+        })?;
+        let members = ranks.iter().map(|&rank| self.members()[rank]).collect();
+        Team::form(self.team.runtime.clone(), id, own, members).map(Self::new)
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group")
+            .field("rank", &self.rank())
+            .field("members", &self.members())
+            .finish()
+    }
+}

@@ -1,0 +1,185 @@
+//! Passive-target epochs: the guards of locks.
+
+use std::mem::{self, ManuallyDrop};
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::epoch::deref_to_epoch;
+use super::turnstile::Passage;
+use super::{Element, Epoch, Window};
+use crate::{LockKind, Refused, Result, raw};
+
+/// A lock on one target, which dereferences to its [`Epoch`]. Dropping it unlocks.
+///
+/// Like a mutex's guard it stays on its thread, though other threads may borrow it.
+#[must_use = "dropping it unlocks at once"]
+pub struct Lock<'w, T: Element> {
+    epoch: Epoch<'w, T>,
+    /// `None` once unlocked.
+    passage: Option<Passage<'w>>,
+}
+
+/// Shared locks on all ranks, which dereferences to their [`Epoch`]. Dropping it unlocks.
+#[derive(Debug)]
+#[must_use = "dropping it unlocks at once"]
+pub struct LockAll<'w, T: Element> {
+    epoch: Epoch<'w, T>,
+}
+
+/// A [`LockAll`] that owns its window, to keep in a struct or share through an `Arc`.
+#[derive(Debug)]
+#[must_use = "dropping it unlocks at once"]
+pub struct OwnedLockAll<T: Element> {
+    /// Borrows from the `Arc` in `window`, so it is declared, and dropped, first.
+    lock: LockAll<'static, T>,
+    window: Window<T>,
+}
+
+deref_to_epoch!(Lock);
+deref_to_epoch!(LockAll);
+
+impl<T: Element> Window<T> {
+    /// Locks `target`. Threads may lock different targets at once and share a shared lock; one
+    /// whose lock conflicts with another thread's waits. Locks are granted in the order requested.
+    ///
+    /// On this node the lock is held on return. For a target that is reached by messages, the
+    /// request travels with the first operation, and operations take effect only under the lock.
+    /// It is certainly held once a flush of the target, a call that fetches from it, or this
+    /// thread's next `lock` or `lock_all` has returned.
+    #[doc(alias = "MPI_Win_lock")]
+    #[inline]
+    pub fn lock(&self, target: usize, kind: LockKind) -> Result<Lock<'_, T>> {
+        raw::obtain_earlier_lock();
+        self.lock_with(target, kind, |raw| raw.lock(target, kind))
+    }
+
+    /// Locks `target` now, if nobody has to be waited for.
+    pub fn try_lock(&self, target: usize, kind: LockKind) -> Result<Option<Lock<'_, T>>> {
+        let place = self.raw.target(target)?;
+        let Some(passage) = Passage::enter(self, place, kind, false)? else { return Ok(None) };
+        let lock = || Lock { epoch: Epoch::on_one(&self.raw, place), passage: Some(passage) };
+        Ok(self.raw.try_lock(target, kind)?.then(lock))
+    }
+
+    /// As [`lock`](Self::lock), but tells the target nothing.
+    ///
+    /// # Safety
+    ///
+    /// Until the unlock, no other rank holds or asks for a conflicting lock on `target`, as its
+    /// [`with_local`](Self::with_local) does.
+    #[doc(alias = "MPI_MODE_NOCHECK")]
+    pub unsafe fn lock_unchecked(&self, target: usize, kind: LockKind) -> Result<Lock<'_, T>> {
+        // SAFETY: the caller's promise.
+        self.lock_with(target, kind, |raw| unsafe { raw.lock_unchecked(target, kind) })
+    }
+
+    /// Takes a shared lock on every rank, all at once. They are held on return. A process has one
+    /// such epoch on a window, which its threads share.
+    #[doc(alias = "MPI_Win_lock_all")]
+    pub fn lock_all(&self) -> Result<LockAll<'_, T>> {
+        self.raw.lock_all().map(|()| LockAll { epoch: Epoch::on_all(&self.raw) })
+    }
+
+    /// As [`lock_all`](Self::lock_all), but sends nothing, however many ranks there are.
+    ///
+    /// # Safety
+    ///
+    /// Until the unlock, no rank holds or asks for an exclusive lock on the window, as
+    /// [`with_local`](Self::with_local) does.
+    #[doc(alias = "MPI_MODE_NOCHECK")]
+    pub unsafe fn lock_all_unchecked(&self) -> Result<LockAll<'_, T>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.raw.lock_all_unchecked() }
+            .map(|()| LockAll { epoch: Epoch::on_all(&self.raw) })
+    }
+
+    /// [`lock_all`](Self::lock_all), with a guard that owns the window.
+    pub fn into_lock_all(self) -> Result<OwnedLockAll<T>, Refused<Self>> {
+        if let Err(error) = self.raw.lock_all() {
+            return Err(Refused::new(error, self));
+        }
+        // SAFETY: the `Arc` is stored beside the borrow and outlives it, and no method of an epoch
+        // returns anything that lives longer than the borrow of the epoch itself.
+        let raw = unsafe { &*Arc::as_ptr(&self.raw) };
+        Ok(OwnedLockAll { lock: LockAll { epoch: Epoch::on_all(raw) }, window: self })
+    }
+
+    #[inline]
+    fn lock_with(
+        &self,
+        target: usize,
+        kind: LockKind,
+        lock: impl FnOnce(&raw::Window) -> Result<()>,
+    ) -> Result<Lock<'_, T>> {
+        let target = self.raw.target(target)?;
+        let passage = Passage::enter(self, target, kind, true)?;
+        lock(&self.raw).map(|()| Lock { epoch: Epoch::on_one(&self.raw, target), passage })
+    }
+}
+
+impl<T: Element> Lock<'_, T> {
+    /// Completes all threads' operations on the target, and unlocks it.
+    #[doc(alias = "MPI_Win_unlock")]
+    #[inline]
+    pub fn unlock(mut self) -> Result<()> {
+        self.release()
+    }
+
+    #[inline]
+    fn release(&mut self) -> Result<()> {
+        self.passage.take().map_or(Ok(()), |passage| passage.raw.unlock(passage.target))
+    }
+}
+
+impl<T: Element> Drop for Lock<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        let _ = self.release();
+    }
+}
+
+impl<T: Element> std::fmt::Debug for Lock<'_, T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Lock").field("epoch", &self.epoch).finish_non_exhaustive()
+    }
+}
+
+impl<T: Element> LockAll<'_, T> {
+    /// Completes all threads' operations, and unlocks.
+    #[doc(alias = "MPI_Win_unlock_all")]
+    pub fn unlock(self) -> Result<()> {
+        ManuallyDrop::new(self).epoch.raw.unlock_all()
+    }
+}
+
+impl<T: Element> Drop for LockAll<'_, T> {
+    fn drop(&mut self) {
+        let _ = self.epoch.raw.unlock_all();
+    }
+}
+
+impl<T: Element> OwnedLockAll<T> {
+    /// The window, for its local view and its notifications.
+    pub fn window(&self) -> &Window<T> {
+        &self.window
+    }
+
+    /// Completes all threads' operations, unlocks, and gives the window back.
+    pub fn unlock(self) -> Result<Window<T>, Refused<Window<T>>> {
+        let Self { lock, window } = self;
+        mem::forget(lock);
+        match window.raw.unlock_all() {
+            Ok(()) => Ok(window),
+            Err(error) => Err(Refused::new(error, window)),
+        }
+    }
+}
+
+impl<T: Element> Deref for OwnedLockAll<T> {
+    type Target = Epoch<'static, T>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.lock
+    }
+}

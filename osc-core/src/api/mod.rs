@@ -1,0 +1,30 @@
+//! The typed API: safe, and thin over the raw window.
+
+#![allow(unsafe_code)]
+
+mod active;
+mod buffer;
+mod builder;
+mod element;
+mod epoch;
+mod group;
+mod lock;
+mod request;
+mod scope;
+mod turnstile;
+mod view;
+mod window;
+mod world;
+
+pub use active::{Access, Exposure, Fence};
+pub use buffer::{Destination, OwnedBuffer, Source};
+pub use builder::WindowBuilder;
+pub use element::{Element, Number};
+pub use epoch::Epoch;
+pub use group::Group;
+pub use lock::{Lock, LockAll, OwnedLockAll};
+pub use request::Request;
+pub use scope::Scope;
+pub use view::View;
+pub use window::Window;
+pub use world::{Builder, World};

@@ -1,0 +1,132 @@
+//! Loads and stores on window memory that others may be using.
+
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::fence;
+use std::{fmt, slice};
+
+use super::Element;
+use crate::error::error;
+use crate::memory::racy;
+use crate::{Error, Result, raw};
+
+/// One rank's elements, mapped in this process, which other threads and ranks may be writing.
+///
+/// So it copies and never lends. A copy that races with a write gets some mixture of the two
+/// values, unless the element is an aligned 4 or 8 bytes. A thread that loads a flag sees what was
+/// stored, or flushed, before that flag was.
+pub struct View<'a, T> {
+    base: NonNull<T>,
+    len: usize,
+    window: PhantomData<&'a raw::Window>,
+}
+
+// SAFETY: window memory may be used from any thread, and a view touches it only by racy copies.
+unsafe impl<T: Element> Send for View<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Element> Sync for View<'_, T> {}
+
+impl<'a, T: Element> View<'a, T> {
+    pub(super) fn of(window: &'a raw::Window, target: usize) -> Result<Self> {
+        let base = window.memory(target)?.ok_or_else(|| {
+            error!(Flavor, "rank {target}'s memory is not mapped here: that needs an allocated window, on this node")
+        })?;
+        match window.len(target)? / size_of::<T>() {
+            0 => Ok(Self::default()),
+            len => Ok(Self { base: base.cast(), len, window: PhantomData }),
+        }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The first element's address, for code that does its own synchronisation.
+    pub fn as_ptr(&self) -> *mut T {
+        self.base.as_ptr()
+    }
+
+    /// The element at `index`.
+    #[inline]
+    pub fn load(&self, index: usize) -> Result<T> {
+        let mut value = T::zeroed();
+        self.read(index, slice::from_mut(&mut value)).map(|()| value)
+    }
+
+    /// Sets the element at `index`.
+    #[inline]
+    pub fn store(&self, index: usize, value: T) -> Result<()> {
+        self.write(index, slice::from_ref(&value))
+    }
+
+    /// Fills `into` from the elements at `offset`.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [T]) -> Result<()> {
+        let from = self.place(offset, into.len())?;
+        // SAFETY: both ranges are valid, and any bytes are a `T`.
+        unsafe { racy::copy(from, into.as_mut_ptr().cast(), size_of_val(into)) };
+        fence(Acquire);
+        Ok(())
+    }
+
+    /// Copies `data` to the elements at `offset`.
+    #[inline]
+    pub fn write(&self, offset: usize, data: &[T]) -> Result<()> {
+        let to = self.place(offset, data.len())?;
+        fence(Release);
+        // SAFETY: both ranges are valid.
+        unsafe { racy::copy(data.as_ptr().cast(), to, size_of_val(data)) };
+        Ok(())
+    }
+
+    /// A copy of all the elements.
+    pub fn to_vec(&self) -> Vec<T> {
+        let mut copy = bytemuck::zeroed_vec(self.len);
+        let _ = self.read(0, &mut copy);
+        copy
+    }
+
+    #[inline]
+    fn place(&self, offset: usize, len: usize) -> Result<*mut u8> {
+        #[cold]
+        fn outside(offset: usize, len: usize, all: usize) -> Error {
+            error!(
+                Range,
+                "elements {offset}..{} are outside a view of {all}",
+                offset as u128 + len as u128
+            )
+        }
+        match self.len.checked_sub(len) {
+            Some(last) if offset <= last => Ok(self.as_ptr().wrapping_add(offset).cast()),
+            _ => Err(outside(offset, len, self.len)),
+        }
+    }
+}
+
+/// A view of no elements.
+impl<T> Default for View<'_, T> {
+    fn default() -> Self {
+        Self { base: NonNull::dangling(), len: 0, window: PhantomData }
+    }
+}
+
+impl<T> Clone for View<'_, T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for View<'_, T> {}
+
+impl<T> fmt::Debug for View<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("View").field("len", &self.len).finish_non_exhaustive()
+    }
+}

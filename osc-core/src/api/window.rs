@@ -1,0 +1,167 @@
+//! The typed window, and what can be done with it outside an epoch.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+use std::{fmt, slice};
+
+use super::turnstile::Turnstiles;
+use super::{Element, Group, View};
+use crate::error::error;
+use crate::path::regions::Keeper;
+use crate::{LockKind, Path, Refused, Result, raw};
+
+/// Memory of each rank of a [`Group`] that all of them can reach, in elements of `T`.
+///
+/// Operations belong to an [`Epoch`](crate::Epoch), which [`lock_all`](Self::lock_all),
+/// [`lock`](Self::lock), [`fence`](Self::fence) or [`start`](Self::start) opens.
+///
+/// End it with [`free`](Self::free). Dropping it does not communicate, so its memory stays, and
+/// peers can go on using it, until finalize.
+#[doc(alias = "MPI_Win")]
+pub struct Window<T> {
+    pub(super) raw: Arc<raw::Window>,
+    pub(super) turnstiles: Turnstiles,
+    group: Group,
+    /// The offset of the next region to be attached.
+    next_region: AtomicUsize,
+    element: PhantomData<T>,
+}
+
+impl<T: Element> Window<T> {
+    pub(super) fn new(raw: Arc<raw::Window>, group: Group) -> Self {
+        Self {
+            turnstiles: Turnstiles::new(raw.size()),
+            raw,
+            group,
+            next_region: AtomicUsize::new(1),
+            element: PhantomData,
+        }
+    }
+
+    /// The group that made the window. Ranks in calls on the window are that group's.
+    #[doc(alias = "MPI_Win_get_group")]
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
+    /// The number of elements that `target` has, not counting attached regions.
+    pub fn len(&self, target: usize) -> Result<usize> {
+        Ok(self.raw.len(target)? / size_of::<T>())
+    }
+
+    /// How puts and gets travel to `target`.
+    pub fn path(&self, target: usize) -> Result<Path> {
+        self.raw.path(target)
+    }
+
+    /// This rank's elements, at any time, whoever else is using them.
+    pub fn local(&self) -> View<'_, T> {
+        View::of(&self.raw, self.raw.rank()).unwrap_or_default()
+    }
+
+    /// Gives `work` this rank's elements as a slice, under an exclusive lock that keeps all others
+    /// out. It is refused while an epoch is open.
+    pub fn with_local<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
+        self.raw.check_no_epoch("with_local")?;
+        let lock = self.lock(self.raw.rank(), LockKind::Exclusive)?;
+        let local = self.local();
+        // SAFETY: the elements are valid and aligned. Nothing here can reach them, since `self` is
+        // borrowed mutably and no other epoch is open. Another rank would need a lock, a post or a
+        // fence epoch, and this rank would have to be in either of those too.
+        let result = work(unsafe { slice::from_raw_parts_mut(local.as_ptr(), local.len()) });
+        lock.unlock().map(|()| result)
+    }
+
+    /// Orders this thread's use of a [`View`] before the call with its use after it.
+    #[doc(alias = "MPI_Win_sync")]
+    pub fn sync(&self) -> Result<()> {
+        self.raw.sync()
+    }
+
+    /// Waits until `count` notifications have reached this rank's `counter`, and takes them. The
+    /// data that each followed is then in [`local`](Self::local). Returns false, having taken none,
+    /// if `timeout` passes first.
+    #[inline]
+    pub fn wait_notify(
+        &self,
+        counter: usize,
+        count: u64,
+        timeout: Option<Duration>,
+    ) -> Result<bool> {
+        self.raw.wait_notify(counter, count, timeout)
+    }
+
+    /// [`wait_notify`](Self::wait_notify) without waiting.
+    pub fn test_notify(&self, counter: usize, count: u64) -> Result<bool> {
+        self.raw.test_notify(counter, count)
+    }
+
+    /// Adds `memory`, a `Vec` or a boxed slice, to this rank's part of a dynamic window, and
+    /// returns the offset at which operations find it. No offset is ever given out twice.
+    ///
+    /// An operation must lie within one region. Only the target can check that, so for a put or an
+    /// accumulate it is the next flush, or the end of the epoch, that returns the error.
+    #[doc(alias = "MPI_Win_attach")]
+    pub fn attach(&self, memory: impl Into<Vec<T>>) -> Result<usize, Refused<Vec<T>>> {
+        let mut memory = memory.into();
+        let elements = std::ptr::slice_from_raw_parts_mut(memory.as_mut_ptr(), memory.len());
+        let mut keeper: Option<Keeper> = Some(Box::new(memory));
+        self.attach_kept(elements, &mut keeper)
+            .map_err(|error| Refused::new(error, reclaim(keeper).unwrap_or_default()))
+    }
+
+    /// As [`attach`](Self::attach), for memory that the program keeps. It may not overlap a region.
+    ///
+    /// # Safety
+    ///
+    /// Until it is detached, the window freed or the world ended, `memory` stays valid and no
+    /// reference to it is used.
+    pub unsafe fn attach_lent(&self, memory: *mut [T]) -> Result<usize> {
+        self.attach_kept(memory, &mut None)
+    }
+
+    /// Removes the region that starts at `offset`, and gives its memory back unless it was lent.
+    #[doc(alias = "MPI_Win_detach")]
+    pub fn detach(&self, offset: usize) -> Result<Option<Vec<T>>> {
+        let mut regions = self.raw.regions("detach")?.write();
+        let keeper =
+            offset.checked_mul(size_of::<T>()).and_then(|bytes| regions.detach(bytes).ok());
+        keeper
+            .map(reclaim)
+            .ok_or_else(|| error!(Attach, "no region is attached at offset {offset}"))
+    }
+
+    /// Frees the window, together with the group's other ranks, and gives back the memory that
+    /// [`Group::create`] took. It is refused while a lock, start or post is open.
+    #[doc(alias = "MPI_Win_free")]
+    pub fn free(self) -> Result<Option<Vec<T>>, Refused<Self>> {
+        match self.raw.free() {
+            Ok(()) => Ok(reclaim(self.raw.take_keeper())),
+            Err(error) => Err(Refused::new(error, self)),
+        }
+    }
+
+    fn attach_kept(&self, memory: *mut [T], keeper: &mut Option<Keeper>) -> Result<usize> {
+        let mut regions = self.raw.regions("attach")?.write();
+        let offset = self.next_region.load(Relaxed);
+        let bytes = |elements: usize| elements.saturating_mul(size_of::<T>());
+        regions.attach(bytes(offset), memory.cast(), bytes(memory.len()), keeper)?;
+        // The gap makes running off the end of a region an error, not a write to the next.
+        self.next_region.store(offset + memory.len() + 1, Relaxed);
+        Ok(offset)
+    }
+}
+
+/// The vector that `keeper` is, if it is one.
+pub(super) fn reclaim<T: Element>(keeper: Option<Keeper>) -> Option<Vec<T>> {
+    Some(*keeper?.downcast().ok()?)
+}
+
+impl<T> fmt::Debug for Window<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.raw.fmt(f)
+    }
+}

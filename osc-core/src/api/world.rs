@@ -1,0 +1,188 @@
+//! Starting and ending the library.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::Group;
+use crate::error::ensure;
+use crate::raw::Kernel;
+use crate::runtime::wait::Hook;
+use crate::runtime::{Options, Runtime};
+use crate::settings::Settings;
+use crate::sync::collective::{Call, Kind};
+use crate::sync::team::Team;
+use crate::{Bootstrap, Path, Refused, Result, Stats, bootstrap};
+
+/// The job: the library's state in this process, and the [`Group`] of all ranks.
+///
+/// End it with [`finalize`](Self::finalize). Dropping it instead, as a panic or an early return
+/// does, ends the job: every other rank's calls return an error that names this one.
+#[doc(alias = "MPI_COMM_WORLD")]
+pub struct World {
+    group: Group,
+}
+
+/// The options of [`World::builder`]. Those that an `OSC_*` variable also has override it.
+#[derive(Default)]
+#[must_use]
+pub struct Builder {
+    bootstrap: Option<Box<dyn Bootstrap>>,
+    path: Option<Option<Path>>,
+    stats: Option<bool>,
+    hook: Option<Hook>,
+    kernels: &'static [Kernel],
+}
+
+impl Builder {
+    /// Finds the other ranks through `bootstrap`, and leaves the launcher alone.
+    pub fn bootstrap(mut self, bootstrap: impl Bootstrap + 'static) -> Self {
+        self.bootstrap = Some(Box::new(bootstrap));
+        self
+    }
+
+    /// Uses `path` wherever it can be used, or with `None` the best: `OSC_PATH`. All ranks must agree.
+    pub fn path(mut self, path: Option<Path>) -> Self {
+        self.path = Some(path.filter(|&path| path != Path::Direct));
+        self
+    }
+
+    /// Keeps [`Stats`], and prints them at finalize: `OSC_STATS`.
+    pub fn stats(mut self, enabled: bool) -> Self {
+        self.stats = Some(enabled);
+        self
+    }
+
+    /// Has every wait call `hook` now and then, on the waiting thread, so that another library can
+    /// make progress. It must make no collective call of this library's. If it panics, the process
+    /// aborts.
+    pub fn wait_hook(mut self, hook: impl Fn() + Send + Sync + 'static) -> Self {
+        self.hook = Some(Box::new(hook));
+        self
+    }
+
+    /// A language binding's own atomic operations, each made by [`Kernel::custom`] with its index
+    /// here. All ranks give the same table.
+    pub fn kernels(mut self, kernels: &'static [Kernel]) -> Self {
+        self.kernels = kernels;
+        self
+    }
+
+    /// Starts the library, together with the job's other ranks.
+    pub fn init(self) -> Result<World> {
+        let Self { bootstrap, path, stats, hook, kernels } = self;
+        let settings = Settings::from_env().and_then(|from_env| {
+            for (index, kernel) in kernels.iter().enumerate() {
+                let in_place = Kernel::by_id(kernel.id, kernels)
+                    .is_some_and(|found| std::ptr::eq(found, kernel));
+                ensure!(
+                    in_place,
+                    Argument,
+                    "kernel {index} of the table was made for another index"
+                );
+            }
+            Ok(Settings {
+                path: path.unwrap_or(from_env.path),
+                stats: stats.unwrap_or(from_env.stats),
+                ..from_env
+            })
+        });
+        let bootstrap = bootstrap.map_or_else(bootstrap::detect, Ok)?;
+        let runtime = Runtime::start(Options { settings, bootstrap, hook, kernels })?;
+        Ok(World { group: Group::new(Team::world(runtime)) })
+    }
+}
+
+impl World {
+    /// Starts the library, together with the job's other ranks: those that `mpirun`, `mpiexec`,
+    /// `srun` or a [`Spawner`](crate::Spawner) started, or else none.
+    ///
+    /// The calling thread gets the receive worker. After [`finalize`](Self::finalize) it may be
+    /// called again.
+    #[doc(alias = "MPI_Init", alias = "MPI_Init_thread")]
+    pub fn init() -> Result<Self> {
+        Self::builder().init()
+    }
+
+    /// [`init`](Self::init) with options.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Completes all operations, runs the clean-up callbacks and shuts down, on all ranks together.
+    ///
+    /// A window that has not been freed is closed, and only its local view keeps working. If an
+    /// epoch is open, the call is refused.
+    #[doc(alias = "MPI_Finalize")]
+    pub fn finalize(self) -> Result<(), Refused<Self>> {
+        let barrier =
+            || self.group.team.barrier(&Call::new(Kind::Finalize, 0, &|| "finalize".into()));
+        self.runtime().finalize(barrier).map_err(|error| Refused::new(error, self))
+    }
+
+    /// Has `cleanup` run at the start of finalize, once all ranks have got there, while windows,
+    /// UCX and every loaded library still work. Callbacks run newest first.
+    ///
+    /// They also run if the world is dropped, unless by a panic, but not if the process exits.
+    pub fn on_finalize(&self, cleanup: impl FnOnce() + Send + 'static) {
+        self.runtime().on_finalize(Box::new(cleanup));
+    }
+
+    /// Returns the error that has ended the job, if one has.
+    pub fn check(&self) -> Result<()> {
+        self.runtime().check()
+    }
+
+    /// What started the job: `pmix`, `pmi1`, `local`, `none`, or a [`Bootstrap`]'s own name.
+    pub fn launcher(&self) -> &str {
+        &self.runtime().launcher
+    }
+
+    /// The transports that UCX opened on this rank, each as `transport/device`.
+    pub fn transports(&self) -> &[String] {
+        &self.runtime().topology.transports
+    }
+
+    /// What carries data to `rank`: `self`, `shm`, or UCX's name for a network, such as `tcp`.
+    pub fn transport(&self, rank: usize) -> Result<String> {
+        self.runtime().transport(self.group.team.world_rank(rank)?)
+    }
+
+    /// What this rank has done so far, if [`Builder::stats`] or `OSC_STATS` asked for counts.
+    pub fn stats(&self) -> Option<Stats> {
+        self.runtime().stats()
+    }
+
+    fn runtime(&self) -> &Arc<Runtime> {
+        &self.group.team.runtime
+    }
+}
+
+impl Deref for World {
+    type Target = Group;
+
+    fn deref(&self) -> &Group {
+        &self.group
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        self.runtime().leave();
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("World").field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder")
+            .field("path", &self.path)
+            .field("stats", &self.stats)
+            .finish_non_exhaustive()
+    }
+}

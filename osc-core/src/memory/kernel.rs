@@ -1,0 +1,306 @@
+//! The loops that apply an atomic operation to a run of elements.
+//!
+//! They run under a stripe lock, with plain loads and stores so that they vectorise. Only a put or
+//! a view can race with one, and since no address or loop bound depends on an element's value, that
+//! gives unspecified values and nothing worse. They are always called through a pointer.
+
+use std::fmt;
+
+use num_complex::Complex;
+
+use crate::Result;
+use crate::error::error;
+
+/// How an atomic operation combines the target's element with the origin's.
+///
+/// Integers have them all, and wrap on overflow. Floats lack the bitwise and logical ones, and
+/// complex numbers also lack `Min` and `Max`.
+#[doc(alias = "MPI_Op")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// The sum.
+    #[doc(alias = "MPI_SUM")]
+    Sum,
+    /// The product.
+    #[doc(alias = "MPI_PROD")]
+    Product,
+    /// The lesser. If either is NaN, the target's stays.
+    #[doc(alias = "MPI_MIN")]
+    Min,
+    /// The greater. If either is NaN, the target's stays.
+    #[doc(alias = "MPI_MAX")]
+    Max,
+    /// Bitwise and.
+    #[doc(alias = "MPI_BAND")]
+    BitAnd,
+    /// Bitwise or.
+    #[doc(alias = "MPI_BOR")]
+    BitOr,
+    /// Bitwise exclusive or.
+    #[doc(alias = "MPI_BXOR")]
+    BitXor,
+    /// 1 if both are non-zero, else 0.
+    #[doc(alias = "MPI_LAND")]
+    And,
+    /// 1 if either is non-zero, else 0.
+    #[doc(alias = "MPI_LOR")]
+    Or,
+    /// 1 if exactly one is non-zero, else 0.
+    #[doc(alias = "MPI_LXOR")]
+    Xor,
+    /// The origin's: an atomic store, or with a fetch a swap.
+    #[doc(alias = "MPI_REPLACE")]
+    Replace,
+    /// The target's: with a fetch, an atomic load.
+    #[doc(alias = "MPI_NO_OP")]
+    NoOp,
+}
+
+/// The types that atomic operations understand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Scalar {
+    I8,
+    U8,
+    I16,
+    U16,
+    I32,
+    U32,
+    I64,
+    U64,
+    F32,
+    F64,
+    ComplexF32,
+    ComplexF64,
+}
+
+/// Updates `count` elements at `target` from those at `operand`. Neither need be aligned.
+pub type Apply = unsafe fn(target: *mut u8, operand: *const u8, count: usize);
+
+/// One atomic operation on one type.
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    pub(crate) apply: Apply,
+    /// Its name in a batch.
+    pub(crate) id: u16,
+    /// The bytes in an element.
+    pub(crate) size: u8,
+    /// How many elements the origin sends for each one updated.
+    pub(crate) operands: u8,
+}
+
+const COMPARE_SWAP: usize = Op::NoOp as usize + 1;
+const COLUMNS: usize = COMPARE_SWAP + 1;
+const FIRST_CUSTOM: u16 = 1 << 15;
+
+impl Kernel {
+    /// The kernel of `op` on `scalar`, or an error if the type lacks the operation.
+    #[inline]
+    pub fn new(scalar: Scalar, op: Op) -> Result<&'static Self> {
+        #[cold]
+        fn lacking(scalar: Scalar, op: Op) -> crate::Error {
+            error!(Operation, "elements of type {scalar:?} have no operation {op:?}")
+        }
+        TABLE[scalar as usize][op as usize].as_ref().ok_or_else(|| lacking(scalar, op))
+    }
+
+    /// The kernel whose operand is two elements: if the target has the bits of the first, it takes
+    /// the second.
+    #[inline]
+    pub fn compare_swap(scalar: Scalar) -> &'static Self {
+        TABLE[scalar as usize][COMPARE_SWAP].as_ref().expect("every row has a compare-and-swap")
+    }
+
+    /// A language binding's own operation on elements of `size` bytes, to be entry `index` of the
+    /// table that every rank gives to [`Builder::kernels`](crate::Builder::kernels).
+    ///
+    /// # Safety
+    ///
+    /// `apply` touches only `count` elements at each pointer, accepts any bits in them, and neither
+    /// blocks nor unwinds. It may run on any thread.
+    pub const unsafe fn custom(index: u8, size: std::num::NonZeroU8, apply: Apply) -> Self {
+        Self { apply, id: FIRST_CUSTOM + index as u16, size: size.get(), operands: 1 }
+    }
+
+    /// The bytes in an element.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size.into()
+    }
+
+    /// The kernel that a batch names.
+    #[inline]
+    pub(crate) fn by_id(id: u16, custom: &'static [Self]) -> Option<&'static Self> {
+        match id.checked_sub(FIRST_CUSTOM) {
+            Some(index) => custom.get(usize::from(index)).filter(|kernel| kernel.id == id),
+            None => TABLE.get(usize::from(id) / COLUMNS)?[usize::from(id) % COLUMNS].as_ref(),
+        }
+    }
+
+    /// Updates `target` from `operand`, as far as the shorter goes.
+    pub(crate) fn combine(&self, target: &mut [u8], operand: &[u8]) {
+        let count =
+            target.len().min(operand.len() / usize::from(self.operands.max(1))) / self.size();
+        // SAFETY: both slices hold `count` elements and their operands.
+        unsafe { (self.apply)(target.as_mut_ptr(), operand.as_ptr(), count) }
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Kernel").field("id", &self.id).field("size", &self.size).finish()
+    }
+}
+
+/// Sets each target element to `combine` of it and its operand.
+#[inline(always)]
+unsafe fn each<T: Copy>(
+    target: *mut u8,
+    operand: *const u8,
+    count: usize,
+    combine: impl Fn(T, T) -> T,
+) {
+    #[inline(always)]
+    unsafe fn run<T: Copy>(
+        target: *mut T,
+        operand: *const T,
+        count: usize,
+        combine: impl Fn(T, T) -> T,
+    ) {
+        for i in 0..count {
+            // SAFETY: the caller vouches for `count` elements at each pointer.
+            unsafe {
+                let value =
+                    combine(target.add(i).read_unaligned(), operand.add(i).read_unaligned());
+                target.add(i).write_unaligned(value);
+            }
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    unsafe fn run_avx2<T: Copy>(
+        target: *mut T,
+        operand: *const T,
+        count: usize,
+        combine: impl Fn(T, T) -> T,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { run(target, operand, count, combine) }
+    }
+
+    #[inline(never)]
+    unsafe fn run_many<T: Copy>(
+        target: *mut T,
+        operand: *const T,
+        count: usize,
+        combine: impl Fn(T, T) -> T,
+    ) {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the caller's promise, and the processor has AVX2.
+            return unsafe { run_avx2(target, operand, count, combine) };
+        }
+        // SAFETY: the caller's promise.
+        unsafe { run(target, operand, count, combine) }
+    }
+
+    // SAFETY: the caller vouches for `count` elements at each pointer.
+    unsafe {
+        match count {
+            1 => run(target.cast(), operand.cast(), 1, combine),
+            _ => run_many(target.cast(), operand.cast(), count, combine),
+        }
+    }
+}
+
+unsafe fn compare_swap<const SIZE: usize>(target: *mut u8, operand: *const u8, count: usize) {
+    let (target, operand) = (target.cast::<[u8; SIZE]>(), operand.cast::<[[u8; SIZE]; 2]>());
+    for i in 0..count {
+        // SAFETY: the caller vouches for `count` elements and as many pairs; bytes need no alignment.
+        unsafe {
+            let [expected, new] = operand.add(i).read();
+            if target.add(i).read() == expected {
+                target.add(i).write(new);
+            }
+        }
+    }
+}
+
+/// One type's row of the table: the operations listed, and those that every type has.
+macro_rules! row {
+    ($scalar:ident, $type:ty, $($op:ident => $combine:expr),*) => {{
+        const fn entry(column: usize, operands: u8, apply: Apply) -> Option<Kernel> {
+            let id = (Scalar::$scalar as usize * COLUMNS + column) as u16;
+            Some(Kernel { apply, id, size: size_of::<$type>() as u8, operands })
+        }
+        let mut row = [None; COLUMNS];
+        $(row[Op::$op as usize] = entry(Op::$op as usize, 1, |target, operand, count| {
+            let combine = $combine;
+            // SAFETY: whoever calls an `Apply` vouches for `count` elements at each pointer.
+            unsafe { each::<$type>(target, operand, count, combine) }
+        });)*
+        row[Op::NoOp as usize] = entry(Op::NoOp as usize, 0, |_, _, _| {});
+        row[COMPARE_SWAP] = entry(COMPARE_SWAP, 2, compare_swap::<{ size_of::<$type>() }>);
+        row
+    }};
+}
+
+macro_rules! integer {
+    ($scalar:ident, $type:ty) => {
+        row!($scalar, $type,
+            Sum => <$type>::wrapping_add, Product => <$type>::wrapping_mul,
+            Min => <$type>::min, Max => <$type>::max,
+            BitAnd => |a, b| a & b, BitOr => |a, b| a | b, BitXor => |a, b| a ^ b,
+            And => |a, b| <$type>::from(a != 0 && b != 0),
+            Or => |a, b| <$type>::from(a != 0 || b != 0),
+            Xor => |a, b| <$type>::from((a != 0) != (b != 0)),
+            Replace => |_, b| b)
+    };
+}
+
+macro_rules! field {
+    ($scalar:ident, $type:ty $(, $op:ident => $combine:expr)*) => {
+        row!($scalar, $type,
+            Sum => |a, b| a + b, Product => |a, b| a * b, Replace => |_, b| b $(, $op => $combine)*)
+    };
+}
+
+macro_rules! float {
+    ($scalar:ident, $type:ty) => {
+        field!($scalar, $type,
+            Min => |a, b| if b < a { b } else { a }, Max => |a, b| if b > a { b } else { a })
+    };
+}
+
+/// Rows in the order of [`Scalar`], columns in that of [`Op`].
+static TABLE: [[Option<Kernel>; COLUMNS]; 12] = [
+    integer!(I8, i8),
+    integer!(U8, u8),
+    integer!(I16, i16),
+    integer!(U16, u16),
+    integer!(I32, i32),
+    integer!(U32, u32),
+    integer!(I64, i64),
+    integer!(U64, u64),
+    float!(F32, f32),
+    float!(F64, f64),
+    field!(ComplexF32, Complex<f32>),
+    field!(ComplexF64, Complex<f64>),
+];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kernel_is_found_again_by_its_id() {
+        for kernel in TABLE.iter().flatten().flatten() {
+            assert!(std::ptr::eq(Kernel::by_id(kernel.id, &[]).unwrap(), kernel));
+        }
+        assert!(Kernel::by_id(FIRST_CUSTOM, &[]).is_none());
+        assert!(Kernel::by_id(FIRST_CUSTOM - 1, &[]).is_none());
+    }
+}

@@ -1,0 +1,247 @@
+//! Checking a batch against a window and applying it. It sends nothing and never waits, so it can
+//! be tested without a network.
+
+use std::ops::Range;
+
+use parking_lot::RwLock;
+
+use super::batch::{self, Flaw, LONGEST_REPLY, Record, Signal};
+use super::control::{COUNTERS, Control};
+use super::direct;
+use super::regions::Regions;
+use super::reply::Miss;
+use super::ticket::{LockKind, Ticket};
+use super::transfer::{Position, Transfer};
+use crate::memory::kernel::Kernel;
+use crate::runtime::message::ENVELOPE;
+
+/// One rank's memory in a window.
+pub(crate) enum Memory {
+    Fixed { base: *mut u8, len: usize },
+    Dynamic(RwLock<Regions>),
+}
+
+// SAFETY: whoever exposed the memory allowed any thread to use it.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+pub(crate) struct Applier {
+    memory: Memory,
+    pub control: Control,
+    kernels: &'static [Kernel],
+    /// This rank, in the world.
+    rank: u32,
+}
+
+/// The rank that sent a batch.
+pub(crate) struct Sender<'a> {
+    /// In the world.
+    pub rank: u32,
+    /// The lock that it holds here.
+    pub holds: &'a mut Option<LockKind>,
+}
+
+/// How far a batch has been applied.
+#[derive(Default)]
+pub(crate) struct Cursor {
+    /// Where its first unfinished record starts, and how far that has come.
+    record: usize,
+    position: Position,
+    /// Where in the reply that record's fetched bytes go, once room has been made.
+    fetch_at: Option<usize>,
+    ticket: Option<Ticket>,
+    pub misses: Vec<Miss>,
+    /// Set when a lock that others want has been released.
+    pub handed_over: bool,
+}
+
+impl Applier {
+    /// # Safety
+    ///
+    /// The memory and the control block stay valid for as long as batches are applied.
+    pub unsafe fn new(
+        memory: Memory,
+        control: Control,
+        kernels: &'static [Kernel],
+        rank: u32,
+    ) -> Self {
+        Self { memory, control, kernels, rank }
+    }
+
+    pub fn regions(&self) -> Option<&RwLock<Regions>> {
+        match &self.memory {
+            Memory::Fixed { .. } => None,
+            Memory::Dynamic(regions) => Some(regions),
+        }
+    }
+
+    /// Checks every record of a batch from a rank that holds `holds`, and touches nothing.
+    #[inline]
+    pub fn check(&self, mut batch: &[u8], mut holds: Option<LockKind>) -> Result<(), Flaw> {
+        let require = |condition: bool, flaw: Flaw| if condition { Ok(()) } else { Err(flaw) };
+        let len = if let Memory::Fixed { len, .. } = self.memory { len } else { usize::MAX };
+        let mut fetched = 0;
+        while !batch.is_empty() {
+            match batch::pop(&mut batch, self.kernels)? {
+                Record::Transfer { action, span, extent, .. } => {
+                    require(extent.end <= len, "a range lies outside the window")?;
+                    fetched += usize::from(action.fetches()) * span.bytes();
+                }
+                Record::Signal(Signal::Lock(kind)) => {
+                    require(holds.replace(kind).is_none(), "a second lock")?
+                }
+                Record::Signal(Signal::TryLock(_)) => {
+                    require(
+                        holds.is_none() && batch.is_empty(),
+                        "a try-lock that is not last, or a second lock",
+                    )?;
+                }
+                Record::Signal(Signal::Unlock(kind)) => {
+                    require(holds.take() == Some(kind), "an unlock without its lock")?;
+                }
+                Record::Signal(Signal::Start(origin) | Signal::Complete(origin)) => {
+                    require(origin < self.control.members(), "an origin outside the group")?;
+                }
+                Record::Signal(Signal::Notify(counter)) => {
+                    require(counter < COUNTERS, "an unknown counter")?
+                }
+                Record::Signal(Signal::HasWriter) => {}
+            }
+        }
+        require(fetched <= LONGEST_REPLY, "a reply would be too long")
+    }
+
+    /// Applies a batch from `cursor` on, adding what it fetches to `reply`, which starts with room for its envelope. Returns false if it has
+    /// to stop for a lock or a post; the same cursor and reply then resume it.
+    ///
+    /// # Safety
+    ///
+    /// [`check`](Self::check) has accepted the batch.
+    #[inline]
+    pub unsafe fn apply(
+        &self,
+        batch: &[u8],
+        sender: &mut Sender<'_>,
+        cursor: &mut Cursor,
+        reply: &mut Vec<u8>,
+    ) -> bool {
+        let regions = match self.regions().map(RwLock::try_read) {
+            Some(None) => return false,
+            regions => regions.flatten(),
+        };
+        let base_for = |extent: &Range<usize>| match self.memory {
+            Memory::Fixed { base, .. } => Some(base),
+            Memory::Dynamic(_) => regions.as_ref()?.base_for(extent),
+        };
+        let mut rest = &batch[cursor.record..];
+        while !rest.is_empty() {
+            let done = match batch::pop(&mut rest, self.kernels) {
+                Ok(Record::Transfer { action, span, extent, operands }) => {
+                    let fetch_at = cursor.fetch_at.take().unwrap_or(reply.len());
+                    if action.fetches() {
+                        reply.resize(fetch_at + span.bytes(), 0);
+                    }
+                    let transfer = Transfer {
+                        action,
+                        target: span,
+                        source: operands.as_ptr(),
+                        source_stride: (span.block * action.operands()) as isize,
+                        result: reply.as_mut_ptr().wrapping_add(fetch_at),
+                        result_stride: span.block as isize,
+                    };
+                    match base_for(&extent) {
+                        // SAFETY: the span is in this memory, and both buffers hold it, packed.
+                        Some(base) => unsafe { self.transfer(&transfer, base, cursor, fetch_at) },
+                        None => cursor.miss(&extent, action.fetches().then_some(fetch_at)),
+                    }
+                }
+                Ok(Record::Signal(signal)) => self.signal(signal, sender, cursor, reply),
+                Err(_) => break,
+            };
+            if !done {
+                return false;
+            }
+            cursor.record = batch.len() - rest.len();
+        }
+        true
+    }
+
+    #[inline(always)]
+    unsafe fn transfer(
+        &self,
+        transfer: &Transfer,
+        base: *mut u8,
+        cursor: &mut Cursor,
+        fetch_at: usize,
+    ) -> bool {
+        /// How often a stripe is tried before the batch is parked. They are held only briefly.
+        const TRIES: usize = 100;
+        let Transfer { action, target, source, result, .. } = *transfer;
+        let place = (base.wrapping_add(target.offset), target.offset, target.block);
+        let simple = target.count == 1 && cursor.position.within == 0;
+        let control = || Some((self.control, self.rank));
+        // SAFETY: the caller vouches for the transfer.
+        if simple && unsafe { direct::try_at_once(action, (source, result), place, control) } {
+            return true;
+        }
+        let locker = (&self.control, self.rank);
+        for _ in 0..TRIES {
+            // SAFETY: as above.
+            if unsafe { direct::apply(transfer, base, locker, &mut cursor.position) }.is_ok() {
+                cursor.position = Position::default();
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        cursor.fetch_at = Some(fetch_at);
+        false
+    }
+
+    fn signal(
+        &self,
+        signal: Signal,
+        sender: &mut Sender<'_>,
+        cursor: &mut Cursor,
+        reply: &mut Vec<u8>,
+    ) -> bool {
+        let control = &self.control;
+        match signal {
+            Signal::Lock(kind) => {
+                let ticket = cursor.ticket.take().unwrap_or_else(|| control.lock().request(kind));
+                if !control.claim(ticket, sender.rank) {
+                    cursor.ticket = Some(ticket);
+                    return false;
+                }
+                *sender.holds = Some(kind);
+            }
+            Signal::TryLock(kind) => {
+                *sender.holds = control.try_lock(kind, sender.rank).then_some(kind);
+                reply.push(sender.holds.is_some().into());
+            }
+            Signal::Unlock(_) => {
+                cursor.handed_over |=
+                    sender.holds.take().is_some_and(|kind| control.lock().release(kind));
+            }
+            Signal::HasWriter => reply.push(control.lock().has_writer().into()),
+            Signal::Start(origin) => return control.is_posted(origin),
+            Signal::Complete(origin) => control.set_posted(origin, false),
+            Signal::Notify(counter) => control.notify(counter),
+        }
+        true
+    }
+}
+
+impl Cursor {
+    /// Notes a record that no region holds, and so is done with it.
+    #[cold]
+    fn miss(&mut self, extent: &Range<usize>, fetch_at: Option<usize>) -> bool {
+        self.position = Position::default();
+        // The origin reports one such error, but must know every fetch that it should not store.
+        if fetch_at.is_some() || self.misses.iter().all(|miss| miss.position != Miss::NO_FETCH) {
+            let position = fetch_at.map_or(Miss::NO_FETCH, |at| (at - ENVELOPE) as u64);
+            self.misses.push(Miss { position, start: extent.start as u64, end: extent.end as u64 });
+        }
+        true
+    }
+}

@@ -1,0 +1,229 @@
+//! The format of a batch: records one after another, each a [`Head`], the extensions that its flags
+//! name, and its operands, packed.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable, bytes_of};
+
+use super::ticket::LockKind;
+use super::transfer::{Action, Span, Transfer};
+use crate::memory::kernel::Kernel;
+use crate::memory::racy;
+use crate::wire::take;
+
+/// No batch asks for a longer reply.
+pub(crate) const LONGEST_REPLY: usize = 1 << 20;
+
+/// The most that a record takes beyond one operand for each of its bytes.
+pub(crate) const OVERHEAD: usize =
+    size_of::<Head>() + size_of::<Steps>() + size_of::<Extent>() + 16;
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Head {
+    code: u8,
+    flags: u8,
+    kernel: u16,
+    block: u32,
+    /// For a signal, its argument.
+    offset: u64,
+}
+
+/// [`Steps`] follow the head: the span has more than one block.
+const STRIDED: u8 = 1;
+/// An [`Extent`] follows: the record is part of an operation that must lie in one region.
+const PART: u8 = 2;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Steps {
+    count: u64,
+    stride: i64,
+}
+
+type Extent = [u64; 2];
+
+mod code {
+    pub const PUT: u8 = 1;
+    pub const GET: u8 = 2;
+    pub const UPDATE: u8 = 3;
+    pub const FETCH: u8 = 4;
+    pub const LOCK: u8 = 5;
+    pub const UNLOCK: u8 = 6;
+    pub const TRY_LOCK: u8 = 7;
+    pub const HAS_WRITER: u8 = 8;
+    pub const START: u8 = 9;
+    pub const COMPLETE: u8 = 10;
+    pub const NOTIFY: u8 = 11;
+}
+
+/// A step of synchronisation, which takes effect after the records before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Signal {
+    /// Holds back what follows until the lock is granted.
+    Lock(LockKind),
+    Unlock(LockKind),
+    /// Answered by one byte: whether the lock was taken.
+    TryLock(LockKind),
+    /// Answered by one byte: whether a writer waits for the lock.
+    HasWriter,
+    /// Holds back what follows until the target has posted to this rank of the group.
+    Start(usize),
+    Complete(usize),
+    Notify(usize),
+}
+
+impl Signal {
+    pub fn is_answered(self) -> bool {
+        matches!(self, Self::TryLock(_) | Self::HasWriter)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Record<'a> {
+    Transfer {
+        action: Action,
+        span: Span,
+        /// What must lie in the window, or in one region: the span, and the rest of its operation.
+        extent: Range<usize>,
+        operands: &'a [u8],
+    },
+    Signal(Signal),
+}
+
+/// Appends `transfer`, which is shorter than 4 GiB. `whole` is the operation that it is part of.
+///
+/// # Safety
+///
+/// The transfer's source is valid as its action needs.
+#[inline(always)]
+pub(crate) unsafe fn push_transfer(
+    batch: &mut Vec<u8>,
+    transfer: &Transfer,
+    whole: Option<&Range<usize>>,
+) {
+    let Transfer { action, target, .. } = *transfer;
+    let head = Head {
+        code: match action {
+            Action::Put => code::PUT,
+            Action::Get => code::GET,
+            Action::Update(_) => code::UPDATE,
+            Action::Fetch(_) => code::FETCH,
+        },
+        flags: u8::from(target.count != 1) * STRIDED + u8::from(whole.is_some()) * PART,
+        kernel: action.kernel().map_or(0, |kernel| kernel.id),
+        block: target.block as u32,
+        offset: target.offset as u64,
+    };
+    let block = target.block * action.operands();
+    batch.reserve(OVERHEAD + block * target.count);
+    batch.extend_from_slice(bytes_of(&head));
+    if target.count != 1 {
+        batch.extend_from_slice(bytes_of(&Steps {
+            count: target.count as u64,
+            stride: target.stride as i64,
+        }));
+    }
+    if let Some(whole) = whole {
+        batch.extend_from_slice(bytes_of::<Extent>(&[whole.start as u64, whole.end as u64]));
+    }
+    if block != 0 {
+        let packed = (batch.spare_capacity_mut().as_mut_ptr().cast(), block as isize);
+        // SAFETY: the caller vouches for the source. The room was reserved, and this fills it.
+        unsafe {
+            racy::copy_strided(
+                (transfer.source, transfer.source_stride),
+                packed,
+                block,
+                target.count,
+            );
+            batch.set_len(batch.len() + block * target.count);
+        }
+    }
+}
+
+pub(crate) fn push_signal(batch: &mut Vec<u8>, signal: Signal) {
+    let (code, argument) = match signal {
+        Signal::Lock(kind) => (code::LOCK, kind as usize),
+        Signal::Unlock(kind) => (code::UNLOCK, kind as usize),
+        Signal::TryLock(kind) => (code::TRY_LOCK, kind as usize),
+        Signal::HasWriter => (code::HAS_WRITER, 0),
+        Signal::Start(origin) => (code::START, origin),
+        Signal::Complete(origin) => (code::COMPLETE, origin),
+        Signal::Notify(counter) => (code::NOTIFY, counter),
+    };
+    batch.extend_from_slice(bytes_of(&Head {
+        code,
+        offset: argument as u64,
+        ..Default::default()
+    }));
+}
+
+/// Why a batch is refused.
+pub(crate) type Flaw = &'static str;
+
+/// Takes the first record off `batch`, checking all that does not depend on the window.
+#[inline(always)]
+pub(crate) fn pop<'a>(batch: &mut &'a [u8], custom: &'static [Kernel]) -> Result<Record<'a>, Flaw> {
+    const CUT_SHORT: Flaw = "a record is cut short";
+    let head: Head = take(batch).ok_or(CUT_SHORT)?;
+    let kernel = || Kernel::by_id(head.kernel, custom).ok_or("an unknown atomic operation");
+    let action = match head.code {
+        code::PUT => Action::Put,
+        code::GET => Action::Get,
+        code::UPDATE => Action::Update(kernel()?),
+        code::FETCH => Action::Fetch(kernel()?),
+        _ => return signal(head).map(Record::Signal),
+    };
+    let mut span = Span::contiguous(head.offset as usize, head.block as usize);
+    let extent = match head.flags {
+        0 => span.offset..span.offset.checked_add(span.block).ok_or(WRAPS)?,
+        flags => extend(flags, &mut span, batch)?,
+    };
+    if span.block == 0
+        || (span.block != action.granule() && !span.block.is_multiple_of(action.granule()))
+    {
+        return Err("a block is not a whole number of elements");
+    }
+    let operands = batch.split_off(..span.bytes() * action.operands()).ok_or(CUT_SHORT)?;
+    Ok(Record::Transfer { action, span, extent, operands })
+}
+
+const WRAPS: Flaw = "a range wraps around";
+
+/// Reads the extensions that `flags` name into `span`, and returns the record's extent.
+fn extend(flags: u8, span: &mut Span, batch: &mut &[u8]) -> Result<Range<usize>, Flaw> {
+    const CUT_SHORT: Flaw = "an extension is cut short";
+    if flags & !(STRIDED | PART) != 0 {
+        return Err("an unknown flag");
+    }
+    if flags & STRIDED != 0 {
+        let Steps { count, stride } = take(batch).ok_or(CUT_SHORT)?;
+        if count.saturating_mul(span.block as u64) > LONGEST_REPLY as u64 {
+            return Err("a record has too many blocks");
+        }
+        (span.count, span.stride) = (count as usize, stride as isize);
+    }
+    let own = span.extent().ok_or(WRAPS)?;
+    if flags & PART == 0 {
+        return Ok(own);
+    }
+    let [start, end] = take::<Extent>(batch).ok_or(CUT_SHORT)?.map(|bound| bound as usize);
+    (start <= own.start && own.end <= end).then_some(start..end).ok_or("a part exceeds its whole")
+}
+
+fn signal(head: Head) -> Result<Signal, Flaw> {
+    let argument = head.offset as usize;
+    let kind =
+        || [LockKind::Shared, LockKind::Exclusive].get(argument).copied().ok_or("an unknown lock");
+    Ok(match head.code {
+        code::LOCK => Signal::Lock(kind()?),
+        code::UNLOCK => Signal::Unlock(kind()?),
+        code::TRY_LOCK => Signal::TryLock(kind()?),
+        code::HAS_WRITER => Signal::HasWriter,
+        code::START => Signal::Start(argument),
+        code::COMPLETE => Signal::Complete(argument),
+        code::NOTIFY => Signal::Notify(argument),
+        _ => return Err("an unknown kind of record"),
+    })
+}

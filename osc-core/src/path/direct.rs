@@ -1,0 +1,103 @@
+//! Carrying out a transfer on memory that is mapped here, for an origin or for the handler.
+
+use super::control::{Control, STRIPE, Stripe};
+use super::transfer::{Action, Position, Transfer};
+use crate::memory::kernel::Kernel;
+use crate::memory::racy;
+
+/// Carries out a contiguous action on `len` bytes at `at`, which is `offset` into the window, if
+/// that is quick: an update must lie in one stripe that is free. `rank` is this one, in the world.
+///
+/// # Safety
+///
+/// `at` is valid for `len` bytes, and `source` and `result` as the action needs.
+#[inline(always)]
+pub(crate) unsafe fn try_at_once(
+    action: Action,
+    (source, result): (*const u8, *mut u8),
+    (at, offset, len): (*mut u8, usize, usize),
+    control: impl FnOnce() -> Option<(Control, u32)>,
+) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match action {
+            Action::Put => racy::copy(source, at, len),
+            Action::Get => racy::copy(at, result, len),
+            Action::Update(kernel) | Action::Fetch(kernel) => {
+                let Some((control, rank)) = control() else { return false };
+                let stripe = control.stripe(offset);
+                let count = if len == kernel.size() { 1 } else { len / kernel.size() };
+                if offset % STRIPE + len > STRIPE
+                    || count * kernel.size() != len
+                    || !stripe.try_lock(rank)
+                {
+                    return false;
+                }
+                update(kernel, action.fetches().then_some(result), at, source, count);
+                stripe.unlock();
+            }
+        }
+    }
+    true
+}
+
+/// Carries out `transfer` from `position` on, or stops at a stripe that is taken and returns it.
+/// `base` is where the window's offset 0 would be.
+///
+/// # Safety
+///
+/// The transfer's span is valid from `base`, and its buffers as its action needs. Its blocks are
+/// whole elements.
+pub(crate) unsafe fn apply<'c>(
+    transfer: &Transfer,
+    base: *mut u8,
+    (control, rank): (&'c Control, u32),
+    position: &mut Position,
+) -> Result<(), &'c Stripe> {
+    let Transfer { action, target, source, source_stride, result, result_stride } = *transfer;
+    let Some(kernel) = action.kernel() else {
+        let window = base.wrapping_add(target.offset);
+        let (from, to) = match action {
+            Action::Put => ((source, source_stride), (window, target.stride)),
+            _ => ((window.cast_const(), target.stride), (result, result_stride)),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { racy::copy_strided(from, to, target.block, target.count) };
+        return Ok(());
+    };
+    while position.index < target.count && target.block != 0 {
+        let mut part = transfer.part(position.index, position.within, 0, 1);
+        let offset = part.target.offset;
+        let count =
+            (target.block - position.within).min(STRIPE - offset % STRIPE).div_ceil(kernel.size());
+        let stripe = control.stripe(offset);
+        if !stripe.try_lock(rank) {
+            return Err(stripe);
+        }
+        let result = action.fetches().then_some(part.result);
+        // SAFETY: the part lies within the transfer, for which the caller vouches.
+        unsafe { update(kernel, result, base.wrapping_add(offset), part.source, count) };
+        stripe.unlock();
+        part.target.block = count * kernel.size();
+        position.advance(&part.target, target.block);
+    }
+    Ok(())
+}
+
+/// Updates `count` elements, whose stripe is held.
+#[inline(always)]
+unsafe fn update(
+    kernel: &Kernel,
+    result: Option<*mut u8>,
+    at: *mut u8,
+    source: *const u8,
+    count: usize,
+) {
+    // SAFETY: the caller vouches for `count` elements at each pointer.
+    unsafe {
+        if let Some(result) = result {
+            racy::copy(at, result, count * kernel.size());
+        }
+        (kernel.apply)(at, source, count);
+    }
+}

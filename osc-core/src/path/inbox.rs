@@ -1,0 +1,146 @@
+//! The target's side of the batched path: it applies each sender's batches in order and answers.
+//!
+//! It never waits. A batch that cannot go on is parked, with those behind it from the same channel,
+//! and tried again after each progress of the receive worker.
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::applier::{Applier, Cursor, Sender};
+use super::regions::Keeper;
+use super::ticket::LockKind;
+use crate::runtime::Cause;
+use crate::runtime::message::{Envelope, Resumed, Subscriber};
+use crate::runtime::port::Port;
+
+pub(crate) struct Inbox {
+    pub applier: Applier,
+    /// Locked only under the receive worker's lock.
+    senders: Mutex<Senders>,
+    /// Owns what the applier points to.
+    _memory: Keeper,
+}
+
+#[derive(Default)]
+struct Senders {
+    by_rank: FxHashMap<u32, Origin>,
+    /// The rank and worker of each stream that has parked batches.
+    waiting: Vec<(u32, usize)>,
+}
+
+#[derive(Default)]
+struct Origin {
+    holds: Option<LockKind>,
+    /// By the index of the sending worker.
+    streams: Vec<Stream>,
+}
+
+#[derive(Default)]
+struct Stream {
+    /// The sequence number of the batch whose turn it is.
+    next: u32,
+    parked: FxHashMap<u32, (Envelope, Vec<u8>)>,
+    /// How far that batch has come, with its reply so far, if it has been checked and begun.
+    begun: Option<(Cursor, Vec<u8>)>,
+}
+
+impl Inbox {
+    pub fn new(applier: Applier, memory: Keeper) -> Self {
+        Self { applier, senders: Default::default(), _memory: memory }
+    }
+
+    /// Takes the batch whose turn it is as far as it will go, and says whether that was to its end.
+    #[inline]
+    fn run(
+        &self,
+        port: &Port,
+        holds: &mut Option<LockKind>,
+        stream: &mut Stream,
+        envelope: Envelope,
+        batch: &[u8],
+    ) -> bool {
+        let rank = envelope.from.rank;
+        let (mut cursor, mut reply) = match stream.begun.take() {
+            Some(begun) => begun,
+            None if !port.knows(envelope.from) => return false,
+            None => match self.applier.check(batch, *holds) {
+                Ok(()) => (Cursor::default(), port.buffer()),
+                Err(flaw) => {
+                    port.runtime.fail(rank as usize, Cause::Garbled, flaw);
+                    return false;
+                }
+            },
+        };
+        // SAFETY: the batch was checked, just now or before it was begun.
+        let done = unsafe {
+            self.applier.apply(batch, &mut Sender { rank, holds }, &mut cursor, &mut reply)
+        };
+        if std::mem::take(&mut cursor.handed_over) {
+            port.runtime.node.ring_all();
+        }
+        if !done {
+            stream.begun = Some((cursor, reply));
+            return false;
+        }
+        reply.extend_from_slice(bytemuck::cast_slice(&cursor.misses));
+        let sequence = cursor.misses.len() as u32;
+        port.send(
+            envelope.from,
+            Envelope { to: envelope.reply_to, sequence, ..envelope },
+            &mut reply,
+        );
+        port.recycle(reply);
+        stream.next = stream.next.wrapping_add(1);
+        true
+    }
+}
+
+impl Subscriber for Inbox {
+    fn deliver(&self, port: &Port, envelope: Envelope, batch: &[u8]) {
+        let (rank, worker) = (envelope.from.rank, envelope.from.worker as usize);
+        if worker >= crate::settings::WORKER_LIMIT {
+            return port.runtime.fail(rank as usize, Cause::Garbled, "a batch from no worker");
+        }
+        let Senders { by_rank, waiting } = &mut *self.senders.lock();
+        let Origin { holds, streams } = by_rank.entry(rank).or_default();
+        if streams.len() <= worker {
+            streams.resize_with(worker + 1, Stream::default);
+        }
+        let stream = &mut streams[worker];
+        let first = stream.parked.is_empty();
+        if first
+            && envelope.sequence == stream.next
+            && self.run(port, holds, stream, envelope, batch)
+        {
+            return;
+        }
+        // A second batch under one number must not inherit the first one's check.
+        stream.parked.entry(envelope.sequence).or_insert_with(|| (envelope, batch.to_vec()));
+        if first {
+            waiting.push((rank, worker));
+            self.applier.control.set_parked(true);
+            port.watch(envelope.to);
+        }
+    }
+
+    fn resume(&self, port: &Port) -> Resumed {
+        let Senders { by_rank, waiting } = &mut *self.senders.lock();
+        let mut advanced = false;
+        waiting.retain(|(rank, worker)| {
+            let Some(Origin { holds, streams }) = by_rank.get_mut(rank) else { return false };
+            let stream = &mut streams[*worker];
+            while let Some((envelope, batch)) = stream.parked.remove(&stream.next) {
+                if !self.run(port, holds, stream, envelope, &batch) {
+                    stream.parked.insert(stream.next, (envelope, batch));
+                    break;
+                }
+                advanced = true;
+            }
+            !stream.parked.is_empty()
+        });
+        if waiting.is_empty() {
+            self.applier.control.set_parked(false);
+        }
+        Resumed::new(waiting.is_empty(), advanced)
+    }
+}

@@ -1,0 +1,149 @@
+//! A channel's puts and gets that UCX itself carries out.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use parking_lot::Mutex;
+
+use super::channel::Channel;
+use super::transfer::Transfer;
+use crate::Result;
+use crate::runtime::message::{Address, Resumed};
+use crate::runtime::port::Port;
+use crate::ucp::{Endpoint, RemoteKey, Request, Started};
+
+/// The requests that may be unfinished.
+const IN_FLIGHT: u64 = 1024;
+
+/// The most bytes in one request: some of UCX's protocols count in 32 bits.
+const LONGEST: usize = 1 << 30;
+
+/// The counts change only under the worker's lock.
+#[derive(Default)]
+pub(super) struct Native {
+    puts: AtomicU64,
+    /// The puts that a flush has been started for.
+    flushed: AtomicU64,
+    queued: AtomicU64,
+    /// How many of the queued requests, counting from the first, have finished.
+    complete: AtomicU64,
+    /// Locked only under the worker's lock, which its contents need.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// `None` stands for an operation that failed, and never finishes: the job's end will tell why.
+    requests: VecDeque<Option<Request>>,
+    key: Option<RemoteKey>,
+}
+
+impl Native {
+    #[inline]
+    pub fn queued(&self) -> u64 {
+        self.queued.load(Acquire)
+    }
+
+    #[inline]
+    pub fn is_complete(&self, number: u64) -> bool {
+        self.complete.load(Acquire) >= number
+    }
+
+    pub fn release(&self) {
+        *self.state.lock() = State::default();
+    }
+}
+
+impl Channel {
+    /// Starts a contiguous put or get.
+    ///
+    /// # Safety
+    ///
+    /// The transfer has been checked, and the route has a key. Its buffer stays valid until a later
+    /// [`local_mark`](Self::local_mark) is reached or the runtime has ended.
+    pub unsafe fn start_native(&self, transfer: &Transfer) -> Result<()> {
+        let native = &self.native;
+        for within in (0..transfer.target.block).step_by(LONGEST) {
+            if !native.is_complete(native.queued().saturating_sub(IN_FLIGHT)) {
+                self.wait(self.native_mark())?;
+            }
+            let len = LONGEST.min(transfer.target.block - within);
+            let Transfer { action, target, source, result, .. } = transfer.part(0, within, len, 1);
+            let address = self.route.base + target.offset as u64;
+            let started = self.worker().with_port(|port| {
+                // SAFETY: the worker is locked, the key is the route's and lives as long as the
+                // requests do, and the caller vouches for the buffer and the range.
+                self.enqueue(port, |endpoint, state| unsafe {
+                    let key = match &mut state.key {
+                        Some(key) => key,
+                        none => none.insert(endpoint.unpack_key(&self.route.key)?),
+                    };
+                    match action.fetches() {
+                        true => endpoint.get(result, len, address, key),
+                        false => endpoint.put(source, len, address, key),
+                    }
+                });
+                if !action.fetches() {
+                    native.puts.store(native.puts.load(Relaxed) + 1, Relaxed);
+                }
+            });
+            started.ok_or_else(|| self.runtime.final_error())?;
+        }
+        Ok(())
+    }
+
+    /// Starts a flush of the native puts issued so far, unless one has been.
+    #[inline]
+    pub fn push_native(&self) {
+        if self.native.flushed.load(Acquire) < self.native.puts.load(Relaxed) {
+            self.flush_endpoint();
+        }
+    }
+
+    fn flush_endpoint(&self) {
+        let native = &self.native;
+        let started = self.worker().with_port(|port| {
+            // SAFETY: the worker is locked.
+            self.enqueue(port, |endpoint, _| unsafe { endpoint.flush() });
+            native.flushed.store(native.puts.load(Relaxed), Release);
+        });
+        if started.is_none() {
+            // Nothing will finish it, so whoever waits gets the runtime's error.
+            native.queued.fetch_add(1, Release);
+        }
+    }
+
+    fn enqueue(&self, port: &Port, start: impl FnOnce(Endpoint, &mut State) -> Started) {
+        let (peer, mut state) = (Address::receiver(self.route.rank), self.native.state.lock());
+        let started = port.endpoint(peer).map(|endpoint| start(endpoint, &mut state));
+        let request = match started {
+            Some(Ok(None)) if !self.runtime.has_lost_connection() => return,
+            Some(Ok(request)) => request,
+            Some(Err(status)) => {
+                port.lost(peer, status);
+                None
+            }
+            None => None,
+        };
+        state.requests.push_back(request);
+        self.native.queued.store(self.native.queued() + 1, Release);
+        port.watch(self.token());
+    }
+
+    /// Counts the requests at the front that have finished.
+    pub(super) fn reap_native(&self, port: &Port) -> Resumed {
+        let (requests, mut advanced) = (&mut self.native.state.lock().requests, false);
+        while let Some(outcome) = requests.front().and_then(|request| request.as_ref()?.outcome()) {
+            outcome.unwrap_or_else(|status| port.lost(Address::receiver(self.route.rank), status));
+            // UCX may report a flush as done although its peer has failed.
+            if self.runtime.has_lost_connection() {
+                break;
+            }
+            requests.pop_front();
+            self.native.complete.store(self.native.complete.load(Relaxed) + 1, Release);
+            advanced = true;
+        }
+        Resumed::new(requests.is_empty(), advanced)
+    }
+}

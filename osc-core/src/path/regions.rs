@@ -1,0 +1,79 @@
+//! The memory attached to one rank's part of a dynamic window.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::Result;
+use crate::error::error;
+
+/// Whatever owns some memory, kept for as long as peers can reach it.
+pub(crate) type Keeper = Box<dyn Any + Send + Sync>;
+
+struct Region {
+    memory: *mut u8,
+    len: usize,
+    keeper: Option<Keeper>,
+}
+
+// SAFETY: whoever attached the memory allowed any thread to use it.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+#[derive(Default)]
+pub(crate) struct Regions {
+    by_offset: BTreeMap<usize, Region>,
+    /// The length of the region at each address.
+    by_address: BTreeMap<usize, usize>,
+}
+
+impl Regions {
+    /// Puts `len` bytes at `memory` in the window at `offset`. On success it takes `keeper`.
+    pub fn attach(
+        &mut self,
+        offset: usize,
+        memory: *mut u8,
+        len: usize,
+        keeper: &mut Option<Keeper>,
+    ) -> Result<()> {
+        let end = |start: usize| {
+            let end = start.checked_add(len.max(1)).filter(|&end| end <= isize::MAX as usize);
+            end.ok_or_else(|| error!(Range, "a region of {len} bytes cannot start at {start:#x}"))
+        };
+        let address = memory.addr();
+        let in_window =
+            self.by_offset.range(..end(offset)?).next_back().map(|(&at, it)| (at, it.len.max(1)));
+        let in_memory =
+            self.by_address.range(..end(address)?).next_back().map(|(&at, &len)| (at, len));
+        for (start, before) in [(offset, in_window), (address, in_memory.filter(|_| len != 0))] {
+            if let Some((at, taken)) = before.filter(|(at, taken)| at + taken > start) {
+                return Err(error!(
+                    Attach,
+                    "{len} bytes at {start:#x} overlap the {taken} attached at {at:#x}"
+                ));
+            }
+        }
+        self.by_offset.insert(offset, Region { memory, len, keeper: keeper.take() });
+        if len != 0 {
+            self.by_address.insert(address, len);
+        }
+        Ok(())
+    }
+
+    pub fn detach(&mut self, offset: usize) -> Result<Option<Keeper>> {
+        let region = self.by_offset.remove(&offset);
+        let region =
+            region.ok_or_else(|| error!(Attach, "no region is attached at byte {offset}"))?;
+        if region.len != 0 {
+            self.by_address.remove(&region.memory.addr());
+        }
+        Ok(region.keeper)
+    }
+
+    /// Where the window's offset 0 would be, by the one region that holds all of `extent`.
+    pub fn base_for(&self, extent: &Range<usize>) -> Option<*mut u8> {
+        let (&offset, region) = self.by_offset.range(..=extent.start).next_back()?;
+        (extent.end <= offset + region.len).then(|| region.memory.wrapping_sub(offset))
+    }
+}

@@ -1,0 +1,87 @@
+//! A reader-writer lock that serves requests in the order made, so that neither kind starves.
+//!
+//! It only counts, and never waits: whoever holds a ticket asks whether its turn has come. So it
+//! serves a thread that spins and a handler that parks alike, and works in shared memory.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+
+use crate::shim::AtomicU64;
+
+/// Whether a lock on a target admits other holders.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum LockKind {
+    /// Other shared holders are admitted.
+    #[doc(alias = "MPI_LOCK_SHARED")]
+    Shared,
+    /// No other holder is admitted.
+    #[doc(alias = "MPI_LOCK_EXCLUSIVE")]
+    Exclusive,
+}
+
+impl LockKind {
+    /// Writers count in the low half of a word and readers in the high. A carry between the halves
+    /// does no harm, since both words of the lock get it at the same count.
+    #[inline]
+    fn unit(self) -> u64 {
+        match self {
+            Self::Shared => 1 << 32,
+            Self::Exclusive => 1,
+        }
+    }
+}
+
+/// All zeros is a free lock.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct TicketLock {
+    requested: AtomicU64,
+    released: AtomicU64,
+}
+
+/// A place in the queue. It must be waited for and then released, or nobody behind it is served.
+#[derive(Clone, Copy)]
+pub(crate) struct Ticket {
+    kind: LockKind,
+    /// The requests made before this one.
+    ahead: u64,
+}
+
+impl TicketLock {
+    #[inline]
+    pub fn request(&self, kind: LockKind) -> Ticket {
+        Ticket { kind, ahead: self.requested.fetch_add(kind.unit(), SeqCst) }
+    }
+
+    /// Whether the ticket holds the lock: a writer once all before it have left, a reader once the
+    /// writers before it have.
+    #[inline]
+    pub fn is_granted(&self, ticket: Ticket) -> bool {
+        let released = self.released.load(Acquire);
+        match ticket.kind {
+            LockKind::Shared => released as u32 == ticket.ahead as u32,
+            LockKind::Exclusive => released == ticket.ahead,
+        }
+    }
+
+    /// Takes the lock if a request would be granted at once.
+    #[inline]
+    pub fn try_acquire(&self, kind: LockKind) -> bool {
+        let take = |ahead: u64| {
+            self.is_granted(Ticket { kind, ahead }).then(|| ahead.wrapping_add(kind.unit()))
+        };
+        self.requested.fetch_update(SeqCst, Relaxed, take).is_ok()
+    }
+
+    /// Releases the lock and says whether anyone else holds or wants it.
+    #[inline]
+    pub fn release(&self, kind: LockKind) -> bool {
+        let released = self.released.fetch_add(kind.unit(), SeqCst).wrapping_add(kind.unit());
+        self.requested.load(SeqCst) != released
+    }
+
+    /// Whether a writer holds or wants the lock.
+    #[inline]
+    pub fn has_writer(&self) -> bool {
+        self.requested.load(Relaxed) as u32 != self.released.load(Relaxed) as u32
+    }
+}

@@ -1,0 +1,333 @@
+//! Making a window: the ranks say what they expose, map their node's segment, and say where their
+//! memory is. Whatever fails on one rank before an exchange is every rank's error after it.
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytemuck::{Pod, Zeroable};
+use parking_lot::Mutex;
+
+use super::Window;
+use super::target::Target;
+use super::window::Books;
+use crate::error::{ensure, error};
+use crate::memory::segment::{Segment, SharedFile};
+use crate::path::applier::{Applier, Memory};
+use crate::path::channel::Route;
+use crate::path::control::Control;
+use crate::path::inbox::Inbox;
+use crate::path::regions::Keeper;
+use crate::runtime::message::Token;
+use crate::runtime::topology::Medium;
+use crate::sync::collective::{Call, Kind};
+use crate::sync::epochs::Epochs;
+use crate::sync::team::Team;
+use crate::{Path, Result, ucp, wire};
+
+/// Where a rank's part of a window comes from. All ranks choose the same variant.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Flavor {
+    /// This many zeroed bytes of the library's.
+    #[doc(alias = "MPI_Win_allocate")]
+    Allocate(usize),
+    /// The same, laid out with the node's other ranks' parts.
+    #[doc(alias = "MPI_Win_allocate_shared")]
+    Shared(usize),
+    /// This many bytes of the program's.
+    #[doc(alias = "MPI_Win_create")]
+    Lend(*mut u8, usize),
+    /// The regions that are [attached](Window::attach) later.
+    #[doc(alias = "MPI_Win_create_dynamic")]
+    Dynamic,
+}
+
+/// All that a rank asks for.
+pub(crate) struct Plan<'a> {
+    pub flavor: Flavor,
+    /// What was wrong with the rank's arguments, which the others must hear of.
+    pub refusal: Option<crate::Error>,
+    pub unit: usize,
+    /// The element type of a typed window, which also keeps stricter rules for fences.
+    pub element: Option<&'a str>,
+    pub ordered: bool,
+    pub contiguous: bool,
+}
+
+/// What a rank says in the first exchange.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Offer {
+    len: u64,
+    unit: u64,
+    /// The node's file, if this rank is the first of several there.
+    descriptor: i32,
+    contiguous: u32,
+}
+
+/// What it says in the second, before its remote key.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Place {
+    base: u64,
+    inbox: u64,
+}
+
+/// A rank's control block and memory, where they are mapped here.
+type Mapped = (Control, *mut u8);
+
+/// This rank's side of a window. Dropping it withdraws the inbox.
+struct Exposure<'a> {
+    team: &'a Team,
+    mapped: Vec<Option<Mapped>>,
+    registration: Option<ucp::Registration>,
+    inbox: Arc<Inbox>,
+    token: Option<Token>,
+}
+
+impl Drop for Exposure<'_> {
+    fn drop(&mut self) {
+        if let Some(token) = self.token {
+            self.team.runtime.pool.receiver().with_port(|port| port.unsubscribe(token));
+        }
+    }
+}
+
+impl Flavor {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Allocate(_) => "allocate",
+            Self::Shared(_) => "allocate_shared",
+            Self::Lend(..) => "create",
+            Self::Dynamic => "dynamic",
+        }
+    }
+
+    fn len(self) -> usize {
+        match self {
+            Self::Allocate(len) | Self::Shared(len) | Self::Lend(_, len) => len,
+            Self::Dynamic => isize::MAX as usize,
+        }
+    }
+
+    fn is_in_segment(self) -> bool {
+        matches!(self, Self::Allocate(_) | Self::Shared(_))
+    }
+}
+
+impl Window {
+    /// Makes a window on `team`. On success it takes `keeper`, the owner of any memory lent.
+    ///
+    /// # Safety
+    ///
+    /// Memory that the plan lends stays valid, for peers to write, until the window is freed.
+    pub(crate) unsafe fn new(
+        team: &Arc<Team>,
+        plan: Plan<'_>,
+        keeper: &mut Option<Keeper>,
+    ) -> Result<Arc<Self>> {
+        let (runtime, flavor) = (&team.runtime, plan.flavor);
+        let describe = || format!("{}::<{}>", flavor.name(), plan.element.unwrap_or("bytes"));
+        let call = Call::new(Kind::Create, wire::digest((flavor.name(), plan.element)), &describe);
+        let mates: Vec<usize> = (0..team.size())
+            .filter(|&rank| runtime.node.mate(team.members[rank]).is_some())
+            .collect();
+
+        let (file, said) = exchange(team, &call, offer(team, &plan, &mates))?;
+        let offers = said.iter().enumerate().map(|(rank, bytes)| Ok(wire::split(bytes, rank)?.0));
+        let offers: Vec<Offer> = offers.collect::<Result<_>>()?;
+        // SAFETY: the caller vouches for lent memory.
+        let exposed = unsafe { expose(team, flavor, &offers, &mates, file.as_ref()) };
+        let (mut exposure, places) = exchange(team, &call, exposed)?;
+        drop(file);
+
+        let target = |rank| {
+            make_target(team, rank, flavor, offers[rank], &places[rank], exposure.mapped[rank])
+        };
+        let targets = (0..team.size()).map(target).collect::<Result<_>>()?;
+        let token = exposure.token.take().ok_or_else(|| runtime.final_error())?;
+        let epochs = Epochs::new(team.size(), plan.element.is_some());
+        let books =
+            Books { epochs, opened: Vec::new(), exposure_abandoned: false, fence_guarded: false };
+        let window = Arc::new_cyclic(|this| Self {
+            targets,
+            runtime: runtime.clone(),
+            team: team.clone(),
+            used: boxcar::Vec::new(),
+            ordered: plan.ordered,
+            dynamic: matches!(flavor, Flavor::Dynamic),
+            number: team.windows.fetch_add(1, Relaxed) + 1,
+            summary: Default::default(),
+            books: Mutex::new(books).into(),
+            registration: Mutex::new(exposure.registration.take()),
+            inbox: exposure.inbox.clone(),
+            token,
+            keeper: Mutex::new(keeper.take()),
+            this: this.clone(),
+        });
+        runtime.keep(token, window.clone());
+        Ok(window)
+    }
+}
+
+/// Tells all ranks this one's bytes, or its error, and returns its value with everyone's bytes.
+fn exchange<T>(
+    team: &Team,
+    call: &Call<'_>,
+    step: Result<(T, Vec<u8>)>,
+) -> Result<(T, Vec<Vec<u8>>)> {
+    let all = team.agree(call, step.as_ref().map(|(_, bytes)| &bytes[..]))?;
+    Ok((step?.0, all))
+}
+
+fn offer(team: &Team, plan: &Plan<'_>, mates: &[usize]) -> Result<(Option<SharedFile>, Vec<u8>)> {
+    plan.refusal.clone().map_or(Ok(()), Err)?;
+    let (len, unit) = (plan.flavor.len(), plan.unit);
+    ensure!(unit != 0, Argument, "a unit of displacement, or an element, cannot have 0 bytes");
+    ensure!(len <= isize::MAX as usize, Resource, "no window can have {len} bytes");
+    if let Flavor::Lend(memory, 1..) = plan.flavor {
+        ensure!(!memory.is_null(), Argument, "a null pointer cannot lend {len} bytes");
+    }
+    let file = (mates.len() > 1 && mates[0] == team.rank).then(SharedFile::create).transpose()?;
+    let offer = Offer {
+        len: len as u64,
+        unit: unit as u64,
+        descriptor: file.as_ref().map_or(-1, SharedFile::descriptor),
+        contiguous: (plan.contiguous && matches!(plan.flavor, Flavor::Shared(_))).into(),
+    };
+    Ok((file, wire::join(&offer, &[])))
+}
+
+/// Maps the node's segment: each mate's control block, and then each one's memory.
+fn map_node(
+    team: &Team,
+    flavor: Flavor,
+    offers: &[Offer],
+    mates: &[usize],
+    file: Option<&SharedFile>,
+) -> Result<(Segment, Vec<Option<Mapped>>)> {
+    let page = rustix::param::page_size();
+    let control_size = Control::size(team.size()).next_multiple_of(page);
+    let alignment = if offers.iter().any(|offer| offer.contiguous != 0) { 1 } else { page };
+    let (mut end, mut starts) = (control_size * mates.len(), Vec::new());
+    for &mate in mates {
+        starts.push(end);
+        let len = if flavor.is_in_segment() { offers[mate].len as usize } else { 0 };
+        let next = end.checked_add(len).and_then(|end| end.checked_next_multiple_of(alignment));
+        end = next
+            .ok_or_else(|| error!(Resource, "the parts of this node's ranks exceed all memory"))?;
+    }
+    let segment = match (file, team.runtime.node.mate(team.members[mates[0]])) {
+        (Some(file), _) => file.map(end),
+        (None, Some(first)) if mates.len() > 1 => {
+            SharedFile::open(first.pid, offers[mates[0]].descriptor)?.map(end)
+        }
+        _ => Segment::private(end),
+    }?;
+    let mut mapped = vec![None; team.size()];
+    for (index, (&mate, start)) in mates.iter().zip(starts).enumerate() {
+        let memory = match flavor {
+            _ if flavor.is_in_segment() => segment.base().as_ptr().wrapping_add(start),
+            Flavor::Lend(memory, _) if mate == team.rank => {
+                NonNull::new(memory).unwrap_or(NonNull::dangling()).as_ptr()
+            }
+            _ => ptr::null_mut(),
+        };
+        // SAFETY: these zeroed pages of the segment are this block's, and the inbox, which every
+        // holder of the block holds too, owns the segment.
+        let control =
+            unsafe { Control::new(segment.base().add(index * control_size), team.size()) };
+        mapped[mate] = Some((control, memory));
+    }
+    Ok((segment, mapped))
+}
+
+/// Makes this rank's memory reachable on every path.
+unsafe fn expose<'a>(
+    team: &'a Team,
+    flavor: Flavor,
+    offers: &[Offer],
+    mates: &[usize],
+    file: Option<&SharedFile>,
+) -> Result<(Exposure<'a>, Vec<u8>)> {
+    let (runtime, len) = (&team.runtime, flavor.len());
+    let (segment, mapped) = map_node(team, flavor, offers, mates, file)?;
+    let (control, base) =
+        mapped[team.rank].ok_or_else(|| error!(Protocol, "this rank is not on its node"))?;
+    let memory = match flavor {
+        Flavor::Dynamic => Memory::Dynamic(Default::default()),
+        _ => Memory::Fixed { base, len },
+    };
+    // SAFETY: the inbox owns the segment, and the caller vouches for lent memory.
+    let applier =
+        unsafe { Applier::new(memory, control, runtime.kernels, runtime.topology.rank as u32) };
+    let inbox = Arc::new(Inbox::new(applier, Box::new(segment)));
+
+    let wanted =
+        !base.is_null() && len != 0 && team.members.iter().any(|&rank| prefers_native(team, rank));
+    let context = runtime.pool.context().filter(|_| wanted);
+    // SAFETY: the registration is dropped before the inbox, and before lent memory is handed back.
+    let registration =
+        context.map(|context| unsafe { ucp::Registration::new(context, base, len) }).transpose()?;
+    let key = registration.as_ref().map(ucp::Registration::packed_key).transpose()?;
+
+    let token = runtime.pool.receiver().with_port(|port| port.subscribe(inbox.clone()));
+    let place = Place { base: base.expose_provenance() as u64, inbox: token.unwrap_or(0).into() };
+    Ok((
+        Exposure { team, mapped, registration, inbox, token },
+        wire::join(&place, &key.unwrap_or_default()),
+    ))
+}
+
+/// Whether this rank and the world's `rank` use UCX's puts and gets where memory is not mapped.
+fn prefers_native(team: &Team, rank: usize) -> bool {
+    let runtime = &team.runtime;
+    runtime
+        .settings
+        .path
+        .map_or(runtime.topology.peers[rank].medium == Medium::Rdma, |path| path == Path::Native)
+}
+
+fn make_target(
+    team: &Team,
+    rank: usize,
+    flavor: Flavor,
+    offer: Offer,
+    place: &[u8],
+    mapped: Option<Mapped>,
+) -> Result<Target> {
+    let (runtime, world_rank) = (&team.runtime, team.members[rank]);
+    let (Place { base, inbox }, key) = wire::split(place, rank)?;
+    let (direct, memory) =
+        (runtime.is_direct(world_rank), mapped.map_or(ptr::null_mut(), |mapped| mapped.1));
+    let path = match flavor {
+        Flavor::Dynamic => Path::Batched,
+        _ if direct && !memory.is_null() => Path::Direct,
+        _ if prefers_native(team, world_rank) && (!key.is_empty() || offer.len == 0) => {
+            Path::Native
+        }
+        _ => Path::Batched,
+    };
+    let has_shortcut = direct && matches!(flavor, Flavor::Lend(..));
+    let route = Route {
+        rank: world_rank,
+        group_rank: rank,
+        inbox: inbox as Token,
+        base,
+        key: key.into(),
+        has_shortcut,
+    };
+    Ok(Target {
+        gate: Default::default(),
+        origin: runtime.topology.rank as u32,
+        unit: offer.unit as usize,
+        len: offer.len as usize,
+        memory,
+        control: mapped.map(|mapped| mapped.0).filter(|_| direct || rank == team.rank),
+        rank,
+        path,
+        route: Arc::new(route),
+        channels: Default::default(),
+    })
+}

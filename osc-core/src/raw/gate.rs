@@ -1,0 +1,96 @@
+//! Opening a target's gate: checking the epoch, and obtaining the lock or post that was put off.
+
+use super::Window;
+use super::target::{Gate, Target};
+use super::window::Books;
+use crate::path::batch::Signal;
+use crate::path::control::Control;
+use crate::runtime::wait::Wait;
+use crate::sync::epochs::{Access, Grant, Hold};
+use crate::{Path, Result};
+
+impl Window {
+    /// Returns once an operation on `target` may go ahead. A batched one names its worker as
+    /// `rider`: it need not wait for a grant if it can travel behind the request.
+    #[inline(always)]
+    pub(crate) fn admit(&self, target: &Target, rider: Option<usize>) -> Result<()> {
+        match target.gate() {
+            Gate::OPEN | Gate::DIRECT => Ok(()),
+            gate if Some(gate) == rider.map(Gate::behind) => Ok(()),
+            _ => self.admit_slowly(target, rider),
+        }
+    }
+
+    #[inline(never)]
+    fn admit_slowly(&self, target: &Target, rider: Option<usize>) -> Result<()> {
+        loop {
+            let mut books = self.books()?;
+            let grant = books.epochs.admit(target.rank())?;
+            match (grant, target.control) {
+                (Grant::Wanted, Some(control)) => {
+                    drop(books);
+                    self.wait_for_post(target, &control)?;
+                }
+                (Grant::Wanted, None) => {
+                    self.ask(&mut books, target, rider.unwrap_or(0));
+                    continue;
+                }
+                (Grant::Asked { worker, .. }, _) if rider == Some(worker) => return Ok(()),
+                (Grant::Asked { worker, mark }, _) => {
+                    drop(books);
+                    let channel = self.channel(target, worker);
+                    channel.send();
+                    channel.wait(mark)?;
+                }
+                _ => {
+                    self.open_gate(&mut books, target);
+                    return Ok(());
+                }
+            }
+            // The hold may have been given up meanwhile, and another taken.
+            let mut books = self.books()?;
+            if let Some(hold) = books.epochs.hold(target.rank()).filter(|hold| hold.grant == grant)
+            {
+                hold.grant = Grant::Granted;
+                self.open_gate(&mut books, target);
+                return Ok(());
+            }
+        }
+    }
+
+    /// Puts the request for a hold that is only wanted so far in a worker's channel.
+    fn ask(&self, books: &mut Books, target: &Target, worker: usize) {
+        if let Some(hold) = books.epochs.hold(target.rank()) {
+            let mark = self.channel(target, worker).signal(self.request_for(hold));
+            hold.grant = Grant::Asked { worker, mark };
+            target.set_gate(Gate::behind(worker));
+        }
+    }
+
+    fn request_for(&self, hold: &Hold) -> Signal {
+        hold.lock.map_or(Signal::Start(self.rank()), Signal::Lock)
+    }
+
+    pub(super) fn wait_for_post(&self, target: &Target, control: &Control) -> Result<()> {
+        let peers = || vec![target.route.rank];
+        self.runtime.wait(Wait::new("a post", &peers), || control.is_posted(self.rank())).map(drop)
+    }
+
+    #[inline]
+    pub(super) fn open_gate(&self, books: &mut Books, target: &Target) {
+        let all_targets =
+            matches!(books.epochs.access, Access::LockAll { .. } | Access::Fence { .. });
+        if all_targets && target.gate() == Gate::CLOSED {
+            books.opened.push(target.rank());
+        }
+        // The inline path counts nothing, so it costs nothing to be able to.
+        let inline = target.path == Path::Direct && !self.runtime.stats.is_enabled();
+        target.set_gate(if inline { Gate::DIRECT } else { Gate::OPEN });
+    }
+
+    /// Closes the gates of an epoch on all targets.
+    #[inline]
+    pub(super) fn close_gates(&self, books: &mut Books) {
+        books.opened.drain(..).for_each(|rank| self.targets[rank].set_gate(Gate::CLOSED));
+    }
+}

@@ -1,0 +1,217 @@
+//! How a runtime ends. Failure is fail-stop: the first one known ends it, on every rank.
+//!
+//! Any thread may decide the end, but the progress thread carries it out: it tells the other ranks,
+//! destroys the workers, and only then lets calls return the error. So once a call has failed, UCX
+//! no longer touches any buffer of the program's, and leaving at once cannot outrun the news.
+
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::Runtime;
+use super::message::system;
+use crate::error::error;
+use crate::{Error, Result};
+
+const RANK_BITS: u32 = 28;
+pub(super) const MOST_RANKS: usize = 1 << RANK_BITS;
+
+/// How long a lost connection goes unreported. Its peer may have closed it because of a third
+/// rank's failure, and then that news, which names the real culprit, is on its way.
+const GRACE: Duration = Duration::from_millis(500);
+
+/// What a rank did to end the job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cause {
+    Died = 1,
+    Left,
+    Panicked,
+    Unreachable,
+    Silent,
+    Garbled,
+}
+
+impl Cause {
+    const ALL: [Self; 6] =
+        [Self::Died, Self::Left, Self::Panicked, Self::Unreachable, Self::Silent, Self::Garbled];
+}
+
+#[derive(Clone, Copy)]
+struct Failure {
+    culprit: usize,
+    witness: usize,
+    cause: Cause,
+}
+
+impl Failure {
+    fn pack(self) -> u64 {
+        ((self.cause as u64) << RANK_BITS | self.witness as u64) << RANK_BITS | self.culprit as u64
+    }
+
+    fn unpack(word: u64) -> Option<Self> {
+        let field = |index: u32| (word >> (index * RANK_BITS)) as usize % MOST_RANKS;
+        let cause = Cause::ALL.into_iter().find(|&cause| cause as usize == field(2))?;
+        Some(Self { culprit: field(0), witness: field(1), cause })
+    }
+
+    fn error(self, detail: &str) -> Error {
+        let Self { culprit, witness, cause } = self;
+        let what = match cause {
+            Cause::Died => "died".into(),
+            Cause::Left => "left without finalizing".into(),
+            Cause::Panicked => "panicked".into(),
+            Cause::Unreachable => format!("died or lost its connection to rank {witness}"),
+            Cause::Silent => format!("did not answer rank {witness} within OSC_PEER_TIMEOUT"),
+            Cause::Garbled => format!("sent rank {witness} something that it refused"),
+        };
+        let colon = if detail.is_empty() { "" } else { ": " };
+        error!(PeerFailed, "rank {culprit} {what}{colon}{detail}").caused_by(culprit)
+    }
+}
+
+struct Ending {
+    /// `None` for a finalize.
+    failure: Option<Failure>,
+    /// What every later call returns.
+    error: Error,
+}
+
+#[derive(Default)]
+pub(super) struct Fate {
+    decided: OnceLock<Ending>,
+    carried_out: AtomicBool,
+    /// Set for the last step of finalize, in which peers are expected to go away.
+    closing: AtomicBool,
+    /// The first connection lost: when, to whom and why.
+    suspicion: OnceLock<(Instant, usize, String)>,
+}
+
+impl Runtime {
+    /// Fails if the runtime has ended.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.fate.carried_out.load(Acquire) { Err(self.final_error()) } else { Ok(()) }
+    }
+
+    /// Waits for the end, which is known to be near, and returns its error.
+    #[cold]
+    pub fn final_error(&self) -> Error {
+        while !self.fate.carried_out.load(Acquire) {
+            thread::sleep(Duration::from_micros(200));
+        }
+        self.fate.decided.wait().error.clone()
+    }
+
+    /// Ends the job because of `culprit`.
+    #[cold]
+    pub fn fail(&self, culprit: usize, cause: Cause, detail: &str) {
+        let failure = Failure { culprit, witness: self.topology.rank, cause };
+        self.decide_failure(failure, failure.error(detail));
+    }
+
+    /// Ends the job because of `rank`, unless news of another failure comes first.
+    pub(super) fn suspect(&self, rank: usize, why: String) {
+        self.fate.suspicion.get_or_init(|| (Instant::now(), rank, why));
+    }
+
+    /// Whether a connection has been lost, so that UCX's word of completion is not to be trusted.
+    #[inline]
+    pub fn has_lost_connection(&self) -> bool {
+        self.fate.suspicion.get().is_some()
+    }
+
+    /// Takes another rank's report of a failure. Zero is none.
+    pub(super) fn hear_failure(&self, word: u64) {
+        if let Some(failure) = Failure::unpack(word) {
+            self.decide_failure(failure, failure.error(""));
+        }
+    }
+
+    /// Acts on the reports of mates, and on a suspicion that has had its time.
+    pub(super) fn review_reports(&self, now: Instant) {
+        self.hear_failure(self.node.own().failure.load(Acquire));
+        if let Some((since, rank, why)) = self.fate.suspicion.get()
+            && now >= *since + GRACE
+        {
+            self.fail(*rank, Cause::Unreachable, why);
+        }
+    }
+
+    /// Ends the job because this rank is leaving it.
+    pub(super) fn decide_to_leave(&self, cause: Cause) {
+        let rank = self.topology.rank;
+        let failure = Some(Failure { culprit: rank, witness: rank, cause });
+        self.decide(failure, error!(Finalized, "the World was dropped without being finalized"));
+    }
+
+    pub(super) fn decide_finalized(&self) {
+        self.decide(None, error!(Finalized, "the World has been finalized"));
+    }
+
+    /// From now on peers may go away.
+    pub(super) fn begin_closing(&self) {
+        self.fate.closing.store(true, SeqCst);
+    }
+
+    pub(super) fn is_closing(&self) -> bool {
+        self.fate.closing.load(SeqCst)
+    }
+
+    pub(super) fn is_decided(&self) -> bool {
+        self.fate.decided.get().is_some()
+    }
+
+    fn decide_failure(&self, failure: Failure, error: Error) {
+        if !self.is_closing() {
+            self.decide(Some(failure), error);
+        }
+    }
+
+    fn decide(&self, failure: Option<Failure>, error: Error) {
+        self.fate.decided.get_or_init(|| Ending { failure, error });
+        self.progress.kick();
+    }
+
+    /// Carries out the end that has been decided. It is the progress thread's last act.
+    pub(super) fn carry_out_end(&self) {
+        let failure = self.fate.decided.wait().failure;
+        if let Some(failure) = failure {
+            crate::bootstrap::abandon();
+            self.announce(failure);
+        }
+        self.pool.close();
+        self.fate.carried_out.store(true, SeqCst);
+        self.close_resources(failure.is_some());
+        self.node.own().ring();
+    }
+
+    /// Tells this node through its memory, and by message the ranks a power of two away on either
+    /// side. Each of those does the same, so all hear in a logarithmic number of steps.
+    fn announce(&self, failure: Failure) {
+        /// The least and the most time given to messages that UCX has accepted but may not have sent.
+        const LINGER: (Duration, Duration) =
+            (Duration::from_millis(50), Duration::from_millis(300));
+        let word = failure.pack();
+        for mate in self.node.others() {
+            let _ = mate.failure.compare_exchange(0, word, SeqCst, Relaxed);
+        }
+        let (rank, size) = (self.topology.rank, self.topology.peers.len());
+        let distances = (0..RANK_BITS).map(|bit| 1 << bit).take_while(|&distance| distance < size);
+        let neighbours = distances.flat_map(|d| [(rank + d) % size, (rank + size - d) % size]);
+        let (receiver, mut told) = (self.pool.receiver(), false);
+        for peer in neighbours.filter(|&peer| self.node.mate(peer).is_none()) {
+            if peer != failure.culprit || failure.cause == Cause::Garbled {
+                receiver.with_port(|port| port.post(peer, system::FAILURE, &[&word.to_ne_bytes()]));
+                told = true;
+            }
+        }
+        let start = Instant::now();
+        while told && start.elapsed() < if receiver.is_busy() { LINGER.1 } else { LINGER.0 } {
+            if !receiver.poll() {
+                thread::sleep(Duration::from_millis(1));
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Noticing that a peer is gone.
+//!
+//! The ranks form a ring, so the cost per rank does not grow with the job. Within a node a rank
+//! sees its successor's process end. Elsewhere it pings its successor, and also any rank that it
+//! has long been waiting for. The progress thread answers, so a rank that computes is not silent.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::message::system;
+use super::{Cause, Runtime};
+
+/// How often the progress thread looks at all this.
+const PERIOD: Duration = Duration::from_millis(100);
+
+/// For each rank being pinged, the pings that it has not answered. Counting pings and not time
+/// means that a job which was suspended as a whole blames nobody when it resumes.
+#[derive(Default)]
+pub(super) struct Liveness(Mutex<FxHashMap<usize, u32>>);
+
+impl Liveness {
+    pub fn heard(&self, rank: usize) {
+        self.0.lock().remove(&rank);
+    }
+}
+
+/// When the progress thread next has something to do here.
+pub(super) struct Schedule {
+    review: Instant,
+    ping: Instant,
+}
+
+impl Schedule {
+    pub fn new(now: Instant) -> Self {
+        Self { review: now + PERIOD, ping: now + PERIOD }
+    }
+
+    pub fn next(&self) -> Instant {
+        self.review.min(self.ping)
+    }
+}
+
+impl Runtime {
+    /// The time between two pings of one rank.
+    pub(super) fn ping_interval(&self) -> Duration {
+        let timeout = self.settings.peer_timeout.unwrap_or(Duration::MAX);
+        (timeout / 10).clamp(Duration::from_millis(10), Duration::from_secs(1))
+    }
+
+    /// Pings `rank` until it answers, unless its process can be watched instead.
+    pub(super) fn doubt(&self, rank: usize) {
+        if self.node.mate(rank).is_none() {
+            self.liveness.0.lock().entry(rank).or_default();
+        }
+    }
+
+    pub(super) fn check_liveness(&self, schedule: &mut Schedule, now: Instant) {
+        if now >= schedule.review {
+            schedule.review = now + PERIOD;
+            // A mate that left because of another's failure reported that before it went.
+            let departed = self.node.departed();
+            self.review_reports(now);
+            departed.inspect(|&rank| self.fail(rank, Cause::Died, ""));
+        }
+        if now >= schedule.ping {
+            schedule.ping = now + self.ping_interval();
+            if !self.is_closing() {
+                self.ping();
+            }
+        }
+    }
+
+    fn ping(&self) {
+        self.doubt((self.topology.rank + 1) % self.topology.peers.len());
+        // One interval may pass before a rank is doubted, one before it is pinged, and one is slack.
+        let patience = self.settings.peer_timeout.map_or(f64::INFINITY, |timeout| {
+            (timeout.div_duration_f64(self.ping_interval()) - 3.0).max(1.0)
+        });
+        self.pool.receiver().with_port(|port| {
+            for (&rank, unanswered) in self.liveness.0.lock().iter_mut() {
+                if f64::from(*unanswered) >= patience {
+                    return self.fail(rank, Cause::Silent, "");
+                }
+                *unanswered = unanswered.saturating_add(1);
+                port.post(rank, system::PING, &[]);
+            }
+        });
+    }
+}

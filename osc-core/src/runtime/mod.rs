@@ -1,0 +1,74 @@
+//! The context, the workers, progress, liveness and shutdown: all that a process has once per
+//! [`World`](crate::World). It carries messages for the layers above without knowing what they mean.
+
+pub(crate) mod board;
+mod failure;
+mod liveness;
+pub(crate) mod mailbox;
+pub(crate) mod message;
+pub(crate) mod node;
+mod pool;
+pub(crate) mod port;
+mod progress;
+mod shutdown;
+mod start;
+pub(crate) mod stats;
+pub(crate) mod topology;
+pub(crate) mod wait;
+pub(crate) mod worker;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+pub(crate) use failure::Cause;
+pub(crate) use progress::Chore;
+pub(crate) use shutdown::Resource;
+pub(crate) use start::Options;
+
+use crate::memory::kernel::Kernel;
+use crate::settings::Settings;
+use crate::{Bootstrap, Result};
+
+pub(crate) struct Runtime {
+    pub settings: Settings,
+    pub topology: topology::Topology,
+    pub node: node::Node,
+    pub pool: pool::Pool,
+    pub mailbox: mailbox::Mailbox,
+    pub stats: stats::Counters,
+    pub kernels: &'static [Kernel],
+    pub launcher: String,
+    bootstrap: Mutex<Box<dyn Bootstrap>>,
+    waits: wait::Waits,
+    progress: progress::Progress,
+    liveness: liveness::Liveness,
+    fate: failure::Fate,
+    resources: Mutex<FxHashMap<message::Token, Arc<dyn Resource>>>,
+    cleanups: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
+}
+
+impl Runtime {
+    /// Whether this rank and `rank` work in each other's memory rather than by messages. Both give
+    /// the same answer.
+    pub fn is_direct(&self, rank: usize) -> bool {
+        self.settings.path.is_none()
+            && self.topology.peers[rank].medium == topology::Medium::Memory
+            && self.node.mate(rank).is_some()
+    }
+
+    /// What carries messages to `rank`: `self`, `shm`, or UCX's name for a network transport.
+    pub fn transport(&self, rank: usize) -> Result<String> {
+        self.check()?;
+        if self.is_direct(rank) {
+            return Ok(if rank == self.topology.rank { "self" } else { "shm" }.into());
+        }
+        let named = self.pool.receiver().with_port(|port| port.transport(rank)).flatten();
+        Ok(match named.as_deref() {
+            Some("posix" | "sysv" | "xpmem") => "shm".into(),
+            Some(name) => name.into(),
+            None => "unknown".into(),
+        })
+    }
+}

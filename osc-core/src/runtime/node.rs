@@ -1,0 +1,178 @@
+//! What the ranks of one node see of each other through shared memory.
+
+#![allow(unsafe_code)]
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+use std::time::Duration;
+
+use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use rustix::thread::futex;
+
+use super::board::{Board, WORLD};
+use crate::Result;
+use crate::error::ensure;
+use crate::memory::segment::{Segment, SharedFile};
+
+/// How many groups of a rank can have a [`Board`] at once.
+const BOARDS: usize = 1024;
+
+/// One rank's corner of shared memory. All zeros is its first state.
+#[repr(C)]
+pub(crate) struct Presence {
+    /// Proves to a mate that it has opened the right file.
+    nonce: AtomicU64,
+    /// A failure that a mate has reported, or 0.
+    pub(super) failure: AtomicU64,
+    /// The threads that are waiting in the library, asleep or not.
+    pub(super) waiting: CachePadded<AtomicU32>,
+    /// Those of them that are asleep on `bell`.
+    pub(super) sleeping: CachePadded<AtomicU32>,
+    bell: AtomicU32,
+    pub boards: [Board; BOARDS],
+}
+
+impl Presence {
+    /// Wakes this rank's sleeping threads, after a write that they may be waiting for.
+    #[inline]
+    pub fn ring(&self) {
+        // A sleeper counts itself and then looks; this wrote and then looks for a sleeper.
+        fence(SeqCst);
+        self.ring_after_fence();
+    }
+
+    /// [`ring`](Self::ring), for a caller whose write was followed by a full fence.
+    #[inline]
+    pub fn ring_after_fence(&self) {
+        if self.sleeping.load(SeqCst) != 0 {
+            self.bell.fetch_add(1, SeqCst);
+            let _ = futex::wake(&self.bell, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
+    /// Whether a thread of this rank is waiting in the library, and so answers messages promptly.
+    #[inline]
+    pub fn is_attentive(&self) -> bool {
+        self.waiting.load(Relaxed) != 0
+    }
+
+    /// How often the bell has rung.
+    pub(super) fn rings(&self) -> u32 {
+        self.bell.load(SeqCst)
+    }
+
+    /// Sleeps for `time`, or less if the bell has rung other than `rings` times.
+    pub(super) fn sleep(&self, rings: u32, time: Duration) {
+        let _ =
+            futex::wait(&self.bell, futex::Flags::empty(), rings, time.try_into().ok().as_ref());
+    }
+}
+
+/// A rank of this node whose memory this process can map. It may be this rank.
+pub(crate) struct Mate {
+    pub pid: u32,
+    segment: Segment,
+    /// Cleared once the kernel has refused to copy to or from this process.
+    pub allows_copies: AtomicBool,
+}
+
+impl Mate {
+    fn map(file: &SharedFile, pid: u32) -> Result<Self> {
+        Ok(Self { pid, segment: file.map(size_of::<Presence>())?, allows_copies: true.into() })
+    }
+
+    #[inline]
+    pub fn presence(&self) -> &Presence {
+        // SAFETY: the segment is aligned and large enough, and holds only atomics, valid when zero.
+        unsafe { self.segment.base().cast().as_ref() }
+    }
+}
+
+pub(crate) struct Node {
+    own: Mate,
+    /// Held for as long as this rank takes part in the job.
+    file: SharedFile,
+    rank: usize,
+    /// The other ranks of the node, or none unless they can all map each other.
+    mates: FxHashMap<usize, Mate>,
+    /// The next of them in a ring, whose end this rank is the one to notice.
+    watched: Option<(usize, SharedFile)>,
+    free_boards: Mutex<Vec<u32>>,
+}
+
+impl Node {
+    pub(super) fn new(rank: usize, nonce: u64) -> Result<Self> {
+        let file = SharedFile::create()?;
+        let own = Mate::map(&file, std::process::id())?;
+        own.presence().nonce.store(nonce, SeqCst);
+        file.hold()?;
+        own.presence().boards[0].claim(WORLD, 0);
+        let free_boards = Mutex::new((1..BOARDS as u32).rev().collect());
+        Ok(Self { own, file, rank, mates: Default::default(), watched: None, free_boards })
+    }
+
+    pub(super) fn descriptor(&self) -> i32 {
+        self.file.descriptor()
+    }
+
+    /// Maps the presence of `rank`. Call it in ring order, starting after this rank.
+    pub(super) fn meet(
+        &mut self,
+        rank: usize,
+        pid: u32,
+        descriptor: i32,
+        nonce: u64,
+    ) -> Result<()> {
+        // Closing a second descriptor of a file would release this process's hold on it.
+        ensure!(pid != self.own.pid, Resource, "rank {rank} is in this process");
+        let file = SharedFile::open(pid, descriptor)?;
+        let mate = Mate::map(&file, pid)?;
+        ensure!(mate.presence().nonce.load(SeqCst) == nonce, Resource, "{pid} is not rank {rank}");
+        self.mates.insert(rank, mate);
+        self.watched.get_or_insert((rank, file));
+        Ok(())
+    }
+
+    /// Treats the rest of the node as if it were elsewhere.
+    pub(super) fn forget_mates(&mut self) {
+        self.mates.clear();
+        self.watched = None;
+    }
+
+    #[inline]
+    pub fn own(&self) -> &Presence {
+        self.own.presence()
+    }
+
+    #[inline]
+    pub fn mate(&self, rank: usize) -> Option<&Mate> {
+        if rank == self.rank { Some(&self.own) } else { self.mates.get(&rank) }
+    }
+
+    /// The presences of the node's other ranks.
+    pub fn others(&self) -> impl Iterator<Item = &Presence> {
+        self.mates.values().map(Mate::presence)
+    }
+
+    /// Wakes the sleeping threads of every rank here, after a write that any may be waiting for.
+    pub fn ring_all(&self) {
+        fence(SeqCst);
+        self.others().chain([self.own()]).for_each(Presence::ring_after_fence);
+    }
+
+    /// The watched rank, if its process has ended.
+    pub(super) fn departed(&self) -> Option<usize> {
+        self.watched.as_ref().filter(|(_, file)| file.is_abandoned()).map(|&(rank, _)| rank)
+    }
+
+    /// Reserves one of this rank's boards, if any is left.
+    pub fn take_board(&self) -> Option<u32> {
+        self.free_boards.lock().pop()
+    }
+
+    pub fn return_board(&self, board: u32) {
+        self.free_boards.lock().push(board);
+    }
+}

@@ -1,0 +1,279 @@
+//! What a worker's lock guards: the UCP worker, its endpoints, its unfinished sends and those who
+//! receive its messages.
+//!
+//! UCX calls back into a port from its progress, and from a send to itself. So all methods take
+//! `&self`, and none keeps a cell mutably borrowed across a call into UCX.
+
+#![allow(unsafe_code)]
+
+use std::cell::{Cell, RefCell};
+use std::ptr::NonNull;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::{fmt, mem};
+
+use rustc_hash::FxHashMap;
+
+use super::message::{Address, ENVELOPE, Envelope, Resumed, Subscriber, Token, system};
+use super::{Cause, Runtime};
+use crate::ucp::{self, Endpoint, Status};
+use crate::{Result, wire};
+
+pub(crate) struct Port {
+    index: u32,
+    /// `None` for a peer that could not be reached.
+    links: RefCell<FxHashMap<Address, Option<Endpoint>>>,
+    /// The addresses that other ranks' workers have introduced themselves with.
+    introduced: RefCell<FxHashMap<Address, Vec<u8>>>,
+    sending: RefCell<Vec<(ucp::Request, Vec<u8>)>>,
+    subscribers: RefCell<FxHashMap<Token, Arc<dyn Subscriber>>>,
+    next_token: Cell<Token>,
+    watched: RefCell<Vec<Token>>,
+    ucp: ucp::Worker,
+    /// Declared after `ucp`: at the end it holds buffers that UCX may read until it is destroyed.
+    spare: RefCell<Vec<Vec<u8>>>,
+    pub runtime: Arc<Runtime>,
+}
+
+/// The one owner of a [`Port`], which keeps it where UCX's callbacks expect it.
+pub(super) struct OwnedPort(Rc<Port>);
+
+// SAFETY: the `Rc` is never cloned, and what the port holds may move with its worker.
+unsafe impl Send for OwnedPort {}
+
+impl OwnedPort {
+    pub fn new(runtime: Arc<Runtime>, index: usize, ucp: ucp::Worker) -> Result<Self> {
+        let port = Rc::new(Port {
+            index: index as u32,
+            links: Default::default(),
+            introduced: Default::default(),
+            sending: Default::default(),
+            subscribers: Default::default(),
+            next_token: Cell::new(system::END),
+            watched: Default::default(),
+            ucp,
+            spare: Default::default(),
+            runtime,
+        });
+        // SAFETY: the port owns the worker and never moves. Destroying a worker makes no callback.
+        unsafe { port.ucp.listen(NonNull::from(&*port)) }?;
+        Ok(Self(port))
+    }
+
+    #[inline]
+    pub fn port(&self) -> &Port {
+        &self.0
+    }
+
+    /// Advances everything once and says whether anything happened.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        let port = self.port();
+        // SAFETY: a callback has only the `Port`, so it cannot get here.
+        let active = unsafe { port.ucp.progress() };
+        if port.is_busy() { port.follow_up() | active } else { active }
+    }
+
+    pub fn arm(&mut self) -> Option<std::os::fd::RawFd> {
+        self.port().ucp.arm()
+    }
+}
+
+impl Port {
+    /// Whether there is work that only further progress will finish.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        !self.sending.borrow().is_empty() || !self.watched.borrow().is_empty()
+    }
+
+    pub fn subscribe(&self, subscriber: Arc<dyn Subscriber>) -> Token {
+        let mut subscribers = self.subscribers.borrow_mut();
+        loop {
+            let token = self.next_token.get();
+            self.next_token.set(token.checked_add(1).unwrap_or(system::END));
+            if let std::collections::hash_map::Entry::Vacant(entry) = subscribers.entry(token) {
+                entry.insert(subscriber);
+                return token;
+            }
+        }
+    }
+
+    pub fn unsubscribe(&self, token: Token) {
+        let subscriber = self.subscribers.borrow_mut().remove(&token);
+        subscriber.inspect(|subscriber| subscriber.leave());
+    }
+
+    /// Has the subscriber's [`resume`](Subscriber::resume) called after each progress.
+    pub fn watch(&self, token: Token) {
+        let mut watched = self.watched.borrow_mut();
+        if !watched.contains(&token) {
+            watched.push(token);
+        }
+    }
+
+    /// A buffer for a message, holding only the room for its envelope.
+    #[inline]
+    pub fn buffer(&self) -> Vec<u8> {
+        let mut buffer = self.spare.borrow_mut().pop().unwrap_or_default();
+        buffer.clear();
+        buffer.extend_from_slice(&[0; ENVELOPE]);
+        buffer
+    }
+
+    #[inline]
+    pub fn recycle(&self, buffer: Vec<u8>) {
+        /// Enough for the batches that one stream may have in flight.
+        const KEPT: usize = 64;
+        let mut spare = self.spare.borrow_mut();
+        if spare.len() < KEPT {
+            spare.push(buffer);
+        }
+    }
+
+    /// Sends `message` under `envelope`, and leaves it as [`buffer`](Self::buffer) would. A failure
+    /// is the job's, so it is reported to whoever waits and not here.
+    #[inline]
+    pub fn send(&self, to: Address, mut envelope: Envelope, message: &mut Vec<u8>) {
+        envelope.from = Address { rank: self.runtime.topology.rank as u32, worker: self.index };
+        message[..ENVELOPE].copy_from_slice(bytemuck::bytes_of(&envelope));
+        // SAFETY: this port's worker is locked. If UCX still needs the bytes, `sending` keeps them.
+        match self.endpoint(to).map(|endpoint| unsafe { endpoint.send(message) }) {
+            Some(Ok(Some(request))) => {
+                let bytes = mem::replace(message, self.buffer());
+                self.sending.borrow_mut().push((request, bytes));
+            }
+            Some(Err(status)) => self.lost(to, status),
+            Some(Ok(None)) | None => {}
+        }
+        message.truncate(ENVELOPE);
+    }
+
+    /// Sends one of the runtime's own messages, made of `parts`, to `rank`.
+    pub fn post(&self, rank: usize, to: Token, parts: &[&[u8]]) {
+        let mut message = self.buffer();
+        parts.iter().for_each(|part| message.extend_from_slice(part));
+        self.send(Address::receiver(rank), Envelope { to, ..Default::default() }, &mut message);
+        self.recycle(message);
+    }
+
+    /// Whether a message can be sent to `address` yet.
+    #[inline]
+    pub fn knows(&self, address: Address) -> bool {
+        address.worker == 0 || self.introduced.borrow().contains_key(&address)
+    }
+
+    #[inline]
+    pub fn endpoint(&self, to: Address) -> Option<Endpoint> {
+        let known = self.links.borrow().get(&to).copied();
+        known.unwrap_or_else(|| self.connect(to))
+    }
+
+    pub(super) fn transport(&self, rank: usize) -> Option<String> {
+        // SAFETY: this port's worker is locked.
+        unsafe { self.endpoint(Address::receiver(rank))?.transport() }
+    }
+
+    /// Notes that the connection to `peer` does not work.
+    #[cold]
+    pub fn lost(&self, peer: Address, why: impl fmt::Display) {
+        self.runtime.suspect(peer.rank as usize, why.to_string());
+    }
+
+    #[cold]
+    fn connect(&self, to: Address) -> Option<Endpoint> {
+        let (topology, rank) = (&self.runtime.topology, to.rank as usize);
+        let address = match to.worker {
+            0 => topology.peers[rank].address.clone(),
+            _ => self.introduced.borrow().get(&to)?.clone(),
+        };
+        // SAFETY: the address is one that a rank of this job got from UCX; see `OwnedPort::new`.
+        let made = unsafe { self.ucp.connect(&address, NonNull::from(self)) };
+        let endpoint = made.inspect_err(|&status| self.lost(to, status)).ok();
+        self.links.borrow_mut().insert(to, endpoint);
+        if self.index != 0 {
+            match self.ucp.address(topology.reach(rank)) {
+                Ok(address) => self.post(rank, system::HELLO, &[&address]),
+                Err(error) => self.lost(to, error),
+            }
+        }
+        endpoint
+    }
+
+    /// Reaps finished sends and resumes the watched subscribers.
+    fn follow_up(&self) -> bool {
+        let mut advanced = false;
+        self.sending.borrow_mut().retain_mut(|(request, bytes)| {
+            // A send that failed has also reported its endpoint, which names the peer.
+            let finished = request.outcome().is_some();
+            if finished {
+                self.recycle(mem::take(bytes));
+            }
+            advanced |= finished;
+            !finished
+        });
+        let mut at = 0;
+        while let Some(token) = self.watched_at(at) {
+            match self.subscribers.borrow().get(&token).map_or(Resumed::Done, |it| it.resume(self))
+            {
+                Resumed::Done => {
+                    self.watched.borrow_mut().swap_remove(at);
+                    advanced = true;
+                }
+                resumed => {
+                    advanced |= resumed == Resumed::Advanced;
+                    at += 1;
+                }
+            }
+        }
+        advanced
+    }
+
+    fn watched_at(&self, at: usize) -> Option<Token> {
+        self.watched.borrow().get(at).copied()
+    }
+}
+
+impl ucp::Listener for Port {
+    #[inline]
+    fn received(&self, mut message: &[u8]) {
+        let runtime = &self.runtime;
+        let Some(envelope) = wire::take::<Envelope>(&mut message) else { return };
+        let rank = envelope.from.rank as usize;
+        if rank >= runtime.topology.peers.len() {
+            return;
+        }
+        match envelope.to {
+            system::HELLO => {
+                drop(self.introduced.borrow_mut().insert(envelope.from, message.into()))
+            }
+            system::LETTER => {
+                if runtime.mailbox.accept(message).is_none() {
+                    runtime.fail(rank, Cause::Garbled, "a malformed part of a collective");
+                }
+            }
+            system::PING => self.post(rank, system::PONG, &[]),
+            system::PONG => runtime.liveness.heard(rank),
+            system::FAILURE => runtime.hear_failure(wire::take(&mut message).unwrap_or(0)),
+            system::NUDGE => {}
+            token => match self.subscribers.borrow().get(&token) {
+                Some(subscriber) => subscriber.deliver(self, envelope, message),
+                None => runtime.fail(rank, Cause::Garbled, "a message for a window that is gone"),
+            },
+        }
+    }
+
+    fn disconnected(&self, endpoint: Endpoint, status: Status) {
+        if let Some((&peer, _)) = self.links.borrow().iter().find(|link| *link.1 == Some(endpoint))
+        {
+            self.lost(peer, status);
+        }
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        // Requests and keys go before the worker, buffers after it. The worker closes its endpoints.
+        self.subscribers.get_mut().drain().for_each(|(_, subscriber)| subscriber.leave());
+        self.spare.get_mut().extend(self.sending.get_mut().drain(..).map(|(_, bytes)| bytes));
+    }
+}

@@ -1,0 +1,198 @@
+//! The progress thread: it serves the receive worker when no other thread does, and finishes what
+//! other threads have left behind.
+//!
+//! With nothing to do it sleeps on the worker's descriptor. While a thread polls, or work is left
+//! over, it looks once per [`TICK`] instead.
+
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, PollFd, PollFlags};
+
+use super::Runtime;
+use super::liveness::Schedule;
+use super::worker::{Armed, Worker};
+use crate::Result;
+use crate::error::error;
+
+const TICK: Duration = Duration::from_millis(1);
+
+/// Work that a thread has begun and may never come back to. Neither method may wait.
+pub(crate) trait Chore: Send + Sync {
+    /// Called once per tick, until it returns false.
+    fn tend(&self) -> bool;
+
+    /// Sends whatever is buffered, now.
+    fn hurry(&self);
+}
+
+pub(super) struct Progress {
+    kick: OwnedFd,
+    /// Whether the thread will look again within a tick.
+    ticking: CachePadded<AtomicBool>,
+    /// Whether messages to the receive worker wake it.
+    serving: CachePadded<AtomicBool>,
+    chores: Mutex<Vec<Arc<dyn Chore>>>,
+    has_chores: AtomicBool,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Progress {
+    pub fn new() -> Result<Self> {
+        let kick = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(|why| error!(Resource, "cannot make an event descriptor: {why}"))?;
+        let (ticking, serving, chores, has_chores, thread) = Default::default();
+        Ok(Self { kick, ticking, serving, chores, has_chores, thread })
+    }
+
+    /// Makes the thread look at everything again.
+    pub fn kick(&self) {
+        let _ = rustix::io::write(&self.kick, &1u64.to_ne_bytes());
+    }
+
+    /// Makes sure that the thread sees, within a tick, work that was just published with `SeqCst`.
+    #[inline]
+    pub fn start_ticking(&self) {
+        if !self.ticking.load(SeqCst) && !self.ticking.swap(true, SeqCst) {
+            self.kick();
+        }
+    }
+
+    /// Tells the thread that another is polling now, so that messages stop waking it.
+    #[inline]
+    pub fn relieve(&self) {
+        if self.serving.load(Relaxed) && self.serving.swap(false, SeqCst) {
+            self.kick();
+        }
+    }
+
+    /// Waits for the thread, whose end has been decided.
+    pub fn join(&self) {
+        if let Some(thread) = self.thread.lock().take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Runtime {
+    pub fn add_chore(&self, chore: Arc<dyn Chore>) {
+        let mut chores = self.progress.chores.lock();
+        if !self.is_decided() {
+            chores.push(chore);
+            self.progress.has_chores.store(true, SeqCst);
+            self.progress.start_ticking();
+        }
+    }
+
+    /// Sends what all threads have buffered, since a peer may be waiting for it.
+    #[inline]
+    pub fn hurry_chores(&self) {
+        if self.progress.has_chores.load(Relaxed) {
+            self.progress.chores.lock().iter().for_each(|chore| chore.hurry());
+        }
+    }
+
+    pub(super) fn start_progress(self: &Arc<Self>) -> Result<()> {
+        let runtime = self.clone();
+        let spawned = with_signals_blocked(|| {
+            thread::Builder::new().name("osc-progress".into()).spawn(move || runtime.run_progress())
+        });
+        let thread = spawned.map_err(|why| error!(Resource, "cannot start a thread: {why}"))?;
+        *self.progress.thread.lock() = Some(thread);
+        Ok(())
+    }
+
+    fn run_progress(&self) {
+        let mut schedule = Schedule::new(Instant::now());
+        let mut next_tick = Instant::now();
+        let mut events = Vec::with_capacity(1 + self.settings.max_workers);
+        while !self.is_decided() {
+            let now = Instant::now();
+            self.check_liveness(&mut schedule, now);
+            if now >= next_tick {
+                self.tick();
+                next_tick = now + TICK;
+            }
+            events.clear();
+            events.push(PollFd::from_borrowed_fd(self.progress.kick.as_fd(), PollFlags::IN));
+            let Some(must_tick) = self.serve_and_arm(&mut events) else { continue };
+            let wake = if self.keep_ticking(must_tick) { next_tick } else { schedule.next() };
+            let timeout = wake.saturating_duration_since(Instant::now()).try_into().ok();
+            let _ = rustix::event::poll(&mut events, timeout.as_ref());
+            if !events[0].revents().is_empty() {
+                let _ = rustix::io::read(&self.progress.kick, &mut [0; 8]);
+            }
+        }
+        drop(events);
+        self.progress.chores.lock().clear();
+        self.carry_out_end();
+    }
+
+    fn tick(&self) {
+        let mut chores = self.progress.chores.lock();
+        chores.retain(|chore| chore.tend());
+        self.progress.has_chores.store(!chores.is_empty(), SeqCst);
+        drop(chores);
+        for worker in self.pool.others().filter(|worker| worker.is_busy()) {
+            (0..64).all(|_| worker.poll());
+        }
+    }
+
+    /// Serves the workers that nobody polls and adds their descriptors to `events`. Returns whether
+    /// one of them needs another look after a tick, or `None` if one needs it at once.
+    fn serve_and_arm(&self, events: &mut Vec<PollFd<'_>>) -> Option<bool> {
+        let unattended = !self.someone_polls();
+        self.progress.serving.store(unattended, Relaxed);
+        let slept_on = |worker: &&Worker| worker.sleepers.load(SeqCst) != 0;
+        let receiver = unattended.then(|| self.pool.receiver());
+        let (mut must_tick, mut active) = (!unattended, false);
+        for worker in receiver.into_iter().chain(self.pool.others().filter(slept_on)) {
+            match worker.drain_and_arm() {
+                Armed::On(descriptor) => {
+                    // SAFETY: it is open until this same thread destroys the worker, after the loop.
+                    let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+                    events.push(PollFd::from_borrowed_fd(descriptor, PollFlags::IN));
+                }
+                Armed::Active => active = true,
+                Armed::Later => must_tick = true,
+            }
+        }
+        (!active).then_some(must_tick)
+    }
+
+    /// Decides whether to look again after a tick, without missing work that is published meanwhile.
+    fn keep_ticking(&self, must: bool) -> bool {
+        let has_work = || {
+            self.progress.has_chores.load(SeqCst)
+                || self.pool.receiver().is_busy()
+                || self.pool.others().any(Worker::is_busy)
+        };
+        let ticking = must || has_work();
+        self.progress.ticking.store(ticking, SeqCst);
+        ticking || has_work()
+    }
+}
+
+/// Runs `spawn` so that its thread never receives the signals that the program expects to handle.
+fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: all zeros is a valid `sigset_t`, and the calls get valid pointers to the two sets.
+    unsafe {
+        let (mut blocked, mut before) = std::mem::zeroed();
+        libc::sigfillset(&mut blocked);
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
+            libc::sigdelset(&mut blocked, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
+        let spawned = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        spawned
+    }
+}

@@ -1,0 +1,79 @@
+//! Where the ranks are, and what connects this one to each.
+
+use std::fs;
+
+use crate::ucp::Reach;
+use crate::wire::digest;
+
+pub(crate) struct Topology {
+    pub rank: usize,
+    pub peers: Box<[Peer]>,
+    /// What UCX opened here, each as `transport/device`.
+    pub transports: Vec<String>,
+}
+
+pub(crate) struct Peer {
+    /// The address of its receive worker, offering only what this rank should use.
+    pub address: Vec<u8>,
+    /// Equal for ranks of one node.
+    pub node: u64,
+    pub medium: Medium,
+}
+
+/// What UCX will use between two ranks, as far as it decides how to send.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Medium {
+    Memory,
+    Rdma,
+    Sockets,
+}
+
+/// The kinds of transport that one rank's UCX has opened, as bits.
+#[derive(Clone, Copy)]
+pub(super) struct Abilities(pub u32);
+
+impl Abilities {
+    const MEMORY: u32 = 1;
+    const RDMA: u32 = 2;
+
+    pub fn of(transports: &[String]) -> Self {
+        let bit = |transport: &String| match transport.split(['/', '_']).next() {
+            Some("posix" | "sysv" | "xpmem") => Self::MEMORY,
+            Some("rc" | "dc" | "ugni" | "srd") => Self::RDMA,
+            _ => 0,
+        };
+        Self(transports.iter().fold(0, |bits, transport| bits | bit(transport)))
+    }
+
+    pub fn medium_to(self, other: Self, same_node: bool) -> Medium {
+        match self.0 & other.0 {
+            both if same_node && both & Self::MEMORY != 0 => Medium::Memory,
+            both if both & Self::RDMA != 0 => Medium::Rdma,
+            _ => Medium::Sockets,
+        }
+    }
+}
+
+impl Topology {
+    pub fn reach(&self, rank: usize) -> Reach {
+        let same_node = self.peers[rank].node == self.peers[self.rank].node;
+        if same_node { Reach::Node } else { Reach::Network }
+    }
+}
+
+/// Identifies this process's node: the running kernel, and the namespaces that UCX's shared-memory
+/// transports need in common. `pretend` divides a node further.
+pub(super) fn node_id(pretend: Option<usize>) -> u64 {
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").ok();
+    let host = boot.is_none().then(|| rustix::system::uname().nodename().to_owned());
+    digest((boot, host, namespace("ipc"), namespace("net"), pretend))
+}
+
+/// Equal for processes of one node that know each other by the same process ids.
+pub(super) fn pid_space() -> u64 {
+    digest(namespace("pid"))
+}
+
+fn namespace(kind: &str) -> Option<std::path::PathBuf> {
+    fs::read_link(format!("/proc/self/ns/{kind}")).ok()
+}

@@ -1,0 +1,278 @@
+//! The one loop in which a thread waits: it spins, then yields, then sleeps, and until it sleeps it
+//! serves its own worker and the receive worker.
+
+use std::io::Write;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, fence};
+use std::time::{Duration, Instant};
+use std::{hint, io, panic, process, thread};
+
+use crossbeam_utils::CachePadded;
+
+use super::Runtime;
+use super::worker::Worker;
+use crate::Result;
+
+/// How often a wait on memory looks before it does anything else.
+const GLANCES: u32 = 48;
+/// The polls between two readings of the clock, while spinning.
+const STRIDE: u32 = 8;
+/// With nothing happening, a wait spins until the first of these and yields until the second.
+const SPIN: Duration = Duration::from_micros(25);
+const YIELD: Duration = Duration::from_millis(1);
+/// A yield that takes this long has let another thread run.
+const SWITCH: Duration = Duration::from_micros(2);
+/// The longest sleep, when a bell will end it and when none will.
+const LONG_NAP: Duration = Duration::from_millis(100);
+const SHORT_NAP: Duration = Duration::from_micros(500);
+
+/// What waits call on the program's threads.
+pub(crate) type Hook = Box<dyn Fn() + Send + Sync>;
+
+pub(super) struct Waits {
+    hook: Option<Hook>,
+    /// Whether threads outnumber cores just now, so that spinning only delays the awaited one.
+    crowded: CachePadded<AtomicBool>,
+}
+
+impl Waits {
+    pub fn new(hook: Option<Hook>) -> Self {
+        Self { hook, crowded: Default::default() }
+    }
+}
+
+/// What a thread waits for.
+#[derive(Clone, Copy)]
+pub(crate) struct Wait<'a> {
+    what: &'a str,
+    /// The ranks, in the world, that it depends on. Asked only once the wait has become long.
+    peers: &'a dyn Fn() -> Vec<usize>,
+    worker: Option<&'a Worker>,
+    deadline: Option<Instant>,
+    announced: bool,
+}
+
+impl<'a> Wait<'a> {
+    /// A wait for a write to memory, after which the writer rings this rank's bell.
+    #[inline]
+    pub fn new(what: &'a str, peers: &'a dyn Fn() -> Vec<usize>) -> Self {
+        Self { what, peers, worker: None, deadline: None, announced: true }
+    }
+
+    /// It is a message to `worker` that ends the wait.
+    #[inline]
+    pub fn on(self, worker: &'a Worker) -> Self {
+        Self { worker: Some(worker), ..self }
+    }
+
+    #[inline]
+    pub fn until(self, deadline: Option<Instant>) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// No bell rings at its end.
+    #[inline]
+    pub fn unannounced(self) -> Self {
+        Self { announced: false, ..self }
+    }
+}
+
+/// Adds one to a count for as long as it lives.
+struct Counted<'a>(&'a AtomicU32);
+
+impl<'a> Counted<'a> {
+    fn new(count: &'a AtomicU32) -> Self {
+        count.fetch_add(1, SeqCst);
+        Self(count)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+/// What a long wait has done about being long.
+struct Vigil {
+    began: Instant,
+    doubted: Instant,
+    warned: bool,
+}
+
+impl Runtime {
+    /// Waits until `done` returns true, which it is not asked again after. Returns false if the
+    /// deadline came first, and an error if the runtime ended.
+    #[inline]
+    pub fn wait(&self, wait: Wait<'_>, mut done: impl FnMut() -> bool) -> Result<bool> {
+        for _ in 0..if wait.worker.is_none() { GLANCES } else { 1 } {
+            if done() {
+                return Ok(true);
+            }
+            hint::spin_loop();
+        }
+        self.wait_and_serve(&wait, &mut done)
+    }
+
+    /// [`wait`](Self::wait), with no deadline, for a value.
+    #[inline]
+    pub fn wait_for<T>(&self, wait: Wait<'_>, mut look: impl FnMut() -> Option<T>) -> Result<T> {
+        let mut found = None;
+        loop {
+            self.wait(wait, || {
+                found = look();
+                found.is_some()
+            })?;
+            if let Some(value) = found.take() {
+                return Ok(value);
+            }
+        }
+    }
+
+    /// Does once what a wait does, for a call that must not block.
+    pub fn glance(&self, worker: Option<&Worker>) -> Result<()> {
+        self.hurry_chores();
+        self.serve(worker, true);
+        self.call_hook();
+        self.check()
+    }
+
+    /// Whether some thread is awake in a wait, and so serves the receive worker.
+    pub(super) fn someone_polls(&self) -> bool {
+        let own = self.node.own();
+        own.waiting.load(SeqCst) > own.sleeping.load(SeqCst)
+    }
+
+    #[inline]
+    fn serve(&self, worker: Option<&Worker>, receiver_too: bool) -> bool {
+        match worker {
+            Some(own) if own.index != 0 => {
+                own.poll() | (receiver_too && self.pool.receiver().poll())
+            }
+            _ => self.pool.receiver().poll(),
+        }
+    }
+
+    #[inline(never)]
+    fn wait_and_serve(&self, wait: &Wait<'_>, done: &mut dyn FnMut() -> bool) -> Result<bool> {
+        let _waiting = Counted::new(&self.node.own().waiting);
+        self.progress.relieve();
+        let (mut vigil, mut idle_since, mut polls) = (None, None, 0u32);
+        let mut yielding = self.waits.crowded.load(Relaxed);
+        loop {
+            polls = polls.wrapping_add(1);
+            let active = self.serve(wait.worker, polls.is_multiple_of(4));
+            if done() {
+                return Ok(true);
+            }
+            if active {
+                (idle_since, yielding) = (None, false);
+            }
+            if !yielding && !polls.is_multiple_of(STRIDE) {
+                continue;
+            }
+            let now = Instant::now();
+            let vigil = vigil.get_or_insert(Vigil { began: now, doubted: now, warned: false });
+            if !self.keep_vigil(wait, vigil, now)? {
+                return Ok(done());
+            }
+            let idle = now - *idle_since.get_or_insert(now);
+            if idle >= YIELD {
+                if let Some(outcome) = self.sleep(wait, vigil, done)? {
+                    return Ok(outcome);
+                }
+                self.progress.relieve();
+                (idle_since, yielding) = (None, false);
+            } else if idle >= SPIN || self.waits.crowded.load(Relaxed) {
+                yielding = true;
+                self.yield_core();
+            }
+        }
+    }
+
+    fn call_hook(&self) {
+        self.waits.hook.as_ref().inspect(|hook| without_unwinding(hook));
+    }
+
+    fn yield_core(&self) {
+        let before = Instant::now();
+        thread::yield_now();
+        let crowded = before.elapsed() > SWITCH;
+        if crowded != self.waits.crowded.load(Relaxed) {
+            self.waits.crowded.store(crowded, Relaxed);
+        }
+    }
+
+    /// Leaves the workers to the progress thread and sleeps. Returns `None` when the bell has rung,
+    /// and otherwise the outcome of the wait.
+    fn sleep(
+        &self,
+        wait: &Wait<'_>,
+        vigil: &mut Vigil,
+        done: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<bool>> {
+        let own = self.node.own();
+        let rings = own.rings();
+        let _asleep =
+            (Counted::new(&own.sleeping), wait.worker.map(|it| Counted::new(&it.sleepers)));
+        fence(SeqCst);
+        self.progress.kick();
+        let nap = if wait.announced && self.waits.hook.is_none() { LONG_NAP } else { SHORT_NAP };
+        while own.rings() == rings {
+            let now = Instant::now();
+            let finished = done();
+            if finished || !self.keep_vigil(wait, vigil, now)? {
+                return Ok(Some(finished));
+            }
+            own.sleep(rings, wait.deadline.map_or(nap, |deadline| nap.min(deadline - now)));
+        }
+        Ok(None)
+    }
+
+    /// Does what is due in a wait that goes on, and says whether it may.
+    fn keep_vigil(&self, wait: &Wait<'_>, vigil: &mut Vigil, now: Instant) -> Result<bool> {
+        self.check()?;
+        let waited = now - vigil.began;
+        if waited >= SPIN {
+            self.call_hook();
+        }
+        if waited >= YIELD && now - vigil.doubted >= self.ping_interval() {
+            vigil.doubted = now;
+            (wait.peers)().into_iter().for_each(|rank| self.doubt(rank));
+        }
+        if !vigil.warned && self.settings.stall_warn.is_some_and(|limit| waited >= limit) {
+            // A wait with a deadline ends by itself.
+            vigil.warned = true;
+            if wait.deadline.is_none() {
+                without_unwinding(|| self.warn_of_stall(wait, waited));
+            }
+        }
+        Ok(wait.deadline.is_none_or(|deadline| now < deadline))
+    }
+
+    #[cold]
+    fn warn_of_stall(&self, wait: &Wait<'_>, waited: Duration) {
+        let peers: Vec<_> = (wait.peers)().iter().map(usize::to_string).collect();
+        let whom = match &peers[..] {
+            [] => String::new(),
+            [one] => format!(" from rank {one}"),
+            several => format!(" from ranks {}", several.join(", ")),
+        };
+        let (rank, what) = (self.topology.rank, wait.what);
+        let message = format!("rank {rank} has waited {waited:.1?} for {what}{whom}");
+        // A stuck job should explain itself even if the program has set up no logging.
+        if tracing::dispatcher::get_default(|log| log.is::<tracing::subscriber::NoSubscriber>()) {
+            let _ = io::stderr().write_all(format!("osc warning: {message}\n").as_bytes());
+        } else {
+            tracing::warn!("{message}");
+        }
+    }
+}
+
+/// Runs the program's own code in the midst of a wait. Unwinding from there would free buffers that
+/// operations are still writing.
+fn without_unwinding(code: impl FnOnce()) {
+    if panic::catch_unwind(panic::AssertUnwindSafe(code)).is_err() {
+        process::abort();
+    }
+}
