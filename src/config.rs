@@ -1,0 +1,69 @@
+//! The configurations that a job runs in.
+
+use std::fmt::{self, Display};
+use std::sync::Mutex;
+
+use osc_core::Path;
+
+use crate::Launcher;
+
+static CURRENT: Mutex<Option<Config>> = Mutex::new(None);
+
+/// What carries the messages between ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    /// Shared memory, as by default on one machine.
+    Shm,
+    /// TCP over loopback.
+    Tcp,
+    /// Pretend nodes of two ranks each: shared memory within one and TCP between them.
+    Mixed,
+}
+
+impl Transport {
+    /// All three.
+    pub const ALL: [Self; 3] = [Self::Shm, Self::Tcp, Self::Mixed];
+
+    /// The variable that selects it.
+    pub(crate) fn setting(self) -> Option<(&'static str, &'static str)> {
+        match self {
+            Self::Shm => None,
+            Self::Tcp => Some(("UCX_TLS", "tcp,self")),
+            Self::Mixed => Some(("OSC_RANKS_PER_NODE", "2")),
+        }
+    }
+}
+
+/// One of the ways in which a job is run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// What started the ranks.
+    pub launcher: Launcher,
+    /// What connects them.
+    pub transport: Transport,
+    /// The path that is forced, if one is.
+    pub path: Option<Path>,
+}
+
+impl Config {
+    /// The configuration that the calling body runs in. Any of its threads may ask.
+    pub fn current() -> Self {
+        let current = *CURRENT.lock().unwrap();
+        current.expect("only the body of a job has a configuration")
+    }
+
+    pub(crate) fn make_current(self) {
+        *CURRENT.lock().unwrap() = Some(self);
+    }
+
+    /// The path as a value of `OSC_PATH`.
+    pub(crate) fn path_name(self) -> String {
+        self.path.map_or("auto".into(), |path| format!("{path:?}").to_lowercase())
+    }
+}
+
+impl Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}, {:?}, path {}", self.launcher, self.transport, self.path_name())
+    }
+}

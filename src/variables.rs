@@ -1,0 +1,37 @@
+//! The environment variables that steer the harness, and those it sends to its children.
+
+use std::env;
+use std::str::FromStr;
+use std::sync::LazyLock;
+
+pub const LAUNCHER: &str = "OSC_TEST_LAUNCHER";
+pub const MPIRUN_ARGS: &str = "OSC_TEST_MPIRUN_ARGS";
+pub const WRAPPER: &str = "OSC_TEST_WRAPPER";
+pub const TIME_SCALE: &str = "OSC_TEST_TIME_SCALE";
+pub const SEED: &str = "OSC_TEST_SEED";
+
+/// Which of the test's launches the child belongs to, counted from 0.
+pub const LAUNCH: &str = "OSC_TEST_LAUNCH";
+/// The folder in which the child leaves its output and its marks.
+pub const FOLDER: &str = "OSC_TEST_FOLDER";
+/// The child's rank. A child without one is the spawner.
+pub const RANK: &str = "OSC_TEST_RANK";
+
+/// The value of a variable, unless it is unset or empty.
+pub fn get<T: FromStr>(name: &str) -> Option<T> {
+    let value = env::var(name).ok().filter(|value| !value.is_empty())?;
+    Some(value.parse().unwrap_or_else(|_| panic!("{name}={value} is not valid")))
+}
+
+/// The words of a variable.
+pub fn words(name: &str) -> Vec<String> {
+    get::<String>(name).unwrap_or_default().split_whitespace().map(String::from).collect()
+}
+
+/// The seed for random tests, the same on every rank: `OSC_TEST_SEED`, or else new in every run.
+///
+/// A job that fails prints it.
+pub fn seed() -> u64 {
+    static VALUE: LazyLock<u64> = LazyLock::new(|| get(SEED).unwrap_or_else(|| fastrand::u64(..)));
+    *VALUE
+}

@@ -1,0 +1,190 @@
+//! Start-up and exit under every launcher, and under those that cannot be used.
+
+use std::io::{self, Write};
+use std::os::fd::IntoRawFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use anyhow::Result;
+use osc_core::{Bootstrap, ErrorKind, World};
+use osc_tests::{Job, Launcher, Outcome, rank};
+
+/// Makes the tests that every launcher must pass.
+macro_rules! under {
+    ($($name:ident: $launcher:ident),*) => {$(
+        mod $name {
+            #[test]
+            fn starts_and_finalizes_100_times() {
+                super::starts_and_finalizes_100_times(super::Launcher::$launcher);
+            }
+
+            #[test]
+            fn fails_the_job_if_a_world_is_dropped() {
+                super::fails_the_job_if_a_world_is_dropped(super::Launcher::$launcher);
+            }
+        }
+    )*};
+}
+
+under!(open_mpi: OpenMpi, open_mpi_5: OpenMpi5, mpich: Mpich, mpich_5: Mpich5, spawner: Spawner);
+
+/// A job under `launcher`, unless that is one from conda-forge and is not installed.
+fn job(ranks: usize, launcher: Launcher) -> Option<Job> {
+    if matches!(launcher, Launcher::OpenMpi5 | Launcher::Mpich5) && !launcher.is_installed() {
+        // Unlike `eprintln!`, this is shown for a test that passes.
+        let _ = writeln!(io::stderr(), "skipped: {launcher:?} is not installed");
+        return None;
+    }
+    Some(Job::new(ranks).launcher(launcher))
+}
+
+fn cycle_100_times(size: usize) -> Result<()> {
+    for _ in 0..100 {
+        let world = World::init()?;
+        assert_eq!((world.rank(), world.size()), (rank(), size));
+        world.barrier()?;
+        world.finalize().map_err(osc_core::Error::from)?;
+    }
+    Ok(())
+}
+
+fn starts_and_finalizes_100_times(launcher: Launcher) {
+    let Some(job) = job(3, launcher) else { return };
+    let body = || {
+        assert!(osc_core::is_launched());
+        cycle_100_times(3)
+    };
+    job.launch(body, Outcome::assert_success);
+}
+
+fn fails_the_job_if_a_world_is_dropped(launcher: Launcher) {
+    let Some(job) = job(2, launcher) else { return };
+    let body = || {
+        let world = World::init();
+        if rank() == 0 {
+            // Only the launcher can end this job, and only if it sees rank 1's exit as a failure.
+            loop {
+                thread::park();
+            }
+        }
+        drop(world?);
+        Ok(())
+    };
+    job.grace(Duration::ZERO).launch(body, |outcome| {
+        assert!(outcome.ranks[1].finished);
+        assert!(!outcome.status.success());
+    });
+}
+
+#[test]
+fn a_process_alone_starts_and_finalizes_100_times() {
+    let body = || {
+        assert!(!osc_core::is_launched());
+        cycle_100_times(1)
+    };
+    Job::new(1).launcher(Launcher::None).launch(body, Outcome::assert_success);
+}
+
+/// Two ranks that meet through files in the job's temporary folder.
+struct ThroughFiles {
+    rounds: Arc<AtomicUsize>,
+}
+
+impl Bootstrap for ThroughFiles {
+    fn rank(&self) -> usize {
+        // The reverse of the launcher's order, to show whose word counts.
+        1 - rank()
+    }
+
+    fn size(&self) -> usize {
+        2
+    }
+
+    fn all_gather(&mut self, mine: &[u8]) -> osc_core::Result<Vec<Vec<u8>>> {
+        let round = self.rounds.fetch_add(1, Ordering::Relaxed);
+        let file = |rank| env::temp_dir().join(format!("round-{round}-rank-{rank}"));
+        let draft = file(self.rank()).with_extension("draft");
+        fs::write(&draft, mine).and_then(|()| fs::rename(&draft, file(self.rank()))).unwrap();
+        let read = |rank| {
+            while !file(rank).exists() {
+                thread::sleep(Duration::from_micros(200));
+            }
+            fs::read(file(rank)).unwrap()
+        };
+        Ok(vec![read(0), read(1)])
+    }
+}
+
+#[test]
+fn a_programs_own_bootstrap_starts_100_times_and_the_launcher_is_left_alone() {
+    let body = || {
+        let rounds = Arc::default();
+        for _ in 0..100 {
+            let bootstrap = ThroughFiles { rounds: Arc::clone(&rounds) };
+            let world = World::builder().bootstrap(bootstrap).init()?;
+            assert_eq!((world.rank(), world.size()), (1 - rank(), 2));
+            world.barrier()?;
+            world.finalize().map_err(osc_core::Error::from)?;
+        }
+        Ok(())
+    };
+    // Any use of this descriptor would fail.
+    let job = Job::new(2).launcher(Launcher::Spawner).env("PMI_FD", "-1");
+    job.launch(body, Outcome::assert_success);
+}
+
+/// Checks that `World::init` blames the launcher, in words that include `cause`, every time.
+fn init_is_refused(cause: &str) -> Result<()> {
+    assert!(osc_core::is_launched());
+    for _ in 0..2 {
+        let Err(error) = World::init() else { panic!("it started") };
+        assert_eq!(error.kind(), ErrorKind::Launcher);
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_unusable_launcher_is_an_error_and_not_a_job_of_one_rank() {
+    let cases = [
+        ("SLURM_STEP_NUM_TASKS=4", "--mpi=pmix"),
+        ("OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_SIZE=2"),
+        ("PMI_RANK=0 PMI_SIZE=2", "PMI_SIZE=2"),
+        ("PMIX_RANK=1", "PMIX_SERVER_URI"),
+        ("PMI_FD=1 PMI_SIZE=2", "did not set PMI_RANK"),
+        ("PMI_FD=one PMI_RANK=0 PMI_SIZE=2", "PMI_FD=one"),
+        ("PMI_FD=1 PMI_RANK=0 PMI_SIZE=2", "PMI_FD=1 is not an open socket"),
+        ("PMI_FD=999 PMI_RANK=0 PMI_SIZE=2", "PMI_FD=999 is not an open socket"),
+    ];
+    for (variables, cause) in cases {
+        let variables = variables.split(' ').filter_map(|variable| variable.split_once('='));
+        let job = variables.fold(Job::new(1), |job, (name, value)| job.env(name, value));
+        job.launcher(Launcher::None).launch(|| init_is_refused(cause), Outcome::assert_success);
+    }
+}
+
+#[test]
+fn a_rank_beyond_the_size_is_an_error() {
+    let job = Job::new(1).launcher(Launcher::Spawner).env("PMI_RANK", "1");
+    let body = || init_is_refused("rank 1 of 1");
+    job.launch(body, |outcome| assert!(outcome.ranks[0].finished));
+}
+
+#[test]
+fn a_launcher_that_hangs_up_is_an_error_and_not_a_sigpipe() {
+    let body = || {
+        let (socket, _) = UnixStream::pair()?;
+        // SAFETY: the only other thread of this rank is the test runner's, which just waits. The
+        // default action, which a C program has, runs none of our code.
+        unsafe {
+            env::set_var("PMI_FD", socket.into_raw_fd().to_string());
+            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        }
+        init_is_refused("lost the launcher")
+    };
+    let job = Job::new(1).launcher(Launcher::None).env("PMI_RANK", "0").env("PMI_SIZE", "2");
+    job.launch(body, Outcome::assert_success);
+}
