@@ -1,0 +1,161 @@
+//! The workloads, one run of one, and its result.
+
+use std::fmt::{self, Display};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use osc_core::{Group, Op, World};
+
+use crate::stopwatch::Timing;
+use crate::{micro, programs};
+
+/// What is timed.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Workload {
+    /// 64 puts (4 above 8 KiB), then a flush
+    PutRate,
+    /// 64 overlapped gets (4 above 8 KiB), then a flush
+    GetRate,
+    /// 64 sums of f64 (4 above 8 KiB), then a flush
+    AccRate,
+    /// One put and a flush
+    PutLat,
+    /// One get and a flush
+    GetLat,
+    /// One fetch-and-add and a flush
+    FaddLat,
+    /// One compare-and-swap and a flush
+    CasLat,
+    /// Half a round trip of put_notify and wait_notify
+    NotifyLat,
+    /// One put and a flush, while the target computes
+    BusyTarget,
+    /// An exclusive lock, one put and the unlock
+    LockPut,
+    /// One put and a fence
+    Fence,
+    /// One put between post, start, complete and wait
+    Pscw,
+    /// A window of 1 MiB made, used once and freed
+    WinCreate,
+    /// Random xor updates from every rank; the size is a rank's table
+    Gups,
+    /// Inserts by compare-and-swap and look-ups by get; the size is a rank's table
+    HashTable,
+    /// Cell updates of a 2-D Jacobi stencil, by fence; the size is a tile's edge
+    Halo,
+    /// The same stencil, by put_notify
+    HaloNotify,
+}
+
+/// The sizes that a workload takes.
+pub struct Sizes {
+    pub range: RangeInclusive<usize>,
+    pub multiple_of: usize,
+    /// The one to use when none is asked for, unless the workload sweeps.
+    pub default: Option<usize>,
+}
+
+impl Workload {
+    pub fn sizes(self, threads: usize) -> Sizes {
+        let (range, multiple_of, default) = match self {
+            Self::FaddLat | Self::CasLat | Self::WinCreate => (8..=8, 8, Some(8)),
+            Self::AccRate => (8..=1 << 30, 8, None),
+            Self::Gups => (8..=16 << 30, 8, Some(8 << 20)),
+            Self::HashTable => (32 * threads..=16 << 30, 16, Some(64 << 10)),
+            Self::Halo | Self::HaloNotify => (8..=32 << 10, 8, Some(1 << 10)),
+            _ => (1..=1 << 30, 1, None),
+        };
+        Sizes { range, multiple_of, default }
+    }
+
+    /// Whether every rank works, however many there are, rather than rank 0 on rank 1.
+    pub fn is_program(self) -> bool {
+        matches!(self, Self::Gups | Self::HashTable | Self::Halo | Self::HaloNotify)
+    }
+
+    /// Whether operations overlap, so that no single one has a latency.
+    pub fn is_rate(self) -> bool {
+        matches!(self, Self::PutRate | Self::GetRate | Self::AccRate) || self.is_program()
+    }
+
+    /// Whether an operation moves the case's size, so that there is a bandwidth.
+    pub fn moves_size(self) -> bool {
+        !self.is_program() && self != Self::WinCreate
+    }
+
+    pub fn takes_threads(self) -> bool {
+        self.is_rate() || matches!(self, Self::PutLat | Self::GetLat | Self::FaddLat | Self::CasLat)
+    }
+}
+
+/// Whose memory a window is.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Flavor {
+    /// The library's
+    Allocate,
+    /// The program's own
+    Create,
+}
+
+impl Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+impl Display for Flavor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+/// One run of a workload.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Case {
+    pub workload: Workload,
+    pub size: usize,
+    pub threads: usize,
+    pub flavor: Flavor,
+    pub duration: Duration,
+}
+
+/// What one rank saw of a case.
+pub struct Outcome {
+    /// Meaningful on rank 0.
+    pub timing: Timing,
+    /// The path to the [`next_rank`].
+    pub path: String,
+    pub verified: bool,
+}
+
+impl Case {
+    /// Runs the case, collectively. The outcome is verified only if it is on every rank.
+    pub fn run(&self, world: &World) -> Result<Outcome> {
+        let run = match self.workload {
+            Workload::PutRate | Workload::PutLat | Workload::BusyTarget => micro::transfer::put,
+            Workload::GetRate | Workload::GetLat => micro::transfer::get,
+            Workload::AccRate => micro::atomic::accumulate,
+            Workload::FaddLat | Workload::CasLat => micro::atomic::count,
+            Workload::NotifyLat => micro::sync::notify,
+            Workload::LockPut => micro::sync::lock_put,
+            Workload::Fence => micro::sync::fence,
+            Workload::Pscw => micro::sync::pscw,
+            Workload::WinCreate => micro::sync::win_create,
+            Workload::Gups => programs::gups::run,
+            Workload::HashTable => programs::hash_table::run,
+            Workload::Halo | Workload::HaloNotify => programs::halo::run,
+        };
+        let outcome = run(world, self)?;
+        let mut verified = [u8::from(outcome.verified)];
+        world.all_reduce(Op::Min, &mut verified)?;
+        Ok(Outcome { verified: verified == [1], ..outcome })
+    }
+}
+
+/// The peer whose transport and path a result names: for rank 0, the target.
+pub fn next_rank(group: &Group) -> usize {
+    (group.rank() + 1) % group.size()
+}

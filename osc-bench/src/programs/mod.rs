@@ -1,0 +1,21 @@
+//! Small real programs, for any number of ranks and threads. Each has a twin in C in `peers/`.
+
+pub mod gups;
+pub mod halo;
+pub mod hash_table;
+mod tile;
+
+/// SplitMix64's finalizer: a bijection that scatters consecutive numbers, and keeps 0 for 0.
+#[inline]
+fn mix(mut x: u64) -> u64 {
+    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+/// The rank and the index there that `hash` picks, evenly, from `len` places on each of `ranks`.
+#[inline]
+fn place(hash: u64, ranks: usize, len: usize) -> (usize, usize) {
+    let scale = |half: u64, range: usize| ((half * range as u64) >> 32) as usize;
+    (scale(hash >> 32, ranks), scale(hash & 0xffff_ffff, len))
+}
