@@ -8,6 +8,8 @@ use ucx_sys::{self as sys, ucp_feature, ucp_params_field};
 use super::{Status, printed};
 use crate::Result;
 
+const TCP_PREFIX: &str = "TCP_";
+
 pub(crate) struct Context(sys::ucp_context_h);
 
 // SAFETY: the context is made with `mt_workers_shared`, so UCX locks it itself.
@@ -19,6 +21,20 @@ impl Context {
     /// Makes a context for a job of `ranks`. Each of `defaults` is the name of a `UCX_*` variable
     /// without that prefix, and the value it takes unless the user has set it.
     pub fn new(ranks: usize, defaults: &[(&str, &CStr)]) -> Result<Self> {
+        // UCX warns of settings for a transport that it did not open, and only it knows which.
+        let general = defaults.iter().filter(|(name, _)| !name.starts_with(TCP_PREFIX));
+        let context = Self::open(ranks, general)?;
+        if !context.transports().iter().any(|name| name.starts_with("tcp/")) {
+            return Ok(context);
+        }
+        drop(context);
+        Self::open(ranks, defaults.iter())
+    }
+
+    fn open<'a>(
+        ranks: usize,
+        defaults: impl Iterator<Item = &'a (&'a str, &'a CStr)>,
+    ) -> Result<Self> {
         let config = Config::read()?;
         for (name, value) in defaults {
             config.default_to(name, value)?;
@@ -78,7 +94,9 @@ impl Config {
         if env::var_os(format!("UCX_{name}")).is_some() || (name == "TLS" && self.limits_tls()) {
             return Ok(());
         }
-        let key = CString::new(name).unwrap_or_default();
+        // Old UCX knows a transport's setting only without its prefix, new UCX only with it.
+        let bare = name.strip_prefix(TCP_PREFIX).filter(|_| sys::UCP_API_MINOR < 15);
+        let key = CString::new(bare.unwrap_or(name)).unwrap_or_default();
         // SAFETY: the configuration is live, and UCX copies both strings.
         Status::check(unsafe { sys::ucp_config_modify(self.0, key.as_ptr(), value.as_ptr()) })
             .map_err(|status| status.failed_to(&format!("set UCX_{name}")))
