@@ -21,10 +21,13 @@
 //! | `OSC_TEST_WRAPPER` | a command to run each rank under, such as `valgrind -q` |
 //! | `OSC_TEST_TIME_SCALE` | a whole number that multiplies every time limit |
 //! | `OSC_TEST_SEED` | the value of [`seed`] |
+//! | `OSC_TEST_SOAK` | a whole number that multiplies the length of the stress tests |
 //! | `OSC_PEERS_DIR` | where the prefixes `ompi5` and `mpich5` are: `~/.cache/osc-peers` by default |
 
 #![deny(unsafe_code)]
 
+mod arena;
+mod checks;
 mod child;
 mod config;
 mod job;
@@ -33,9 +36,11 @@ mod launcher;
 mod outcome;
 mod variables;
 
+pub use arena::{Arena, Flavor};
+pub use checks::{on_threads, same};
 pub use child::rank;
 pub use config::{Config, Transport};
 pub use job::Job;
 pub use launcher::Launcher;
 pub use outcome::{Outcome, RankOutcome};
-pub use variables::seed;
+pub use variables::{seed, soak};

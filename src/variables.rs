@@ -9,6 +9,7 @@ pub const MPIRUN_ARGS: &str = "OSC_TEST_MPIRUN_ARGS";
 pub const WRAPPER: &str = "OSC_TEST_WRAPPER";
 pub const TIME_SCALE: &str = "OSC_TEST_TIME_SCALE";
 pub const SEED: &str = "OSC_TEST_SEED";
+pub const SOAK: &str = "OSC_TEST_SOAK";
 
 /// Which of the test's launches the child belongs to, counted from 0.
 pub const LAUNCH: &str = "OSC_TEST_LAUNCH";
@@ -34,4 +35,9 @@ pub fn words(name: &str) -> Vec<String> {
 pub fn seed() -> u64 {
     static VALUE: LazyLock<u64> = LazyLock::new(|| get(SEED).unwrap_or_else(|| fastrand::u64(..)));
     *VALUE
+}
+
+/// How many times longer than usual a stress test should run: `OSC_TEST_SOAK`, or else 1.
+pub fn soak() -> u32 {
+    get(SOAK).unwrap_or(1)
 }
