@@ -130,10 +130,14 @@ impl<'w, T: Element> Epoch<'w, T> {
         self.raw.flush_target(self.target(target)?, true)
     }
 
-    /// [`flush`](Self::flush) of every target at once.
+    /// [`flush`](Self::flush) of all this epoch's targets at once.
     #[doc(alias = "MPI_Win_flush_all")]
     pub fn flush_all(&self) -> Result<()> {
-        self.raw.flush_all()
+        match self.targets {
+            // To wait, under one lock, for those that other threads want could deadlock.
+            [only] if self.raw.size() > 1 => self.raw.flush_target(only, false),
+            _ => self.raw.flush_all(),
+        }
     }
 
     /// Waits until all threads' requests on `target` are done with their buffers.
@@ -142,10 +146,13 @@ impl<'w, T: Element> Epoch<'w, T> {
         self.raw.flush_local(self.target(target)?.rank())
     }
 
-    /// [`flush_local`](Self::flush_local) of every target at once.
+    /// [`flush_local`](Self::flush_local) of all this epoch's targets at once.
     #[doc(alias = "MPI_Win_flush_local_all")]
     pub fn flush_local_all(&self) -> Result<()> {
-        self.raw.flush_local_all()
+        match self.targets {
+            [only] if self.raw.size() > 1 => self.raw.flush_local(only.rank()),
+            _ => self.raw.flush_local_all(),
+        }
     }
 
     /// The elements of `target`, if it is on this node and the library allocated them.

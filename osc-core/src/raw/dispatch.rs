@@ -28,9 +28,10 @@ pub(crate) enum Completion<'t, 'w> {
 /// One thread's operations that are not yet done with their buffers.
 #[derive(Default)]
 pub(crate) struct Tracker<'w> {
-    /// The channel of the latest, and whether there have been others.
+    /// The channel of the latest, whether there have been others, and whether to other targets.
     pub(super) channel: Cell<Option<&'w Arc<Channel>>>,
     several: Cell<bool>,
+    several_targets: Cell<bool>,
     /// The thread's worker, if any has used it.
     worker: Cell<usize>,
     pub(super) outcome: Option<Box<Outcome>>,
@@ -274,7 +275,10 @@ impl Window {
             let of_target = |target| {
                 workers.clone().filter_map(move |worker| Target::used_channel(target, worker))
             };
-            self.complete_locally(self.used_targets().flat_map(of_target))?;
+            // Under a lock on one target, the channels to others may be waiting for other locks.
+            let all = tracker.several_targets.take();
+            let targets = self.used_targets().filter(|it| all || it.route.rank == latest.peer());
+            self.complete_locally(targets.flat_map(of_target))?;
         } else {
             latest.wait(latest.local_mark())?;
         }
@@ -297,8 +301,11 @@ impl<'w> Tracker<'w> {
 
     #[inline]
     fn note(&self, channel: &'w Arc<Channel>) {
-        if self.channel.replace(Some(channel)).is_some_and(|before| !Arc::ptr_eq(before, channel)) {
+        if let Some(before) = self.channel.replace(Some(channel))
+            && !Arc::ptr_eq(before, channel)
+        {
             self.several.set(true);
+            self.several_targets.set(self.several_targets.get() || before.peer() != channel.peer());
         }
         self.worker.set(self.worker.get().max(channel.worker_index()));
     }
