@@ -43,10 +43,18 @@ pub struct Stopwatch<'a> {
 pub struct Laps {
     /// Every round done, timed or not.
     pub rounds: u64,
-    trials: Vec<(Duration, u64)>,
+    trials: Vec<Trial>,
     /// Nanoseconds per round.
     samples: Vec<f64>,
     rounds_per_sample: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Trial {
+    start: Instant,
+    /// When this thread learned that all had finished.
+    end: Instant,
+    rounds: u64,
 }
 
 impl<'a> Stopwatch<'a> {
@@ -75,7 +83,7 @@ impl<'a> Stopwatch<'a> {
                 })?;
             }
             member.meet()?;
-            laps.trials.push((start.elapsed(), laps.rounds - before));
+            laps.trials.push(Trial { start, end: Instant::now(), rounds: laps.rounds - before });
         }
         laps.trials.remove(0);
         if self.samples_latency {
@@ -91,9 +99,9 @@ impl<'a> Stopwatch<'a> {
         round: &mut impl FnMut(u64) -> Result<()>,
         laps: &mut Laps,
     ) -> Result<()> {
-        let (spent, rounds) = laps.trials[TRIALS - 1];
+        let Trial { start, end, rounds } = laps.trials[TRIALS - 1];
         let [group, samples] = self.decide(member, || {
-            let group = (SHORTEST_SAMPLE_NS * rounds as f64 / nanos(spent)).ceil() as u64;
+            let group = (SHORTEST_SAMPLE_NS * rounds as f64 / nanos(end - start)).ceil() as u64;
             [group, rounds.div_ceil(group).min(MOST_SAMPLES)]
         })?;
         let clock = percentile(&sorted((0..101).map(|_| nanos(Instant::now().elapsed()))), 50);
@@ -159,9 +167,14 @@ impl Timing {
         let threads: Vec<_> = threads.into_iter().collect();
         let Some(first) = threads.first() else { return Self::default() };
         let ops = ops_per_round as f64;
-        let trials = sorted(first.trials.iter().enumerate().map(|(trial, &(wall, _))| {
-            let rounds: u64 = threads.iter().map(|laps| laps.trials[trial].1).sum();
-            nanos(wall) / (rounds as f64 * ops)
+        // With more threads than cores, any one thread may start long after the others.
+        let trials = sorted((0..TRIALS).filter_map(|index| {
+            let all = threads.iter().map(|laps| laps.trials[index]).reduce(|a, b| Trial {
+                start: a.start.min(b.start),
+                end: a.end.min(b.end),
+                rounds: a.rounds + b.rounds,
+            })?;
+            Some(nanos(all.end - all.start) / (all.rounds as f64 * ops))
         }));
         let samples = sorted(threads.iter().flat_map(|laps| &laps.samples).map(|ns| ns / ops));
         Self {
@@ -207,12 +220,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_trial_is_the_first_threads_wall_time_over_all_threads_operations() {
-        let laps = |micros: [u64; TRIALS], rounds| Laps {
-            trials: micros.map(|wall| (Duration::from_micros(wall), rounds)).to_vec(),
+    fn a_trial_runs_from_the_earliest_start_and_counts_all_threads_operations() {
+        let zero = Instant::now();
+        let at = |micros| zero + Duration::from_micros(micros);
+        let laps = |start, rounds| Laps {
+            trials: [9, 2, 4, 3, 5]
+                .map(|end| Trial { start: at(start), end: at(end), rounds })
+                .to_vec(),
             ..Laps::default()
         };
-        let timing = Timing::new(&[laps([9, 2, 4, 3, 5], 10), laps([1; TRIALS], 40)], 2);
+        let timing = Timing::new(&[laps(1, 10), laps(0, 40)], 2);
         assert_eq!([timing.fastest, timing.median, timing.slowest], [20.0, 40.0, 90.0]);
         assert_eq!([timing.spread(), timing.mops()], [175.0, 25.0]);
         assert!(timing.latency.is_none());
