@@ -1,15 +1,20 @@
 //! The primitives of the modules that loom checks: loom's own under `--cfg loom`.
 
 #[cfg(not(loom))]
-pub(crate) use {
-    parking_lot::{Mutex, MutexGuard},
-    std::sync::atomic::AtomicU64,
-};
+pub(crate) use std::sync::atomic::AtomicU64;
+
+#[cfg(not(loom))]
+pub(crate) use self::{BriefGuard as MutexGuard, BriefMutex as Mutex};
+
+/// A mutex for the hot path, where it is almost never contended and nobody waits for a peer while
+/// holding it. It unlocks with a plain store, which makes it half the price of one that parks.
+pub(crate) type BriefMutex<T> = spin::mutex::SpinMutex<T, spin::Yield>;
+pub(crate) type BriefGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T>;
 
 #[cfg(loom)]
 pub(crate) use loom::sync::{MutexGuard, atomic::AtomicU64};
 
-/// Loom's mutex with `parking_lot`'s methods.
+/// Loom's mutex with the methods of [`BriefMutex`].
 #[cfg(loom)]
 #[derive(Default)]
 pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);

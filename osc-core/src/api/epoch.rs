@@ -246,7 +246,7 @@ impl<'w, T: Number> Epoch<'w, T> {
     #[doc(alias = "MPI_Accumulate")]
     #[inline(always)]
     pub fn accumulate(&self, op: Op, data: &[T], target: usize, offset: usize) -> Result<()> {
-        let operation = Operation::accumulate(Kernel::new(T::SCALAR, op)?, data.as_ptr().cast());
+        let operation = Operation::accumulate(T::kernel(op)?, data.as_ptr().cast());
         // SAFETY: the buffer is borrowed until the operation is done with it.
         unsafe {
             self.perform(
@@ -269,7 +269,7 @@ impl<'w, T: Number> Epoch<'w, T> {
         offset: usize,
         layout: &Layout,
     ) -> Result<()> {
-        let operation = Operation::accumulate(Kernel::new(T::SCALAR, op)?, data.as_ptr().cast());
+        let operation = Operation::accumulate(T::kernel(op)?, data.as_ptr().cast());
         let shape = Shape::Layouts(&layouts(data, origin, layout)?);
         // SAFETY: the layout lies in the buffer, which is borrowed until the operation is done.
         unsafe { self.perform(operation, shape, target, offset, Completion::Now) }
@@ -302,7 +302,7 @@ impl<'w, T: Number> Epoch<'w, T> {
         // SAFETY: `old` outlives the operation.
         unsafe {
             self.fetch_one(
-                Kernel::new(T::SCALAR, op)?,
+                T::kernel(op)?,
                 &[value],
                 &mut old,
                 target,
@@ -321,7 +321,7 @@ impl<'w, T: Number> Epoch<'w, T> {
         // SAFETY: `old` outlives the operation.
         unsafe {
             self.fetch_one(
-                Kernel::compare_swap(T::SCALAR),
+                T::compare_swap_kernel(),
                 &[expected, new],
                 &mut old,
                 target,
@@ -359,7 +359,7 @@ pub(super) fn fetching<T: Number>(op: Op, data: &[T], old: *mut [T]) -> Result<O
     if op != Op::NoOp {
         check_same_len(data, old)?;
     }
-    Ok(Operation::get_accumulate(Kernel::new(T::SCALAR, op)?, data.as_ptr().cast(), old.cast()))
+    Ok(Operation::get_accumulate(T::kernel(op)?, data.as_ptr().cast(), old.cast()))
 }
 
 impl<T> fmt::Debug for Epoch<'_, T> {

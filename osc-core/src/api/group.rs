@@ -95,7 +95,7 @@ impl Group {
     #[doc(alias = "MPI_Allreduce")]
     pub fn all_reduce<T: Number>(&self, op: Op, data: &mut [T]) -> Result<()> {
         let what = format!("an all-reduce of {} x {} by {op:?}", data.len(), describe::<T>());
-        self.with_call(Kind::AllReduce, &what, Kernel::new(T::SCALAR, op), |call, kernel| {
+        self.with_call(Kind::AllReduce, &what, T::kernel(op), |call, kernel| {
             self.team.all_reduce(call, kernel, bytemuck::cast_slice_mut(data))
         })
     }

@@ -167,7 +167,7 @@ impl<T: Number> Epoch<'_, T> {
         offset: usize,
     ) -> Started<Vec<T>> {
         own(data, |data: *mut [T]| {
-            let operation = Operation::accumulate(Kernel::new(T::SCALAR, op)?, data.cast());
+            let operation = Operation::accumulate(T::kernel(op)?, data.cast());
             // SAFETY: the shape is the buffer's.
             unsafe { self.request(operation, Shape::Contiguous(bytes(data)), target, offset) }
         })
@@ -211,7 +211,7 @@ impl<T: Number> Epoch<'_, T> {
         let operands = [expected, new];
         Ok(own(vec![T::zeroed()], |old: *mut [T]| {
             let operation = Operation::get_accumulate(
-                Kernel::compare_swap(T::SCALAR),
+                T::compare_swap_kernel(),
                 operands.as_ptr().cast(),
                 old.cast(),
             );

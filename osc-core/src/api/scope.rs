@@ -126,7 +126,7 @@ impl<'s, T: Number> Scope<'s, T> {
         target: usize,
         offset: usize,
     ) -> Result<()> {
-        let kernel = Kernel::new(T::SCALAR, op)?;
+        let kernel = T::kernel(op)?;
         // SAFETY: `old` is borrowed until the scope has settled.
         unsafe { self.epoch.fetch_one(kernel, &[value], old, target, offset, self.completion()) }
     }
@@ -141,7 +141,7 @@ impl<'s, T: Number> Scope<'s, T> {
         target: usize,
         offset: usize,
     ) -> Result<()> {
-        let kernel = Kernel::compare_swap(T::SCALAR);
+        let kernel = T::compare_swap_kernel();
         // SAFETY: `old` is borrowed until the scope has settled.
         unsafe {
             self.epoch.fetch_one(kernel, &[expected, new], old, target, offset, self.completion())

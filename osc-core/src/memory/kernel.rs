@@ -2,12 +2,13 @@
 //!
 //! They run under a stripe lock, with plain loads and stores so that they vectorise. Only a put or
 //! a view can race with one, and since no address or loop bound depends on an element's value, that
-//! gives unspecified values and nothing worse. They are always called through a pointer.
+//! gives unspecified values and nothing worse. 
 
 use std::fmt;
 
 use num_complex::Complex;
 
+use super::racy;
 use crate::Result;
 use crate::error::error;
 
@@ -99,10 +100,6 @@ impl Kernel {
     /// The kernel of `op` on `scalar`, or an error if the type lacks the operation.
     #[inline]
     pub fn new(scalar: Scalar, op: Op) -> Result<&'static Self> {
-        #[cold]
-        fn lacking(scalar: Scalar, op: Op) -> crate::Error {
-            error!(Operation, "elements of type {scalar:?} have no operation {op:?}")
-        }
         TABLE[scalar as usize][op as usize].as_ref().ok_or_else(|| lacking(scalar, op))
     }
 
@@ -110,7 +107,7 @@ impl Kernel {
     /// the second.
     #[inline]
     pub fn compare_swap(scalar: Scalar) -> &'static Self {
-        TABLE[scalar as usize][COMPARE_SWAP].as_ref().expect("every row has a compare-and-swap")
+        compare_swap_of(TABLE[scalar as usize])
     }
 
     /// A language binding's own operation on elements of `size` bytes, to be entry `index` of the
@@ -156,139 +153,146 @@ impl fmt::Debug for Kernel {
 
 /// Sets each target element to `combine` of it and its operand.
 #[inline(always)]
-unsafe fn each<T: Copy>(
-    target: *mut u8,
-    operand: *const u8,
-    count: usize,
-    combine: impl Fn(T, T) -> T,
-) {
-    #[inline(always)]
-    unsafe fn run<T: Copy>(
-        target: *mut T,
-        operand: *const T,
-        count: usize,
-        combine: impl Fn(T, T) -> T,
-    ) {
-        for i in 0..count {
-            // SAFETY: the caller vouches for `count` elements at each pointer.
-            unsafe {
-                let value =
-                    combine(target.add(i).read_unaligned(), operand.add(i).read_unaligned());
-                target.add(i).write_unaligned(value);
-            }
-        }
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2")]
-    unsafe fn run_avx2<T: Copy>(
-        target: *mut T,
-        operand: *const T,
-        count: usize,
-        combine: impl Fn(T, T) -> T,
-    ) {
-        // SAFETY: the caller's promise.
-        unsafe { run(target, operand, count, combine) }
-    }
-
-    #[inline(never)]
-    unsafe fn run_many<T: Copy>(
-        target: *mut T,
-        operand: *const T,
-        count: usize,
-        combine: impl Fn(T, T) -> T,
-    ) {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") {
-            // SAFETY: the caller's promise, and the processor has AVX2.
-            return unsafe { run_avx2(target, operand, count, combine) };
-        }
-        // SAFETY: the caller's promise.
-        unsafe { run(target, operand, count, combine) }
-    }
-
+unsafe fn each<T: Copy>(target: *mut T, operand: *const T, count: usize, combine: impl Fn(T, T) -> T) {
     // SAFETY: the caller vouches for `count` elements at each pointer.
     unsafe {
         match count {
-            1 => run(target.cast(), operand.cast(), 1, combine),
-            _ => run_many(target.cast(), operand.cast(), count, combine),
+            1 => racy::write(target, combine(racy::read(target), operand.read_unaligned())),
+            _ => each_of_many(target, operand, count, combine),
         }
     }
 }
 
-unsafe fn compare_swap<const SIZE: usize>(target: *mut u8, operand: *const u8, count: usize) {
-    let (target, operand) = (target.cast::<[u8; SIZE]>(), operand.cast::<[[u8; SIZE]; 2]>());
-    for i in 0..count {
-        // SAFETY: the caller vouches for `count` elements and as many pairs; bytes need no alignment.
-        unsafe {
-            let [expected, new] = operand.add(i).read();
-            if target.add(i).read() == expected {
-                target.add(i).write(new);
+#[inline(never)]
+unsafe fn each_of_many<T: Copy, F: Fn(T, T) -> T>(target: *mut T, operand: *const T, count: usize, combine: F) {
+    macro_rules! vectorised {
+        ($($feature:tt),*) => {{
+            $(#[target_feature(enable = $feature)])*
+            unsafe fn run<T: Copy>(target: *mut T, operand: *const T, count: usize, combine: impl Fn(T, T) -> T) {
+                for i in 0..count {
+                    // SAFETY: the caller vouches for `count` elements at each pointer.
+                    unsafe {
+                        let (target, operand) = (target.add(i), operand.add(i));
+                        target.write_unaligned(combine(target.read_unaligned(), operand.read_unaligned()));
+                    }
+                }
             }
+            if true $(&& is_x86_feature_detected!($feature))* {
+                // SAFETY: the caller's promise, and the processor has the features.
+                return unsafe { run(target, operand, count, combine) };
+            }
+        }};
+    }
+    #[cfg(target_arch = "x86_64")]
+    vectorised!("avx512bw", "avx512dq");
+    #[cfg(target_arch = "x86_64")]
+    vectorised!("avx2");
+    vectorised!();
+}
+
+#[inline(always)]
+unsafe fn compare_swap<Bits: Copy + Eq>(target: *mut u8, operand: *const u8, count: usize) {
+    let (target, operand) = (target.cast::<Bits>(), operand.cast::<[Bits; 2]>());
+    for i in 0..count {
+        // SAFETY: the caller vouches for `count` elements and as many pairs.
+        unsafe {
+            let [expected, new] = operand.add(i).read_unaligned();
+            if racy::read(target.add(i)) == expected { racy::write(target.add(i), new); }
         }
     }
 }
 
-/// One type's row of the table: the operations listed, and those that every type has.
-macro_rules! row {
-    ($scalar:ident, $type:ty, $($op:ident => $combine:expr),*) => {{
-        const fn entry(column: usize, operands: u8, apply: Apply) -> Option<Kernel> {
-            let id = (Scalar::$scalar as usize * COLUMNS + column) as u16;
-            Some(Kernel { apply, id, size: size_of::<$type>() as u8, operands })
-        }
-        let mut row = [None; COLUMNS];
-        $(row[Op::$op as usize] = entry(Op::$op as usize, 1, |target, operand, count| {
-            let combine = $combine;
-            // SAFETY: whoever calls an `Apply` vouches for `count` elements at each pointer.
-            unsafe { each::<$type>(target, operand, count, combine) }
-        });)*
-        row[Op::NoOp as usize] = entry(Op::NoOp as usize, 0, |_, _, _| {});
-        row[COMPARE_SWAP] = entry(COMPARE_SWAP, 2, compare_swap::<{ size_of::<$type>() }>);
-        row
-    }};
+/// The kernels of one type, in the order of [`Op`] and then compare-and-swap.
+pub type Row = [Option<Kernel>; COLUMNS];
+
+/// A type that has kernels. They are constants, so that one whose operation is known is inlined.
+pub trait HasKernels: Sized {
+    const SCALAR: Scalar;
+    const ROW: &'static Row;
+
+    /// The kernel of `op`, or an error if the type lacks the operation.
+    #[inline(always)]
+    fn kernel(op: Op) -> Result<&'static Kernel> {
+        Self::ROW[op as usize].as_ref().ok_or_else(|| lacking(Self::SCALAR, op))
+    }
+
+    #[inline(always)]
+    fn compare_swap_kernel() -> &'static Kernel {
+        compare_swap_of(Self::ROW)
+    }
 }
 
-macro_rules! integer {
-    ($scalar:ident, $type:ty) => {
-        row!($scalar, $type,
+#[inline(always)]
+fn compare_swap_of(row: &'static Row) -> &'static Kernel {
+    row[COMPARE_SWAP].as_ref().expect("every row has a compare-and-swap")
+}
+
+#[cold]
+fn lacking(scalar: Scalar, op: Op) -> crate::Error {
+    error!(Operation, "elements of type {scalar:?} have no operation {op:?}")
+}
+
+/// Gives a type, whose bits are a `$bits`, the operations listed and those that every type has.
+macro_rules! kernels {
+    ($scalar:ident, $type:ty, $bits:ty, $($op:ident => $combine:expr),*) => {
+        impl HasKernels for $type {
+            const SCALAR: Scalar = Scalar::$scalar;
+            const ROW: &'static Row = &{
+                const fn entry(column: usize, operands: u8, apply: Apply) -> Option<Kernel> {
+                    let id = (Scalar::$scalar as usize * COLUMNS + column) as u16;
+                    Some(Kernel { apply, id, size: size_of::<$type>() as u8, operands })
+                }
+                let mut row = [None; COLUMNS];
+                $(row[Op::$op as usize] = entry(Op::$op as usize, 1, |target, operand, count| {
+                    let combine = $combine;
+                    // SAFETY: whoever calls an `Apply` vouches for `count` elements at each pointer.
+                    unsafe { each::<$type>(target.cast(), operand.cast(), count, combine) }
+                });)*
+                row[Op::NoOp as usize] = entry(Op::NoOp as usize, 0, |_, _, _| {});
+                row[COMPARE_SWAP] = entry(COMPARE_SWAP, 2, compare_swap::<$bits>);
+                row
+            };
+        }
+    };
+}
+
+macro_rules! integers {
+    ($($scalar:ident $type:ty),*) => {$(
+        kernels!($scalar, $type, $type,
             Sum => <$type>::wrapping_add, Product => <$type>::wrapping_mul,
             Min => <$type>::min, Max => <$type>::max,
             BitAnd => |a, b| a & b, BitOr => |a, b| a | b, BitXor => |a, b| a ^ b,
             And => |a, b| <$type>::from(a != 0 && b != 0),
             Or => |a, b| <$type>::from(a != 0 || b != 0),
             Xor => |a, b| <$type>::from((a != 0) != (b != 0)),
-            Replace => |_, b| b)
-    };
+            Replace => |_, b| b);
+    )*};
 }
 
 macro_rules! field {
-    ($scalar:ident, $type:ty $(, $op:ident => $combine:expr)*) => {
-        row!($scalar, $type,
-            Sum => |a, b| a + b, Product => |a, b| a * b, Replace => |_, b| b $(, $op => $combine)*)
+    ($scalar:ident, $type:ty, $bits:ty $(, $op:ident => $combine:expr)*) => {
+        kernels!($scalar, $type, $bits,
+            Sum => |a, b| a + b, Product => |a, b| a * b, Replace => |_, b| b $(, $op => $combine)*);
     };
 }
 
 macro_rules! float {
-    ($scalar:ident, $type:ty) => {
-        field!($scalar, $type,
-            Min => |a, b| if b < a { b } else { a }, Max => |a, b| if b > a { b } else { a })
+    ($scalar:ident, $type:ty, $bits:ty) => {
+        field!($scalar, $type, $bits,
+            Min => |a, b| if b < a { b } else { a }, Max => |a, b| if b > a { b } else { a });
     };
 }
 
-/// Rows in the order of [`Scalar`], columns in that of [`Op`].
-static TABLE: [[Option<Kernel>; COLUMNS]; 12] = [
-    integer!(I8, i8),
-    integer!(U8, u8),
-    integer!(I16, i16),
-    integer!(U16, u16),
-    integer!(I32, i32),
-    integer!(U32, u32),
-    integer!(I64, i64),
-    integer!(U64, u64),
-    float!(F32, f32),
-    float!(F64, f64),
-    field!(ComplexF32, Complex<f32>),
-    field!(ComplexF64, Complex<f64>),
+integers!(I8 i8, U8 u8, I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64, I64 isize, U64 usize);
+float!(F32, f32, u32);
+float!(F64, f64, u64);
+field!(ComplexF32, Complex<f32>, u64);
+field!(ComplexF64, Complex<f64>, u128);
+
+/// In the order of [`Scalar`].
+static TABLE: [&Row; 12] = [
+    i8::ROW, u8::ROW, i16::ROW, u16::ROW, i32::ROW, u32::ROW, i64::ROW, u64::ROW, f32::ROW, f64::ROW,
+    Complex::<f32>::ROW, Complex::<f64>::ROW,
 ];
 
 #[cfg(test)]
@@ -297,7 +301,7 @@ mod tests {
 
     #[test]
     fn every_kernel_is_found_again_by_its_id() {
-        for kernel in TABLE.iter().flatten().flatten() {
+        for kernel in TABLE.into_iter().flatten().flatten() {
             assert!(std::ptr::eq(Kernel::by_id(kernel.id, &[]).unwrap(), kernel));
         }
         assert!(Kernel::by_id(FIRST_CUSTOM, &[]).is_none());

@@ -1,8 +1,8 @@
 //! Copies to and from memory that other threads and processes may be writing.
 //!
 //! Rust's memory model has no racing copy, so this leans on the hardware, where a race yields some
-//! mixture of the bytes written and nothing worse. The compiler sees only relaxed atomics, or a
-//! call that it cannot look into.
+//! mixture of the bytes written and nothing worse. The compiler sees only relaxed atomics, volatile
+//! accesses, or a call that it cannot look into.
 
 use std::hint::black_box;
 use std::sync::atomic::Ordering::Relaxed;
@@ -57,4 +57,25 @@ unsafe fn copy_opaque(from: *const u8, to: *mut u8, len: usize) {
         // SAFETY: the caller vouches for both ranges.
         unsafe { black_box(libc::memmove as Memmove)(to.cast(), from.cast(), len) };
     }
+}
+
+#[repr(C, packed)]
+struct Unaligned<T>(T);
+
+/// # Safety
+///
+/// `from` is valid for reading, though it need not be aligned, and any bits are a `T`.
+#[inline(always)]
+pub(crate) unsafe fn read<T: Copy>(from: *const T) -> T {
+    // SAFETY: the caller's promise.
+    unsafe { from.cast::<Unaligned<T>>().read_volatile().0 }
+}
+
+/// # Safety
+///
+/// `to` is valid for writing, though it need not be aligned.
+#[inline(always)]
+pub(crate) unsafe fn write<T: Copy>(to: *mut T, value: T) {
+    // SAFETY: the caller's promise.
+    unsafe { to.cast::<Unaligned<T>>().write_volatile(Unaligned(value)) }
 }

@@ -3,7 +3,7 @@
 //! It never waits. A batch that cannot go on is parked, with those behind it from the same channel,
 //! and tried again after each progress of the receive worker.
 
-use parking_lot::Mutex;
+
 use rustc_hash::FxHashMap;
 
 use super::applier::{Applier, Cursor, Sender};
@@ -12,11 +12,12 @@ use super::ticket::LockKind;
 use crate::runtime::Cause;
 use crate::runtime::message::{Envelope, Resumed, Subscriber};
 use crate::runtime::port::Port;
+use crate::shim::BriefMutex;
 
 pub(crate) struct Inbox {
     pub applier: Applier,
     /// Locked only under the receive worker's lock.
-    senders: Mutex<Senders>,
+    senders: BriefMutex<Senders>,
     /// Owns what the applier points to.
     _memory: Keeper,
 }

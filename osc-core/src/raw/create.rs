@@ -20,6 +20,7 @@ use crate::path::inbox::Inbox;
 use crate::path::regions::Keeper;
 use crate::runtime::message::Token;
 use crate::runtime::topology::Medium;
+use crate::shim::BriefMutex;
 use crate::sync::collective::{Call, Kind};
 use crate::sync::epochs::Epochs;
 use crate::sync::team::Team;
@@ -159,7 +160,7 @@ impl Window {
             dynamic: matches!(flavor, Flavor::Dynamic),
             number: team.windows.fetch_add(1, Relaxed) + 1,
             summary: Default::default(),
-            books: Mutex::new(books).into(),
+            books: BriefMutex::new(books).into(),
             registration: Mutex::new(exposure.registration.take()),
             inbox: exposure.inbox.clone(),
             token,

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::{fmt, mem};
 
 use crossbeam_utils::CachePadded;
-use parking_lot::{Mutex, MutexGuard, RwLock};
+use parking_lot::{Mutex, RwLock};
 
 use super::target::{Channels, Gate, Target};
 use crate::error::{ensure, error};
@@ -18,6 +18,7 @@ use crate::path::inbox::Inbox;
 use crate::path::regions::{Keeper, Regions};
 use crate::runtime::message::Token;
 use crate::runtime::{Resource, Runtime};
+use crate::shim::{BriefGuard, BriefMutex};
 use crate::sync::collective::{Call, Kind};
 use crate::sync::epochs::{Access, Epochs};
 use crate::sync::team::Team;
@@ -40,7 +41,7 @@ pub struct Window {
     pub(super) number: u64,
     /// A [`Summary`] of `books`, for flushes.
     pub(super) summary: AtomicU8,
-    pub(super) books: CachePadded<Mutex<Books>>,
+    pub(super) books: CachePadded<BriefMutex<Books>>,
     /// Declared before the inbox, which owns the memory.
     pub(super) registration: Mutex<Option<ucp::Registration>>,
     pub(super) inbox: Arc<Inbox>,
@@ -69,7 +70,7 @@ pub(super) enum Summary {
 }
 
 /// The lock on the [`Books`], which publishes their summary when dropped.
-pub(super) struct BooksGuard<'a>(MutexGuard<'a, Books>, &'a AtomicU8);
+pub(super) struct BooksGuard<'a>(BriefGuard<'a, Books>, &'a AtomicU8);
 
 impl Deref for BooksGuard<'_> {
     type Target = Books;
