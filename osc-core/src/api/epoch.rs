@@ -159,7 +159,7 @@ impl<'w, T: Element> Epoch<'w, T> {
     #[doc(alias = "MPI_Win_shared_query")]
     pub fn view(&self, target: usize) -> Result<View<'_, T>> {
         let (view, target) = (View::of(self.raw, target)?, self.target(target)?);
-        self.raw.admit(target, None).map(|()| view)
+        self.raw.admit(target, raw::Need::Write).map(|()| view)
     }
 
     /// # Safety
@@ -221,7 +221,15 @@ impl<'w, T: Element> Epoch<'w, T> {
         completion: Completion<'_, 'w>,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.raw.perform(operation, shape, self.target(target)?, offset, completion) }
+        unsafe {
+            self.raw.perform(
+                operation,
+                shape,
+                self.target(target)?,
+                (offset, size_of::<T>()),
+                completion,
+            )
+        }
     }
 
     /// Another thread's lock is not this guard's to use, since it may end at any moment.
@@ -301,14 +309,7 @@ impl<'w, T: Number> Epoch<'w, T> {
         let mut old = T::zeroed();
         // SAFETY: `old` outlives the operation.
         unsafe {
-            self.fetch_one(
-                T::kernel(op)?,
-                &[value],
-                &mut old,
-                target,
-                offset,
-                Completion::Now,
-            )
+            self.fetch_one(T::kernel(op)?, &[value], &mut old, target, offset, Completion::Now)
         }?;
         Ok(old)
     }

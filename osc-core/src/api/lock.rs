@@ -1,13 +1,16 @@
 //! Passive-target epochs: the guards of locks.
 
+use std::marker::PhantomData;
 use std::mem::{self, ManuallyDrop};
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 
 use super::epoch::deref_to_epoch;
-use super::turnstile::Passage;
+
 use super::{Element, Epoch, Window};
-use crate::{LockKind, Refused, Result, raw};
+use crate::raw::How;
+use crate::raw::target::Target;
+use crate::{LockKind, Refused, Result};
 
 /// A lock on one target, which dereferences to its [`Epoch`]. Dropping it unlocks.
 ///
@@ -15,8 +18,9 @@ use crate::{LockKind, Refused, Result, raw};
 #[must_use = "dropping it unlocks at once"]
 pub struct Lock<'w, T: Element> {
     epoch: Epoch<'w, T>,
-    /// `None` once unlocked.
-    passage: Option<Passage<'w>>,
+    target: &'w Target,
+    /// The window knows the lock by its thread.
+    not_send: PhantomData<MutexGuard<'w, ()>>,
 }
 
 /// Shared locks on all ranks, which dereferences to their [`Epoch`]. Dropping it unlocks.
@@ -49,16 +53,13 @@ impl<T: Element> Window<T> {
     #[doc(alias = "MPI_Win_lock")]
     #[inline]
     pub fn lock(&self, target: usize, kind: LockKind) -> Result<Lock<'_, T>> {
-        raw::obtain_earlier_lock();
-        self.lock_with(target, kind, |raw| raw.lock(target, kind))
+        self.lock_waiting(target, kind, How::Wait)
     }
 
     /// Locks `target` now, if nobody has to be waited for.
     pub fn try_lock(&self, target: usize, kind: LockKind) -> Result<Option<Lock<'_, T>>> {
-        let place = self.raw.target(target)?;
-        let Some(passage) = Passage::enter(self, place, kind, false)? else { return Ok(None) };
-        let lock = || Lock { epoch: Epoch::on_one(&self.raw, place), passage: Some(passage) };
-        Ok(self.raw.try_lock(target, kind)?.then(lock))
+        let target = self.raw.target(target)?;
+        Ok(self.raw.lock_in_turn(target, kind, How::Try)?.then(|| self.guard(target)))
     }
 
     /// As [`lock`](Self::lock), but tells the target nothing.
@@ -69,8 +70,7 @@ impl<T: Element> Window<T> {
     /// [`with_local`](Self::with_local) does.
     #[doc(alias = "MPI_MODE_NOCHECK")]
     pub unsafe fn lock_unchecked(&self, target: usize, kind: LockKind) -> Result<Lock<'_, T>> {
-        // SAFETY: the caller's promise.
-        self.lock_with(target, kind, |raw| unsafe { raw.lock_unchecked(target, kind) })
+        self.lock_waiting(target, kind, How::Assume)
     }
 
     /// Takes a shared lock on every rank, all at once. They are held on return. A process has one
@@ -105,15 +105,14 @@ impl<T: Element> Window<T> {
     }
 
     #[inline]
-    fn lock_with(
-        &self,
-        target: usize,
-        kind: LockKind,
-        lock: impl FnOnce(&raw::Window) -> Result<()>,
-    ) -> Result<Lock<'_, T>> {
+    fn lock_waiting(&self, target: usize, kind: LockKind, how: How) -> Result<Lock<'_, T>> {
         let target = self.raw.target(target)?;
-        let passage = Passage::enter(self, target, kind, true)?;
-        lock(&self.raw).map(|()| Lock { epoch: Epoch::on_one(&self.raw, target), passage })
+        self.raw.lock_in_turn(target, kind, how).map(|_| self.guard(target))
+    }
+
+    #[inline]
+    fn guard<'w>(&'w self, target: &'w Target) -> Lock<'w, T> {
+        Lock { epoch: Epoch::on_one(&self.raw, target), target, not_send: PhantomData }
     }
 }
 
@@ -121,20 +120,16 @@ impl<T: Element> Lock<'_, T> {
     /// Completes all threads' operations on the target, and unlocks it.
     #[doc(alias = "MPI_Win_unlock")]
     #[inline]
-    pub fn unlock(mut self) -> Result<()> {
-        self.release()
-    }
-
-    #[inline]
-    fn release(&mut self) -> Result<()> {
-        self.passage.take().map_or(Ok(()), |passage| passage.raw.unlock(passage.target))
+    pub fn unlock(self) -> Result<()> {
+        let this = ManuallyDrop::new(self);
+        this.epoch.raw.unlock_in_turn(this.target)
     }
 }
 
 impl<T: Element> Drop for Lock<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        let _ = self.release();
+        let _ = self.epoch.raw.unlock_in_turn(self.target);
     }
 }
 

@@ -11,7 +11,7 @@ mod group;
 mod lock;
 mod request;
 mod scope;
-mod turnstile;
+
 mod view;
 mod window;
 mod world;

@@ -3,7 +3,7 @@
 use super::buffer::{bytes, layouts};
 use super::epoch::fetching;
 use super::{Element, Epoch, Number, OwnedBuffer};
-use crate::raw::{self, Kernel, Operation, Shape};
+use crate::raw::{self, Operation, Shape};
 use crate::{Layout, Op, Refused, Result};
 
 /// An operation that has been sent and owns its buffer until it is done with it.

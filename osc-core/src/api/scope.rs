@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::buffer::{bytes, layouts};
 use super::epoch::fetching;
 use super::{Destination, Element, Epoch, Number, Source};
-use crate::raw::{Completion, Kernel, Operation, Shape, Tracker};
+use crate::raw::{Completion, Operation, Shape, Tracker};
 use crate::{Layout, Op, Result};
 
 /// Issues operations that need not be done with their buffers until [`Epoch::scope`] returns.

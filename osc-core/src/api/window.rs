@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{fmt, slice};
 
-use super::turnstile::Turnstiles;
 use super::{Element, Group, View};
 use crate::error::error;
 use crate::path::regions::Keeper;
@@ -23,7 +22,7 @@ use crate::{LockKind, Path, Refused, Result, raw};
 #[doc(alias = "MPI_Win")]
 pub struct Window<T> {
     pub(super) raw: Arc<raw::Window>,
-    pub(super) turnstiles: Turnstiles,
+
     group: Group,
     /// The offset of the next region to be attached.
     next_region: AtomicUsize,
@@ -32,13 +31,7 @@ pub struct Window<T> {
 
 impl<T: Element> Window<T> {
     pub(super) fn new(raw: Arc<raw::Window>, group: Group) -> Self {
-        Self {
-            turnstiles: Turnstiles::new(raw.size()),
-            raw,
-            group,
-            next_region: AtomicUsize::new(1),
-            element: PhantomData,
-        }
+        Self { raw, group, next_region: AtomicUsize::new(1), element: PhantomData }
     }
 
     /// The group that made the window. Ranks in calls on the window are that group's.

@@ -2,7 +2,7 @@
 //!
 //! They run under a stripe lock, with plain loads and stores so that they vectorise. Only a put or
 //! a view can race with one, and since no address or loop bound depends on an element's value, that
-//! gives unspecified values and nothing worse. 
+//! gives unspecified values and nothing worse.
 
 use std::fmt;
 
@@ -153,7 +153,12 @@ impl fmt::Debug for Kernel {
 
 /// Sets each target element to `combine` of it and its operand.
 #[inline(always)]
-unsafe fn each<T: Copy>(target: *mut T, operand: *const T, count: usize, combine: impl Fn(T, T) -> T) {
+unsafe fn each<T: Copy>(
+    target: *mut T,
+    operand: *const T,
+    count: usize,
+    combine: impl Fn(T, T) -> T,
+) {
     // SAFETY: the caller vouches for `count` elements at each pointer.
     unsafe {
         match count {
@@ -164,7 +169,12 @@ unsafe fn each<T: Copy>(target: *mut T, operand: *const T, count: usize, combine
 }
 
 #[inline(never)]
-unsafe fn each_of_many<T: Copy, F: Fn(T, T) -> T>(target: *mut T, operand: *const T, count: usize, combine: F) {
+unsafe fn each_of_many<T: Copy, F: Fn(T, T) -> T>(
+    target: *mut T,
+    operand: *const T,
+    count: usize,
+    combine: F,
+) {
     macro_rules! vectorised {
         ($($feature:tt),*) => {{
             $(#[target_feature(enable = $feature)])*
@@ -197,7 +207,9 @@ unsafe fn compare_swap<Bits: Copy + Eq>(target: *mut u8, operand: *const u8, cou
         // SAFETY: the caller vouches for `count` elements and as many pairs.
         unsafe {
             let [expected, new] = operand.add(i).read_unaligned();
-            if racy::read(target.add(i)) == expected { racy::write(target.add(i), new); }
+            if racy::read(target.add(i)) == expected {
+                racy::write(target.add(i), new);
+            }
         }
     }
 }
@@ -291,8 +303,18 @@ field!(ComplexF64, Complex<f64>, u128);
 
 /// In the order of [`Scalar`].
 static TABLE: [&Row; 12] = [
-    i8::ROW, u8::ROW, i16::ROW, u16::ROW, i32::ROW, u32::ROW, i64::ROW, u64::ROW, f32::ROW, f64::ROW,
-    Complex::<f32>::ROW, Complex::<f64>::ROW,
+    i8::ROW,
+    u8::ROW,
+    i16::ROW,
+    u16::ROW,
+    i32::ROW,
+    u32::ROW,
+    i64::ROW,
+    u64::ROW,
+    f32::ROW,
+    f64::ROW,
+    Complex::<f32>::ROW,
+    Complex::<f64>::ROW,
 ];
 
 #[cfg(test)]

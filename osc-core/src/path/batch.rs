@@ -1,6 +1,7 @@
 //! The format of a batch: records one after another, each a [`Head`], the extensions that its flags
 //! name, and its operands, packed.
 
+use std::mem::offset_of;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
@@ -103,20 +104,15 @@ pub(crate) unsafe fn push_transfer(
     whole: Option<&Range<usize>>,
 ) {
     let Transfer { action, target, .. } = *transfer;
+    let (code, kernel) = kind_of(action);
     let head = Head {
-        code: match action {
-            Action::Put => code::PUT,
-            Action::Get => code::GET,
-            Action::Update(_) => code::UPDATE,
-            Action::Fetch(_) => code::FETCH,
-        },
+        code,
         flags: u8::from(target.count != 1) * STRIDED + u8::from(whole.is_some()) * PART,
-        kernel: action.kernel().map_or(0, |kernel| kernel.id),
+        kernel,
         block: target.block as u32,
         offset: target.offset as u64,
     };
-    let block = target.block * action.operands();
-    batch.reserve(OVERHEAD + block * target.count);
+
     batch.extend_from_slice(bytes_of(&head));
     if target.count != 1 {
         batch.extend_from_slice(bytes_of(&Steps {
@@ -127,7 +123,15 @@ pub(crate) unsafe fn push_transfer(
     if let Some(whole) = whole {
         batch.extend_from_slice(bytes_of::<Extent>(&[whole.start as u64, whole.end as u64]));
     }
+    // SAFETY: the caller's promise.
+    unsafe { push_operands(batch, transfer) }
+}
+
+#[inline(always)]
+unsafe fn push_operands(batch: &mut Vec<u8>, transfer: &Transfer) {
+    let (target, block) = (transfer.target, transfer.target.block * transfer.action.operands());
     if block != 0 {
+        batch.reserve(block * target.count);
         let packed = (batch.spare_capacity_mut().as_mut_ptr().cast(), block as isize);
         // SAFETY: the caller vouches for the source. The room was reserved, and this fills it.
         unsafe {
@@ -139,6 +143,57 @@ pub(crate) unsafe fn push_transfer(
             );
             batch.set_len(batch.len() + block * target.count);
         }
+    }
+}
+
+/// The last record of a batch, while an operation that continues it can become part of it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Tail {
+    /// Where its head is in the batch, and where its bytes end in the window.
+    at: usize,
+    end: usize,
+    /// Its code and kernel. No action has the default.
+    kind: (u8, u16),
+}
+
+impl Tail {
+    /// The tail that `transfer` will be once it is pushed to `batch` with no `whole`.
+    #[inline(always)]
+    pub fn of(batch: &[u8], transfer: &Transfer) -> Self {
+        let Transfer { action, target, .. } = *transfer;
+        let kind =
+            if target.count == 1 && action.operands() < 2 { kind_of(action) } else { (0, 0) };
+        Self { at: batch.len(), end: target.offset + target.block, kind }
+    }
+
+    /// Adds `transfer` to this record of `batch`, if it is the same action on the bytes that follow.
+    ///
+    /// # Safety
+    ///
+    /// As for [`push_transfer`].
+    #[inline(always)]
+    pub unsafe fn try_extend(&mut self, batch: &mut Vec<u8>, transfer: &Transfer) -> bool {
+        let Transfer { action, target, .. } = *transfer;
+        if self.end != target.offset || self.kind != kind_of(action) || target.count != 1 {
+            return false;
+        }
+        let block = &mut batch[self.at + offset_of!(Head, block)..][..size_of::<u32>()];
+        let longer = bytemuck::pod_read_unaligned::<u32>(block) + target.block as u32;
+        block.copy_from_slice(bytes_of(&longer));
+        self.end += target.block;
+        // SAFETY: the caller's promise.
+        unsafe { push_operands(batch, transfer) };
+        true
+    }
+}
+
+#[inline(always)]
+fn kind_of(action: Action) -> (u8, u16) {
+    match action {
+        Action::Put => (code::PUT, 0),
+        Action::Get => (code::GET, 0),
+        Action::Update(kernel) => (code::UPDATE, kernel.id),
+        Action::Fetch(kernel) => (code::FETCH, kernel.id),
     }
 }
 

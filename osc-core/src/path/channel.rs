@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::batch::{self, OVERHEAD, Signal};
+use super::batch::{self, OVERHEAD, Signal, Tail};
 use super::ledger::{self, Ledger};
 use super::native::Native;
 use super::reply::{self, Fetch, Outcome};
@@ -54,6 +54,7 @@ pub(crate) struct Mark {
 struct Outbox {
     /// Starts with room for the envelope.
     bytes: Vec<u8>,
+    tail: Tail,
     /// The bytes that the reply will hold.
     fetched: usize,
     sequence: u32,
@@ -87,7 +88,13 @@ impl Channel {
             Medium::Sockets => 65_000,
             Medium::Memory | Medium::Rdma => 8_000,
         };
-        let outbox = Outbox { bytes: vec![0; ENVELOPE], fetched: 0, sequence: 0, tended: None };
+        let outbox = Outbox {
+            bytes: vec![0; ENVELOPE],
+            tail: Tail::default(),
+            fetched: 0,
+            sequence: 0,
+            tended: None,
+        };
         let channel = Arc::new_cyclic(|this| Self {
             ledger: Ledger::new(outbox),
             last_fetch: AtomicU64::new(0),
@@ -203,10 +210,18 @@ impl Channel {
     ) {
         let (outbox, fetches) = open.parts();
         // SAFETY: the caller vouches for the source.
-        unsafe { batch::push_transfer(&mut outbox.bytes, transfer, whole) };
+        let merged =
+            whole.is_none() && unsafe { outbox.tail.try_extend(&mut outbox.bytes, transfer) };
+        if !merged {
+            outbox.tail = Tail::of(&outbox.bytes, transfer);
+            // SAFETY: as above.
+            unsafe { batch::push_transfer(&mut outbox.bytes, transfer, whole) };
+        }
         if transfer.action.fetches() {
             outbox.fetched += transfer.target.bytes();
-            fetches.push(Fetch::of(transfer, outcome));
+            if !(merged && fetches.last_mut().is_some_and(|last| last.try_extend(transfer))) {
+                fetches.push(Fetch::of(transfer, outcome));
+            }
             self.last_fetch.store(self.ledger.begun(), Relaxed);
         }
     }
@@ -229,6 +244,7 @@ impl Channel {
         }
         let (outbox, fetches) = open.parts();
         batch::push_signal(&mut outbox.bytes, signal);
+        outbox.tail = Tail::default();
         if signal.is_answered() {
             outbox.fetched += 1;
             fetches.push(Fetch::answer(answer));
@@ -306,6 +322,7 @@ impl Channel {
         }
         let outbox = open.batch();
         outbox.bytes.truncate(ENVELOPE);
+        outbox.tail = Tail::default();
         outbox.fetched = 0;
     }
 

@@ -5,6 +5,10 @@ use super::transfer::{Action, Position, Transfer};
 use crate::memory::kernel::Kernel;
 use crate::memory::racy;
 
+/// The stripes that a long update takes together, as far as they are free. Taking one stalls the
+/// processor until its stores have drained, so doing that between stripes would be slower.
+const STRIPES_AT_ONCE: usize = 16;
+
 /// Carries out a contiguous action on `len` bytes at `at`, which is `offset` into the window, if
 /// that is quick: an update must lie in one stripe that is free. `rank` is this one, in the world.
 ///
@@ -67,24 +71,26 @@ pub(crate) unsafe fn apply<'c>(
     };
     while position.index < target.count && target.block != 0 {
         let mut part = transfer.part(position.index, position.within, 0, 1);
-        let offset = part.target.offset;
-        let count =
-            (target.block - position.within).min(STRIPE - offset % STRIPE).div_ceil(kernel.size());
-        let stripe = control.stripe(offset);
-        if !stripe.try_lock(rank) {
-            return Err(stripe);
+        let (offset, rest) = (part.target.offset, target.block - position.within);
+        let (first, last) = (offset / STRIPE, (offset + rest - kernel.size()) / STRIPE);
+        let stripe = |index: usize| control.stripe(index * STRIPE);
+        let wanted = first..=last.min(first + STRIPES_AT_ONCE - 1);
+        let held = first..first + wanted.take_while(|&index| stripe(index).try_lock(rank)).count();
+        if held.is_empty() {
+            return Err(stripe(first));
         }
+        let count = rest.min(held.end * STRIPE - offset).div_ceil(kernel.size());
         let result = action.fetches().then_some(part.result);
         // SAFETY: the part lies within the transfer, for which the caller vouches.
         unsafe { update(kernel, result, base.wrapping_add(offset), part.source, count) };
-        stripe.unlock();
+        held.for_each(|index| stripe(index).unlock());
         part.target.block = count * kernel.size();
         position.advance(&part.target, target.block);
     }
     Ok(())
 }
 
-/// Updates `count` elements, whose stripe is held.
+/// Updates `count` elements, whose stripes are held.
 #[inline(always)]
 unsafe fn update(
     kernel: &Kernel,

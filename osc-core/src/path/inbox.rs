@@ -3,7 +3,6 @@
 //! It never waits. A batch that cannot go on is parked, with those behind it from the same channel,
 //! and tried again after each progress of the receive worker.
 
-
 use rustc_hash::FxHashMap;
 
 use super::applier::{Applier, Cursor, Sender};

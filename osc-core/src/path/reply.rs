@@ -38,7 +38,7 @@ impl Miss {
 /// Where one record's fetched bytes go.
 #[derive(Clone, Copy)]
 pub(super) struct Fetch {
-    pub result: *mut u8,
+    result: *mut u8,
     stride: isize,
     block: usize,
     count: usize,
@@ -60,6 +60,19 @@ impl Fetch {
             count: span.count,
             outcome: outcome.map(NonNull::from),
         }
+    }
+
+    /// Takes in a contiguous transfer of the same record, if its result follows this one's.
+    #[inline]
+    pub fn try_extend(&mut self, transfer: &Transfer) -> bool {
+        let follows = self.result.wrapping_add(self.block) == transfer.result;
+        self.block += usize::from(follows) * transfer.target.block;
+        follows
+    }
+
+    /// The result, if it is one block of `len` bytes.
+    pub fn result_of(&self, len: usize) -> Option<*mut u8> {
+        (self.block == len && self.count == 1).then_some(self.result)
     }
 
     pub fn answer(result: *mut u8) -> Self {

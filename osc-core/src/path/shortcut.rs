@@ -80,7 +80,7 @@ pub(super) unsafe fn try_batch(channel: &Channel, batch: &[u8], fetches: &[Fetch
             Some((Direction::Write, operands.as_ptr().cast_mut(), span, rest.is_empty()))
         }
         Record::Transfer { action: Action::Get, span, .. } if span.count == 1 => {
-            Some((Direction::Read, fetches.next()?.result, span, rest.is_empty()))
+            Some((Direction::Read, fetches.next()?.result_of(span.block)?, span, rest.is_empty()))
         }
         _ => None,
     };

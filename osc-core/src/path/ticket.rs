@@ -3,7 +3,7 @@
 //! It only counts, and never waits: whoever holds a ticket asks whether its turn has come. So it
 //! serves a thread that spins and a handler that parks alike, and works in shared memory.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::shim::AtomicU64;
 
@@ -72,11 +72,22 @@ impl TicketLock {
         self.requested.fetch_update(SeqCst, Relaxed, take).is_ok()
     }
 
-    /// Releases the lock and says whether anyone else holds or wants it.
+    /// Releases the lock and says whether anyone else holds or wants it. A request that is being
+    /// made at this very moment may be missed, but its maker is then awake to see the release.
     #[inline]
     pub fn release(&self, kind: LockKind) -> bool {
-        let released = self.released.fetch_add(kind.unit(), SeqCst).wrapping_add(kind.unit());
-        self.requested.load(SeqCst) != released
+        let released = match kind {
+            LockKind::Shared => {
+                self.released.fetch_add(kind.unit(), Release).wrapping_add(kind.unit())
+            }
+            // Nobody else can release now, which spares a locked instruction.
+            LockKind::Exclusive => {
+                let released = self.released.load(Relaxed).wrapping_add(kind.unit());
+                self.released.store(released, Release);
+                released
+            }
+        };
+        self.requested.load(Relaxed) != released
     }
 
     /// Whether a writer holds or wants the lock.

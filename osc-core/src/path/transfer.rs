@@ -34,6 +34,11 @@ impl Action {
     }
 
     #[inline]
+    pub fn writes(self) -> bool {
+        !matches!(self, Self::Get)
+    }
+
+    #[inline]
     pub fn fetches(self) -> bool {
         matches!(self, Self::Get | Self::Fetch(_))
     }

@@ -149,8 +149,13 @@ impl Window {
         let targets = (0..team.size()).map(target).collect::<Result<_>>()?;
         let token = exposure.token.take().ok_or_else(|| runtime.final_error())?;
         let epochs = Epochs::new(team.size(), plan.element.is_some());
-        let books =
-            Books { epochs, opened: Vec::new(), exposure_abandoned: false, fence_guarded: false };
+        let books = Books {
+            epochs,
+            turns: Default::default(),
+            opened: Vec::new(),
+            exposure_abandoned: false,
+            fence_guarded: false,
+        };
         let window = Arc::new_cyclic(|this| Self {
             targets,
             runtime: runtime.clone(),
@@ -320,6 +325,7 @@ fn make_target(
         has_shortcut,
     };
     Ok(Target {
+        limits: Default::default(),
         gate: Default::default(),
         origin: runtime.topology.rank as u32,
         unit: offer.unit as usize,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::{iter, ptr};
 
 use super::target::Target;
-use super::{Layouts, Operation, Window, pieces};
+use super::{Layouts, Need, Operation, Window, pieces};
 use crate::error::{ensure, error};
 use crate::path::channel::Channel;
 use crate::path::transfer::{Action, Position, Transfer};
@@ -190,7 +190,7 @@ impl Window {
         completion: Completion<'_, 'w>,
     ) -> Result<()> {
         if path == Path::Direct {
-            self.admit(target, None)?;
+            self.admit(target, if action.writes() { Need::Write } else { Need::Read })?;
             self.runtime.stats.count_operation(path);
             // SAFETY: the caller's promise.
             return transfers
@@ -201,7 +201,7 @@ impl Window {
         } else {
             self.runtime.thread_worker()
         };
-        self.admit(target, (path == Path::Batched).then_some(worker))?;
+        self.admit(target, if path == Path::Batched { Need::Ride(worker) } else { Need::Write })?;
         self.runtime.stats.count_operation(path);
         let channel = self.channel(target, worker);
         let own_outcome = Outcome::new();

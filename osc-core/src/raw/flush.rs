@@ -1,12 +1,12 @@
 //! Completing operations: every channel concerned is pushed, and only then is any waited for.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::atomic::fence;
 
-use super::Window;
 use super::target::{Gate, Target};
 use super::window::Summary;
+use super::{Need, Window};
 use crate::Result;
 use crate::path::batch::Signal;
 use crate::path::channel::Channel;
@@ -42,7 +42,7 @@ impl Window {
     pub fn flush_local(&self, target: usize) -> Result<()> {
         let target = self.target(target)?;
         match target.gate() {
-            Gate::DIRECT => return Ok(()),
+            Gate::READ | Gate::WRITE => return Ok(()),
             Gate::CLOSED => _ = self.books()?.epochs.admit(target.rank())?,
             _ => {}
         }
@@ -70,16 +70,19 @@ impl Window {
     /// before this call, and the fence puts them before whatever this thread does next.
     #[inline(always)]
     pub(crate) fn flush_target(&self, target: &Target, own_only: bool) -> Result<()> {
-        if target.gate() != Gate::DIRECT {
+        if target.admits_inline(true, 0) {
+            fence(SeqCst);
+        } else if target.admits_inline(false, 0) {
+            fence(Acquire);
+        } else {
             return self.flush_channels(target, own_only);
         }
-        fence(SeqCst);
         Ok(())
     }
 
     #[inline(never)]
     fn flush_channels(&self, target: &Target, own_only: bool) -> Result<()> {
-        self.admit(target, None)?;
+        self.admit(target, Need::Read)?;
         if own_only && target.channels.get().is_some() {
             let workers = [Some(self.runtime.thread_worker()), self.ordered.then_some(0)];
             let channels =
@@ -110,7 +113,7 @@ impl Window {
         for _ in 0..self.size() {
             let Some(rank) = pending()? else { break };
             // Another thread may have unlocked it meanwhile, which is no error of this call's.
-            self.admit(&self.targets[rank], None).or_else(|_| self.runtime.check())?;
+            self.admit(&self.targets[rank], Need::Read).or_else(|_| self.runtime.check())?;
         }
         Ok(())
     }

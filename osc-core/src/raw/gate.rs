@@ -9,20 +9,31 @@ use crate::runtime::wait::Wait;
 use crate::sync::epochs::{Access, Grant, Hold};
 use crate::{Path, Result};
 
+/// What an operation needs of a gate.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    /// The grant, and no more than reading of mapped memory.
+    Read,
+    /// The grant.
+    Write,
+    /// The grant, or a place behind the request for it in this worker's batches.
+    Ride(usize),
+}
+
 impl Window {
-    /// Returns once an operation on `target` may go ahead. A batched one names its worker as
-    /// `rider`: it need not wait for a grant if it can travel behind the request.
+    /// Returns once an operation on `target` may go ahead.
     #[inline(always)]
-    pub(crate) fn admit(&self, target: &Target, rider: Option<usize>) -> Result<()> {
-        match target.gate() {
-            Gate::OPEN | Gate::DIRECT => Ok(()),
-            gate if Some(gate) == rider.map(Gate::behind) => Ok(()),
-            _ => self.admit_slowly(target, rider),
+    pub(crate) fn admit(&self, target: &Target, need: Need) -> Result<()> {
+        match (target.gate(), need) {
+            (Gate::OPEN | Gate::WRITE, _) | (Gate::READ, Need::Read) => Ok(()),
+            (gate, Need::Ride(worker)) if gate == Gate::behind(worker) => Ok(()),
+            _ => self.admit_slowly(target, need),
         }
     }
 
     #[inline(never)]
-    fn admit_slowly(&self, target: &Target, rider: Option<usize>) -> Result<()> {
+    fn admit_slowly(&self, target: &Target, need: Need) -> Result<()> {
+        let rider = if let Need::Ride(worker) = need { Some(worker) } else { None };
         loop {
             let mut books = self.books()?;
             let grant = books.epochs.admit(target.rank())?;
@@ -43,7 +54,7 @@ impl Window {
                     channel.wait(mark)?;
                 }
                 _ => {
-                    self.open_gate(&mut books, target);
+                    self.open_gate(&mut books, target, need);
                     return Ok(());
                 }
             }
@@ -52,7 +63,7 @@ impl Window {
             if let Some(hold) = books.epochs.hold(target.rank()).filter(|hold| hold.grant == grant)
             {
                 hold.grant = Grant::Granted;
-                self.open_gate(&mut books, target);
+                self.open_gate(&mut books, target, need);
                 return Ok(());
             }
         }
@@ -77,7 +88,7 @@ impl Window {
     }
 
     #[inline]
-    pub(super) fn open_gate(&self, books: &mut Books, target: &Target) {
+    pub(super) fn open_gate(&self, books: &mut Books, target: &Target, need: Need) {
         let all_targets =
             matches!(books.epochs.access, Access::LockAll { .. } | Access::Fence { .. });
         if all_targets && target.gate() == Gate::CLOSED {
@@ -85,7 +96,11 @@ impl Window {
         }
         // The inline path counts nothing, so it costs nothing to be able to.
         let inline = target.path == Path::Direct && !self.runtime.stats.is_enabled();
-        target.set_gate(if inline { Gate::DIRECT } else { Gate::OPEN });
+        target.set_gate(match need {
+            _ if !inline => Gate::OPEN,
+            Need::Read if target.gate() != Gate::WRITE => Gate::READ,
+            _ => Gate::WRITE,
+        });
     }
 
     /// Closes the gates of an epoch on all targets.

@@ -20,14 +20,16 @@ mod passive;
 mod pieces;
 mod request;
 pub(crate) mod target;
+mod turn;
 mod window;
 
 pub use active::Assertions;
 pub use create::Flavor;
 pub(crate) use dispatch::{Completion, Tracker};
+pub(crate) use gate::Need;
 pub(crate) use notify::check_counter;
 pub use operation::{Layouts, Operation, Shape};
-pub(crate) use passive::obtain_earlier_lock;
+pub(crate) use passive::How;
 pub use request::Request;
 pub use window::Window;
 

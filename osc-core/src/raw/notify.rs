@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::Window;
 use super::target::Target;
+use super::{Need, Window};
 use crate::error::ensure;
 use crate::path::batch::Signal;
 use crate::runtime::wait::Wait;
@@ -46,7 +46,7 @@ impl Window {
         let Some(control) = target.control.as_ref().filter(|_| target.path == Path::Direct) else {
             return self.notify_by_message(target, counter);
         };
-        self.admit(target, None)?;
+        self.admit(target, Need::Write)?;
         control.notify(counter);
         self.ring(target);
         Ok(())
@@ -54,7 +54,7 @@ impl Window {
 
     fn notify_by_message(&self, target: &Target, counter: usize) -> Result<()> {
         let worker = self.runtime.thread_worker();
-        self.admit(target, Some(worker))?;
+        self.admit(target, Need::Ride(worker))?;
         let channel = self.channel(target, worker);
         // The signal follows this channel's batches. Whatever else the thread used completes first.
         channel.push_native();

@@ -3,7 +3,7 @@
 use std::ptr;
 
 use super::layout::Layout;
-use super::target::{Gate, Target};
+use super::target::Target;
 use super::{Completion, Kernel, Window};
 use crate::Result;
 use crate::path::direct;
@@ -102,9 +102,10 @@ impl Window {
         target: usize,
         displacement: usize,
     ) -> Result<()> {
+        let target = self.target(target)?;
         // SAFETY: the caller's promise.
         unsafe {
-            self.perform(operation, shape, self.target(target)?, displacement, Completion::Flush)
+            self.perform(operation, shape, target, (displacement, target.unit), Completion::Flush)
         }
     }
 
@@ -121,9 +122,10 @@ impl Window {
         target: usize,
         displacement: usize,
     ) -> Result<()> {
+        let target = self.target(target)?;
         // SAFETY: the caller's promise.
         unsafe {
-            self.perform(operation, shape, self.target(target)?, displacement, Completion::Now)
+            self.perform(operation, shape, target, (displacement, target.unit), Completion::Now)
         }
     }
 
@@ -131,14 +133,15 @@ impl Window {
     ///
     /// # Safety
     ///
-    /// `target` is this window's. The buffers are valid for `shape`, for as long as `completion` says.
+    /// `target` is this window's, and `unit` is its own, passed so that it can be a constant.
+    /// The buffers are valid for `shape`, for as long as `completion` says.
     #[inline(always)]
     pub(crate) unsafe fn perform<'w>(
         &'w self,
         operation: Operation,
         shape: Shape<'_>,
         target: &'w Target,
-        displacement: usize,
+        (displacement, unit): (usize, usize),
         completion: Completion<'_, 'w>,
     ) -> Result<()> {
         let Operation { action, source, result } = operation;
@@ -151,12 +154,13 @@ impl Window {
                 };
             }
         };
-        if target.gate() == Gate::DIRECT
-            && let Some(offset) = target.offset_of(displacement, len)
+        if let Some(offset) = displacement.checked_mul(unit)
+            && let Some(end) = offset.checked_add(len)
+            && target.admits_inline(action.writes(), end)
         {
             let place = (target.memory.wrapping_add(offset), offset, len);
             let control = || Some((target.control?, target.origin));
-            // SAFETY: the range is in the target's memory, which a direct gate says is mapped, and
+            // SAFETY: the range is in the target's memory, which the gate says is mapped, and
             // the caller vouches for the buffers.
             if unsafe { direct::try_at_once(action, (source, result), place, control) } {
                 return Ok(());

@@ -7,7 +7,9 @@ use std::cell::Cell;
 use std::sync::Weak;
 
 use super::Window;
+use super::gate::Need;
 use super::target::{Gate, Target};
+use super::window::BooksGuard;
 use crate::path::batch::Signal;
 use crate::path::control::Control;
 use crate::runtime::message::system;
@@ -21,7 +23,7 @@ thread_local! {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum How {
+pub(crate) enum How {
     Wait,
     Try,
     Assume,
@@ -35,12 +37,12 @@ impl Window {
     #[doc(alias = "MPI_Win_lock")]
     pub fn lock(&self, target: usize, kind: LockKind) -> Result<()> {
         obtain_earlier_lock();
-        self.acquire(self.target(target)?, kind, How::Wait).map(drop)
+        self.acquire(self.books()?, self.target(target)?, kind, How::Wait).map(drop)
     }
 
     /// Takes the lock now if nobody has to be waited for, and says whether it did.
     pub fn try_lock(&self, target: usize, kind: LockKind) -> Result<bool> {
-        self.acquire(self.target(target)?, kind, How::Try)
+        self.acquire(self.books()?, self.target(target)?, kind, How::Try)
     }
 
     /// Opens an epoch on `target` without taking the lock.
@@ -50,59 +52,68 @@ impl Window {
     /// Until the unlock, no rank holds or asks for a lock that conflicts with this one.
     #[doc(alias = "MPI_MODE_NOCHECK")]
     pub unsafe fn lock_unchecked(&self, target: usize, kind: LockKind) -> Result<()> {
-        self.acquire(self.target(target)?, kind, How::Assume).map(drop)
+        self.acquire(self.books()?, self.target(target)?, kind, How::Assume).map(drop)
     }
 
     /// Completes all threads' operations on `target`, and gives up one count of its lock.
     #[doc(alias = "MPI_Win_unlock")]
     pub fn unlock(&self, target: usize) -> Result<()> {
-        let (rank, target) = (target, self.target(target)?);
-        let mut books = self.books()?;
-        let mut flushed = Ok(());
-        if books.epochs.lock_to_leave(rank)?.count > 1 {
+        self.release(self.target(target)?)?.1
+    }
+
+    /// Unlocks, and returns the books still locked, with what a dynamic window's target refused.
+    #[inline(always)]
+    pub(super) fn release(&self, target: &Target) -> Result<(BooksGuard<'_>, Result<()>)> {
+        // An unlock is also a flush. On x86-64, locking the books is a full fence already.
+        #[cfg(not(target_arch = "x86_64"))]
+        self.sync()?;
+        let (rank, mut books, mut flushed) = (target.rank(), self.books()?, Ok(()));
+        let mut hold = books.epochs.lock_to_leave(rank)?;
+        if hold.count > 1 {
             drop(books);
             flushed = self.flush_target(target, false);
             books = self.books()?;
+            hold = books.epochs.lock_to_leave(rank)?;
+            if hold.count > 1 {
+                hold.count -= 1;
+                return Ok((books, flushed));
+            }
         }
-        let hold = books.epochs.lock_to_leave(rank)?;
-        if hold.count > 1 {
-            hold.count -= 1;
-            return flushed;
-        }
-        let grant = std::mem::replace(&mut hold.grant, Grant::Changing);
-        let taken = hold.lock.filter(|_| !matches!(grant, Grant::Assumed | Grant::Wanted));
+        let taken = hold.lock.filter(|_| !matches!(hold.grant, Grant::Assumed | Grant::Wanted));
         target.set_gate(Gate::CLOSED);
         if target.control.is_none() || target.channels.get().is_some() {
+            hold.grant = Grant::Changing;
             drop(books);
-            self.forget_put_off(rank);
-            if let (Some(kind), None) = (taken, target.control) {
-                self.send_behind_all(target, Signal::Unlock(kind))?;
-            }
-            self.complete_channels(target.channels())?;
+            self.complete_and_unlock(target, taken)?;
             flushed = flushed.and(self.take_refusals(target.channels()));
             books = self.books()?;
         }
         books.epochs.remove_lock(rank);
-        drop(books);
-        match (taken, &target.control) {
-            (Some(kind), Some(control)) => self.release_directly(target, control, kind),
-            _ => self.sync()?,
+        if let (Some(kind), Some(control)) = (taken, &target.control) {
+            self.release_directly(target, control, kind);
         }
-        flushed
+        Ok((books, flushed))
     }
 
-    /// Whether a writer waits for the lock on `target`, if this process shares that lock already.
-    pub(crate) fn keeps_writer_waiting(&self, target: &Target) -> Result<bool> {
-        if let Some(control) = &target.control {
-            return Ok(control.lock().has_writer());
+    /// Completes the channels to `target`, and gives up a lock that was `taken` through them.
+    #[inline(never)]
+    fn complete_and_unlock(&self, target: &Target, taken: Option<LockKind>) -> Result<()> {
+        self.forget_put_off(target.rank());
+        if let (Some(kind), None) = (taken, target.control) {
+            self.send_behind_all(target, Signal::Unlock(kind))?;
         }
-        Ok(target.gate() == Gate::OPEN && self.ask_now(target, Signal::HasWriter)?)
+        self.complete_channels(target.channels())
     }
 
-    #[inline]
-    fn acquire(&self, target: &Target, kind: LockKind, how: How) -> Result<bool> {
+    #[inline(always)]
+    pub(super) fn acquire<'w>(
+        &'w self,
+        mut books: BooksGuard<'w>,
+        target: &Target,
+        kind: LockKind,
+        how: How,
+    ) -> Result<bool> {
         let rank = target.rank();
-        let mut books = self.books()?;
         loop {
             let pending =
                 |grant| matches!(grant, Grant::Wanted | Grant::Asked { .. } | Grant::Changing);
@@ -145,7 +156,7 @@ impl Window {
         }
         match grant {
             Grant::Wanted => self.put_off(target),
-            _ => self.open_gate(&mut books, target),
+            _ => self.open_gate(&mut books, target, Need::Write),
         }
         Ok(true)
     }
@@ -199,7 +210,7 @@ impl Window {
     }
 
     /// Sends a signal that is answered, and waits for that.
-    fn ask_now(&self, target: &Target, signal: Signal) -> Result<bool> {
+    pub(super) fn ask_now(&self, target: &Target, signal: Signal) -> Result<bool> {
         let (channel, mut answer) = (self.channel(target, 0), 0);
         // SAFETY: the wait ends only once the mark is reached or the runtime has ended.
         let mark = unsafe { channel.ask(signal, &raw mut answer) };
@@ -223,11 +234,11 @@ impl Window {
 /// Waits for the lock that this thread took last, on any window. Locks are thus granted in the
 /// order taken, and a program that orders its locks cannot deadlock.
 #[inline]
-pub(crate) fn obtain_earlier_lock() {
+pub(super) fn obtain_earlier_lock() {
     if let Ok(Some((window, rank))) = PUT_OFF.try_with(Cell::take)
         && let Some(window) = window.upgrade()
     {
         // Its epoch, or its whole world, may have ended since, which is no error of this call's.
-        let _ = window.admit(&window.targets[rank], None);
+        let _ = window.admit(&window.targets[rank], Need::Read);
     }
 }

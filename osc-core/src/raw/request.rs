@@ -59,7 +59,13 @@ impl Window {
         // SAFETY: the caller vouches for the buffers. The outcome is boxed, and the request has it
         // until the mark is reached.
         unsafe {
-            self.perform(operation, shape, target, displacement, Completion::Tracked(&tracker))
+            self.perform(
+                operation,
+                shape,
+                target,
+                (displacement, target.unit),
+                Completion::Tracked(&tracker),
+            )
         }?;
         let pending = tracker.channel.get().map(|channel| (channel.clone(), channel.local_mark()));
         Ok(Request { pending, outcome: tracker.outcome })

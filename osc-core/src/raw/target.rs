@@ -17,21 +17,27 @@ pub(super) struct Gate(u32);
 
 impl Gate {
     pub const CLOSED: Self = Self(0);
-    /// Operations may use the target's memory inline.
-    pub const DIRECT: Self = Self(1);
-    /// They may go ahead, out of line.
-    pub const OPEN: Self = Self(2);
+    /// Operations may go ahead, out of line.
+    pub const OPEN: Self = Self(1);
+    /// Gets may use the target's memory inline. Nothing has written it in this epoch, so a flush
+    /// has no store to order.
+    pub const READ: Self = Self(2);
+    /// All operations may.
+    pub const WRITE: Self = Self(3);
 
     /// Only this worker's batches may, behind the request for the lock or post.
     #[inline]
     pub fn behind(worker: usize) -> Self {
-        Self(3 + worker as u32)
+        Self(4 + worker as u32)
     }
 }
 
 /// The fields of the direct path come first, to share a cache line.
 #[repr(C, align(64))]
 pub(crate) struct Target {
+    /// The gate once more, in a form that checks the bounds too: one more than `len` if it lets
+    /// gets, or else all operations, go inline, and otherwise 0.
+    pub(super) limits: [AtomicUsize; 2],
     pub(super) gate: AtomicU32,
     /// This process's rank in the world, which the target's locks record.
     pub(super) origin: u32,
@@ -73,7 +79,16 @@ impl Target {
 
     #[inline]
     pub(super) fn set_gate(&self, gate: Gate) {
+        let limit = |open: bool| if open { self.len + 1 } else { 0 };
+        self.limits[0].store(limit(gate == Gate::READ || gate == Gate::WRITE), Release);
+        self.limits[1].store(limit(gate == Gate::WRITE), Release);
         self.gate.store(gate.0, Release);
+    }
+
+    /// Whether the gate lets an operation that `writes`, or does not, reach up to `end` inline.
+    #[inline(always)]
+    pub(super) fn admits_inline(&self, writes: bool, end: usize) -> bool {
+        end < self.limits[usize::from(writes)].load(Acquire)
     }
 
     /// The offset of `len` bytes at `displacement`, if they are within the target's memory.

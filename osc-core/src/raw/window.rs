@@ -22,6 +22,7 @@ use crate::shim::{BriefGuard, BriefMutex};
 use crate::sync::collective::{Call, Kind};
 use crate::sync::epochs::{Access, Epochs};
 use crate::sync::team::Team;
+use crate::sync::turns::Turns;
 use crate::{Error, Path, Result, ucp};
 
 /// A window of bytes. See [the module](super).
@@ -54,6 +55,7 @@ pub struct Window {
 /// What only the slow paths look at. Nobody waits for a peer while holding it.
 pub(super) struct Books {
     pub epochs: Epochs,
+    pub turns: Turns,
     /// The gates that are open in an epoch on all targets.
     pub opened: Vec<usize>,
     /// Whether nobody is left to wait for the exposure epoch, so that it ends by itself.

@@ -14,7 +14,7 @@ use super::worker::Worker;
 use crate::Result;
 
 /// How often a wait on memory looks before it does anything else.
-const GLANCES: u32 = 48;
+const GLANCES: u32 = 24;
 /// The polls between two readings of the clock, while spinning.
 const STRIDE: u32 = 8;
 /// With nothing happening, a wait spins until the first of these and yields until the second.
@@ -105,11 +105,14 @@ impl Runtime {
     /// deadline came first, and an error if the runtime ended.
     #[inline]
     pub fn wait(&self, wait: Wait<'_>, mut done: impl FnMut() -> bool) -> Result<bool> {
-        for _ in 0..if wait.worker.is_none() { GLANCES } else { 1 } {
+        if done() {
+            return Ok(true);
+        }
+        for _ in 0..if wait.worker.is_none() { GLANCES } else { 0 } {
+            hint::spin_loop();
             if done() {
                 return Ok(true);
             }
-            hint::spin_loop();
         }
         self.wait_and_serve(&wait, &mut done)
     }

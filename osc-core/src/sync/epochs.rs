@@ -153,7 +153,9 @@ impl Epochs {
     #[inline]
     pub fn remove_lock(&mut self, target: usize) {
         self.holds[target] = None;
-        self.held.retain(|&held| held != target);
+        if let Some(place) = self.held.iter().rposition(|&held| held == target) {
+            self.held.swap_remove(place);
+        }
         if self.held.is_empty() {
             self.access = Access::Closed;
         }
@@ -168,15 +170,19 @@ impl Epochs {
     /// The lock that an unlock of `target` would give up.
     #[inline]
     pub fn lock_to_leave(&mut self, target: usize) -> Result<&mut Hold> {
-        let locked = self.access == Access::Locks;
-        if !locked || self.holds[target].is_none_or(|hold| hold.grant == Grant::Changing) {
-            return Err(error!(
-                Sync,
-                "unlock needs a lock on rank {target}, but {}",
-                self.describe()
-            ));
+        let locked = self.holds[target].as_ref().is_some_and(|hold| hold.grant != Grant::Changing);
+        let refusal = (!locked || self.access != Access::Locks).then(|| self.not_locked(target));
+        match (refusal, &mut self.holds[target]) {
+            (None, Some(hold)) => Ok(hold),
+            (refusal, _) => {
+                Err(refusal.unwrap_or_else(|| error!(Sync, "rank {target} is not locked")))
+            }
         }
-        self.hold(target).ok_or_else(|| error!(Sync, "rank {target} is not locked"))
+    }
+
+    #[cold]
+    fn not_locked(&self, target: usize) -> Error {
+        error!(Sync, "unlock needs a lock on rank {target}, but {}", self.describe())
     }
 
     /// Checks that an operation on `target` is allowed, and says how far the target agrees.

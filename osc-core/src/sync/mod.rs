@@ -5,3 +5,4 @@ pub(crate) mod collective;
 pub(crate) mod dissemination;
 pub(crate) mod epochs;
 pub(crate) mod team;
+pub(crate) mod turns;
