@@ -12,6 +12,8 @@ pub(crate) mod control;
 pub(crate) mod direct;
 pub(crate) mod inbox;
 pub(crate) mod ledger;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod model;
 mod native;
 pub(crate) mod regions;
 mod reply;
