@@ -123,7 +123,8 @@ impl World {
     /// Has `cleanup` run at the start of finalize, once all ranks have got there, while windows,
     /// UCX and every loaded library still work. Callbacks run newest first.
     ///
-    /// They also run if the world is dropped, unless by a panic, but not if the process exits.
+    /// They also run if the world is dropped, unless by a panic, but not if the process exits. The
+    /// job has ended by then, so any call of theirs that communicates returns an error.
     pub fn on_finalize(&self, cleanup: impl FnOnce() + Send + 'static) {
         self.runtime().on_finalize(Box::new(cleanup));
     }

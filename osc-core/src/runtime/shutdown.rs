@@ -65,11 +65,12 @@ impl Runtime {
     /// Shuts down alone, which ends the job, unless the runtime has ended already.
     pub fn leave(&self) {
         let panicking = thread::panicking();
+        self.decide_to_leave(if panicking { Cause::Panicked } else { Cause::Left });
+        self.progress.join();
+        // Only now, when a collective in one of them fails instead of waiting for the others.
         if !panicking {
             self.run_cleanups();
         }
-        self.decide_to_leave(if panicking { Cause::Panicked } else { Cause::Left });
-        self.progress.join();
     }
 
     /// Runs the callbacks newest first, those that they register included.
