@@ -1,7 +1,7 @@
 //! Noticing that a peer is gone.
 //!
 //! The ranks form a ring, so the cost per rank does not grow with the job. Within a node a rank
-//! sees its successor's process end. Elsewhere it pings its successor, and also any rank that it
+//! sees its neighbours' processes end. Elsewhere it pings its successor, and also any rank that it
 //! has long been waiting for. The progress thread answers, so a rank that computes is not silent.
 
 use std::time::{Duration, Instant};

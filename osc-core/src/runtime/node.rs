@@ -97,8 +97,9 @@ pub(crate) struct Node {
     rank: usize,
     /// The other ranks of the node, or none unless they can all map each other.
     mates: FxHashMap<usize, Mate>,
-    /// The next of them in a ring, whose end this rank is the one to notice.
-    watched: Option<(usize, SharedFile)>,
+    /// Those on either side in a ring, whose end this rank is to notice. With two watchers each,
+    /// a rank that a debugger has stopped hides nobody's end.
+    watched: Vec<(usize, SharedFile)>,
     free_boards: Mutex<Vec<u32>>,
 }
 
@@ -110,7 +111,7 @@ impl Node {
         file.hold()?;
         own.presence().boards[0].claim(WORLD, 0);
         let free_boards = Mutex::new((1..BOARDS as u32).rev().collect());
-        Ok(Self { own, file, rank, mates: Default::default(), watched: None, free_boards })
+        Ok(Self { own, file, rank, mates: Default::default(), watched: Vec::new(), free_boards })
     }
 
     pub(super) fn descriptor(&self) -> i32 {
@@ -131,14 +132,15 @@ impl Node {
         let mate = Mate::map(&file, pid)?;
         ensure!(mate.presence().nonce.load(SeqCst) == nonce, Resource, "{pid} is not rank {rank}");
         self.mates.insert(rank, mate);
-        self.watched.get_or_insert((rank, file));
+        self.watched.truncate(1);
+        self.watched.push((rank, file));
         Ok(())
     }
 
     /// Treats the rest of the node as if it were elsewhere.
     pub(super) fn forget_mates(&mut self) {
         self.mates.clear();
-        self.watched = None;
+        self.watched.clear();
     }
 
     #[inline]
@@ -162,9 +164,9 @@ impl Node {
         self.others().chain([self.own()]).for_each(Presence::ring_after_fence);
     }
 
-    /// The watched rank, if its process has ended.
+    /// A watched rank whose process has ended.
     pub(super) fn departed(&self) -> Option<usize> {
-        self.watched.as_ref().filter(|(_, file)| file.is_abandoned()).map(|&(rank, _)| rank)
+        self.watched.iter().find(|(_, file)| file.is_abandoned()).map(|&(rank, _)| rank)
     }
 
     /// Reserves one of this rank's boards, if any is left.
