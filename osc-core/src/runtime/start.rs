@@ -173,8 +173,18 @@ fn meet_mates(node: &mut Node, rank: usize, places: &[Whereabouts]) -> bool {
 fn open_transport(places: &[Whereabouts], maps_its_node: bool) -> Result<(Transport, Vec<u8>)> {
     let one_node = places.iter().all(|place| place.node == places[0].node);
     let context = Arc::new(ucp::Context::new(places.len(), &ucx_defaults(one_node))?);
-    let receiver = ucp::Worker::new(context.clone())?;
     let names = context.transports();
+    ensure!(
+        places.len() == 1 || Abilities::of(&names).reach(one_node),
+        Transport,
+        "UCX opened only {}, which cannot reach {}",
+        names.join(", "),
+        match one_node {
+            true => "the other ranks: check UCX_TLS and /dev/shm",
+            false => "other nodes: check UCX_TLS and UCX_NET_DEVICES",
+        }
+    );
+    let receiver = ucp::Worker::new(context.clone())?;
     let mut addresses = receiver.address(Reach::Node)?;
     let contact = Contact {
         abilities: Abilities::of(&names).0,

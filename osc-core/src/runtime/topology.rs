@@ -35,14 +35,22 @@ pub(super) struct Abilities(pub u32);
 impl Abilities {
     const MEMORY: u32 = 1;
     const RDMA: u32 = 2;
+    const NETWORK: u32 = 4;
 
     pub fn of(transports: &[String]) -> Self {
         let bit = |transport: &String| match transport.split(['/', '_']).next() {
             Some("posix" | "sysv" | "xpmem") => Self::MEMORY,
-            Some("rc" | "dc" | "ugni" | "srd") => Self::RDMA,
-            _ => 0,
+            Some("rc" | "dc" | "ugni" | "srd") => Self::RDMA | Self::NETWORK,
+            // These only copy, within a process or a node.
+            Some("self" | "cma" | "knem" | "cuda" | "gdr" | "rocm" | "ze") => 0,
+            _ => Self::NETWORK,
         };
         Self(transports.iter().fold(0, |bits, transport| bits | bit(transport)))
+    }
+
+    /// Whether some transport carries messages to another rank.
+    pub fn reach(self, same_node: bool) -> bool {
+        self.0 & Self::NETWORK != 0 || (same_node && self.0 & Self::MEMORY != 0)
     }
 
     pub fn medium_to(self, other: Self, same_node: bool) -> Medium {
