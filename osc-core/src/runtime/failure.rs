@@ -197,11 +197,8 @@ impl Runtime {
         for mate in self.node.others() {
             let _ = mate.failure.compare_exchange(0, word, SeqCst, Relaxed);
         }
-        let (rank, size) = (self.topology.rank, self.topology.peers.len());
-        let distances = (0..RANK_BITS).map(|bit| 1 << bit).take_while(|&distance| distance < size);
-        let neighbours = distances.flat_map(|d| [(rank + d) % size, (rank + size - d) % size]);
         let (receiver, mut told) = (self.pool.receiver(), false);
-        for peer in neighbours.filter(|&peer| self.node.mate(peer).is_none()) {
+        for peer in self.topology.neighbours().filter(|&peer| self.node.mate(peer).is_none()) {
             if peer != failure.culprit || failure.cause == Cause::Garbled {
                 receiver.with_port(|port| port.post(peer, system::FAILURE, &[&word.to_ne_bytes()]));
                 told = true;

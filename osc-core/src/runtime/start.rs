@@ -1,6 +1,7 @@
 //! Start-up: two exchanges through the bootstrap, the first before UCX starts and the second with
 //! its addresses. Whatever fails on one rank before an exchange is every rank's error after it.
 
+use std::collections::BTreeSet;
 use std::ffi::CStr;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -8,13 +9,14 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 
+use super::mailbox::Label;
 use super::node::Node;
 use super::pool::Pool;
 use super::port::OwnedPort;
 use super::progress::Progress;
 use super::stats::Counters;
 use super::topology::{self, Abilities, Medium, Peer, Topology};
-use super::wait::{Hook, Waits};
+use super::wait::{Hook, Wait, Waits};
 use super::{Runtime, failure};
 use crate::error::{ensure, error};
 use crate::memory::kernel::Kernel;
@@ -114,7 +116,24 @@ impl Runtime {
         runtime.pool.receiver().replace_port(Some(port));
         runtime.start_progress().inspect_err(|_| runtime.pool.close())?;
         runtime.end_at_exit();
+        runtime.greet_neighbours().inspect_err(|_| runtime.leave())?;
         Ok(runtime)
+    }
+
+    /// Makes the connections of the world's collectives now. A network that does not work is then
+    /// an error of init, and a rank that runs out of descriptors later can still say so.
+    fn greet_neighbours(&self) -> Result<()> {
+        // No group has the id 0.
+        let from = |rank: usize| Label { group: 0, collective: 0, round: rank as u64 };
+        let neighbours: BTreeSet<usize> = self.topology.neighbours().collect();
+        for &rank in &neighbours {
+            self.send_letter(rank, from(self.topology.rank), [0; 2], &[]);
+        }
+        neighbours.into_iter().try_for_each(|rank| {
+            let peers = || vec![rank];
+            let wait = Wait::new("a first message", &peers).on(self.pool.receiver());
+            self.wait_for(wait, || self.mailbox.take(&from(rank))).map(drop)
+        })
     }
 }
 

@@ -63,6 +63,14 @@ impl Abilities {
 }
 
 impl Topology {
+    /// The ranks a power of two away on either side, some of them twice. They include all that the
+    /// world's collectives and the ring of pings connect this rank to.
+    pub fn neighbours(&self) -> impl Iterator<Item = usize> {
+        let (rank, size) = (self.rank, self.peers.len());
+        let distances = (0..).map(|bit| 1 << bit).take_while(move |&distance| distance < size);
+        distances.flat_map(move |d| [(rank + d) % size, (rank + size - d) % size])
+    }
+
     pub fn reach(&self, rank: usize) -> Reach {
         let same_node = self.peers[rank].node == self.peers[self.rank].node;
         if same_node { Reach::Node } else { Reach::Network }
