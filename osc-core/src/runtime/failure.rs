@@ -31,11 +31,19 @@ pub(crate) enum Cause {
     Unreachable,
     Silent,
     Garbled,
+    Exhausted,
 }
 
 impl Cause {
-    const ALL: [Self; 6] =
-        [Self::Died, Self::Left, Self::Panicked, Self::Unreachable, Self::Silent, Self::Garbled];
+    const ALL: [Self; 7] = [
+        Self::Died,
+        Self::Left,
+        Self::Panicked,
+        Self::Unreachable,
+        Self::Silent,
+        Self::Garbled,
+        Self::Exhausted,
+    ];
 }
 
 #[derive(Clone, Copy)]
@@ -65,6 +73,7 @@ impl Failure {
             Cause::Unreachable => format!("died or lost its connection to rank {witness}"),
             Cause::Silent => format!("did not answer rank {witness} within OSC_PEER_TIMEOUT"),
             Cause::Garbled => format!("sent rank {witness} something that it refused"),
+            Cause::Exhausted => "ran out of descriptors for a connection (check ulimit -n)".into(),
         };
         let colon = if detail.is_empty() { "" } else { ": " };
         error!(PeerFailed, "rank {culprit} {what}{colon}{detail}").caused_by(culprit)

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::{fmt, mem};
 
 use rustc_hash::FxHashMap;
+use rustix::event::EventfdFlags;
 
 use super::message::{Address, ENVELOPE, Envelope, Resumed, Subscriber, Token, system};
 use super::{Cause, Runtime};
@@ -186,6 +187,11 @@ impl Port {
             0 => topology.peers[rank].address.clone(),
             _ => self.introduced.borrow().get(&to)?.clone(),
         };
+        // UCX 1.13 aborts the process if it cannot open a socket for an endpoint.
+        if rustix::event::eventfd(0, EventfdFlags::CLOEXEC).is_err() {
+            self.runtime.fail(topology.rank, Cause::Exhausted, "");
+            return None;
+        }
         // SAFETY: the address is one that a rank of this job got from UCX; see `OwnedPort::new`.
         let made = unsafe { self.ucp.connect(&address, NonNull::from(self)) };
         let endpoint = made.inspect_err(|&status| self.lost(to, status)).ok();
