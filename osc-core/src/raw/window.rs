@@ -208,12 +208,16 @@ impl Window {
         &self.inbox.applier.control
     }
 
-    /// Locks the books, unless the runtime has ended. Its end closes the gates under this lock, so
+    /// Locks the books, unless the runtime is ending. Its end closes the gates under this lock, so
     /// none is opened afterwards.
     #[inline]
     pub(super) fn books(&self) -> Result<BooksGuard<'_>> {
         let books = BooksGuard(self.books.lock(), &self.summary);
-        self.runtime.check().map(|()| books)
+        if self.runtime.is_decided() {
+            drop(books);
+            return Err(self.runtime.final_error());
+        }
+        Ok(books)
     }
 
     #[inline]

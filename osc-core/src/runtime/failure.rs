@@ -1,8 +1,9 @@
 //! How a runtime ends. Failure is fail-stop: the first one known ends it, on every rank.
 //!
 //! Any thread may decide the end, but the progress thread carries it out: it tells the other ranks,
-//! destroys the workers, and only then lets calls return the error. So once a call has failed, UCX
-//! no longer touches any buffer of the program's, and leaving at once cannot outrun the news.
+//! destroys the workers, closes the windows, and only then lets calls return the error. So once a
+//! call has failed, so will the next, UCX no longer touches any buffer of the program's, and leaving
+//! at once cannot outrun the news.
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
@@ -168,7 +169,9 @@ impl Runtime {
         self.fate.closing.load(SeqCst)
     }
 
-    pub(super) fn is_decided(&self) -> bool {
+    /// Whether the runtime has ended or is about to.
+    #[inline]
+    pub fn is_decided(&self) -> bool {
         self.fate.decided.get().is_some()
     }
 
@@ -191,8 +194,8 @@ impl Runtime {
             self.announce(failure);
         }
         self.pool.close();
-        self.fate.carried_out.store(true, SeqCst);
         self.close_resources(failure.is_some());
+        self.fate.carried_out.store(true, SeqCst);
         self.node.own().ring();
     }
 
