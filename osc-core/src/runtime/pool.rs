@@ -1,12 +1,14 @@
 //! The workers of a process, and which thread uses which.
 
 use std::cell::Cell;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, eventfd};
 use thread_local::ThreadLocal;
 
 use super::Runtime;
@@ -24,6 +26,8 @@ pub(crate) struct Pool {
     sharers: AtomicUsize,
     /// `None` once the runtime has ended. Held while a worker is made.
     context: Mutex<Option<Arc<ucp::Context>>>,
+    /// Given up at the end: UCX 1.13 needs a descriptor to destroy a worker, and aborts without.
+    spare: Mutex<Option<OwnedFd>>,
 }
 
 impl Pool {
@@ -35,6 +39,7 @@ impl Pool {
             slots: ThreadLocal::new(),
             sharers: AtomicUsize::new(0),
             context: Mutex::new(Some(context)),
+            spare: Mutex::new(eventfd(0, EventfdFlags::CLOEXEC).ok()),
         };
         if !thread_is_ending() {
             pool.slots.get_or(|| CachePadded::new(0));
@@ -70,6 +75,7 @@ impl Pool {
     /// Destroys the workers, the receive worker last, and lets go of the context.
     pub(super) fn close(&self) {
         let _context = self.context.lock().take();
+        self.spare.lock().take();
         self.others().chain([self.receiver()]).for_each(|worker| worker.replace_port(None));
     }
 }
