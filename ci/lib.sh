@@ -92,6 +92,12 @@ need_build_tools() {
   need_rust
 }
 
+# test_binary NAME: builds that integration test as `cargo test --workspace` does, and prints its path.
+test_binary() {
+  cargo test --locked --workspace --test "$1" --no-run --message-format json-render-diagnostics |
+    sed -n 's|.*"executable":"\([^"]*/deps/'"$1"'-[^"]*\)".*|\1|p' | grep .
+}
+
 # need_conda_prefix NAME FILE SPEC...: makes $OSC_PEERS_DIR/NAME from conda-forge, unless it has FILE.
 need_conda_prefix() {
   local prefix=$OSC_PEERS_DIR/$1 file=$2

@@ -1,0 +1,62 @@
+//! An origin that never flushes is slowed to its target's pace, and neither one's memory grows.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use osc_core::Path;
+use osc_tests::{Job, Launcher, Transport};
+
+use crate::process::{Process, memory};
+
+const SLOTS: usize = 1000;
+/// A fiftieth of the data alone in 100 million puts.
+const MOST_GROWTH: usize = 16 << 20;
+
+/// Rank 0 makes `puts` puts, and stops rank 1 again and again.
+fn memory_stays_flat(job: Job, puts: usize) {
+    job.launcher(Launcher::Spawner).time_limit(Duration::from_secs(900)).run(|world| {
+        let window = world.allocate::<usize>(SLOTS)?;
+        let (target, before) = (Process::of_rank(world, 1)?, memory("VmHWM"));
+        if world.rank() == 0 {
+            let (epoch, done) = (window.lock_all()?, AtomicBool::new(false));
+            thread::scope(|threads| {
+                threads.spawn(|| {
+                    while !done.load(Ordering::Relaxed) {
+                        target.stop();
+                        thread::sleep(Duration::from_millis(500));
+                        target.resume();
+                        thread::sleep(Duration::from_millis(2000));
+                    }
+                });
+                let put = (0..puts).try_for_each(|n| epoch.put(&[n], 1, n % SLOTS));
+                done.store(true, Ordering::Relaxed);
+                put
+            })?;
+            epoch.unlock()?;
+        }
+        world.barrier()?;
+        let growth = memory("VmHWM") - before;
+        assert!(growth < MOST_GROWTH, "the peak of memory grew by {growth} bytes");
+        if world.rank() == 1 {
+            let values = window.local().to_vec().into_iter().enumerate();
+            assert!(values.into_iter().all(|(slot, n)| n != 0 && n % SLOTS == slot));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_hundred_million_unflushed_puts_at_a_slow_target_keep_memory_flat() {
+    memory_stays_flat(Job::new(2).transports([Transport::Tcp]), 100_000_000);
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn memory_stays_flat_on_shared_memory_and_on_the_native_path_too() {
+    memory_stays_flat(Job::new(2).paths([Path::Batched]), 100_000_000);
+    // Each of these is a system call or two.
+    for transport in [Transport::Shm, Transport::Tcp] {
+        memory_stays_flat(Job::new(2).transports([transport]).paths([Path::Native]), 1_000_000);
+    }
+}
