@@ -69,6 +69,9 @@ fn transfers_in_flight_end_with_the_job(victim: usize) {
         let processes = [Process::of_rank(&world, 1)?, Process::of_rank(&world, victim)?];
         let epoch = window.lock_all()?;
         epoch.get(&mut [0], 1, 0)?;
+        // Each may have only so many batches in flight. Together they overfill the target's queue.
+        let more = (0..20).map(|_| Ok(world.dynamic::<u8>()?.into_lock_all()?));
+        let more = more.collect::<Result<Vec<_>>>()?;
         meet("ready", 3);
         if world.rank() != 0 {
             assert_blames(&error_of(world.barrier()), victim, "died");
@@ -79,6 +82,7 @@ fn transfers_in_flight_end_with_the_job(victim: usize) {
             thread::sleep(Duration::from_millis(200));
             processes[1].kill();
         });
+        let _ = more.iter().try_for_each(|epoch| (0..30).try_for_each(|_| epoch.notify(1, 0)));
         let transfer = || -> Result<()> {
             let get = epoch.request_get(vec![0; BULK], 1, BULK)?;
             let small = (0..500).map(|at| epoch.request_put(vec![1; 100], 1, 100 * at));

@@ -13,8 +13,10 @@ use std::time::{Duration, Instant};
 
 use super::Runtime;
 use super::message::system;
+use super::topology::Medium;
+use super::worker::Worker;
 use crate::error::error;
-use crate::{Error, Result};
+use crate::{Error, Path, Result};
 
 const RANK_BITS: u32 = 28;
 pub(super) const MOST_RANKS: usize = 1 << RANK_BITS;
@@ -192,11 +194,22 @@ impl Runtime {
         if let Some(failure) = failure {
             crate::bootstrap::abandon();
             self.announce(failure);
+            self.abandon_emulated_transfers();
         }
         self.pool.close();
         self.close_resources(failure.is_some());
         self.fate.carried_out.store(true, SeqCst);
         self.node.own().ring();
+    }
+
+    /// Leaks the workers that may be amid puts and gets which UCX does in software, since it can
+    /// abort on destroying those. Without progress, they touch no buffer again.
+    fn abandon_emulated_transfers(&self) {
+        let has_hardware = self.topology.peers.iter().any(|peer| peer.medium == Medium::Rdma);
+        if self.settings.path == Some(Path::Native) && !has_hardware {
+            let workers = self.pool.others().chain([self.pool.receiver()]);
+            workers.for_each(Worker::leak_unless_idle);
+        }
     }
 
     /// Tells this node through its memory, and by message the ranks a power of two away on either

@@ -31,6 +31,13 @@ impl Worker {
         self.busy.store(false, Relaxed);
     }
 
+    /// Ends the worker without destroying it, if it has work in flight. An idle one is destroyed.
+    pub(super) fn leak_unless_idle(&self) {
+        let mut port = self.port.lock();
+        std::mem::forget(port.take_if(|owned| owned.port().is_busy()));
+        *port = None;
+    }
+
     /// Runs `work` under the lock, unless the runtime has ended.
     #[inline]
     pub fn with_port<R>(&self, work: impl FnOnce(&Port) -> R) -> Option<R> {
