@@ -21,7 +21,7 @@
 //!
 //! A [`World`] is the job, a [`Group`] makes a [`Window`], and an [`Epoch`] on that window has the
 //! operations. Searching these pages for an MPI name, such as `MPI_Put`, finds its equivalent.
-//! [`raw`] is for bindings to other languages.
+//! [`raw`] is for bindings to other languages, and the cargo feature `device` adds GPU memory.
 
 // The layers, each using only those after it: api, raw, sync, path, runtime, and then ucp,
 // bootstrap and memory. `unsafe` is allowed per module, so `allow(unsafe_code)` lists what to audit.
@@ -32,6 +32,11 @@ compile_error!("osc runs on 64-bit Linux only");
 
 mod api;
 mod bootstrap;
+#[cfg(feature = "device")]
+pub mod device;
+#[cfg(not(feature = "device"))]
+#[path = "device/absent.rs"]
+mod device;
 mod error;
 #[cfg(fuzzing)]
 pub mod fuzz;

@@ -74,7 +74,7 @@ impl<'g> WindowBuilder<'g> {
         unsafe { self.typed(len, |bytes| Flavor::Lend(base, bytes), &mut keeper) }.map_err(
             |error| {
                 let mut memory = super::window::reclaim(keeper).unwrap_or_default();
-                if self.group.team.runtime.check().is_err() {
+                if self.has_ended() {
                     // A peer that got its window before the job failed may yet write to the original.
                     let copy = memory.clone();
                     mem::forget(mem::replace(&mut memory, copy));
@@ -110,7 +110,7 @@ impl<'g> WindowBuilder<'g> {
     /// # Safety
     ///
     /// As for [`raw`](Self::raw). `flavor` is given the bytes in `len` elements.
-    unsafe fn typed<T: Element>(
+    pub(crate) unsafe fn typed<T: Element>(
         self,
         len: usize,
         flavor: impl FnOnce(usize) -> Flavor,
@@ -124,14 +124,31 @@ impl<'g> WindowBuilder<'g> {
             }
             _ => None,
         };
-        let plan = Plan {
-            refusal,
-            element: Some(&element),
-            ..self.plan(flavor(bytes.unwrap_or(0)), size_of::<T>())
-        };
+        // SAFETY: the caller's promise.
+        unsafe { self.typed_unless(refusal, flavor(bytes.unwrap_or(0)), keeper) }
+    }
+
+    /// Makes the window, unless this rank or another has a `refusal`, which all then hear of.
+    ///
+    /// # Safety
+    ///
+    /// As for [`raw`](Self::raw).
+    pub(crate) unsafe fn typed_unless<T: Element>(
+        self,
+        refusal: Option<crate::Error>,
+        flavor: Flavor,
+        keeper: &mut Option<Keeper>,
+    ) -> Result<Window<T>> {
+        let element = describe::<T>();
+        let plan = Plan { refusal, element: Some(&element), ..self.plan(flavor, size_of::<T>()) };
         // SAFETY: the caller's promise.
         unsafe { raw::Window::new(&self.group.team, plan, keeper) }
             .map(|raw| Window::new(raw, self.group.clone()))
+    }
+
+    /// Whether the job has ended, in which case a peer may have a window that this rank has not.
+    pub(crate) fn has_ended(self) -> bool {
+        self.group.team.runtime.check().is_err()
     }
 
     fn plan(self, flavor: Flavor, unit: usize) -> Plan<'static> {

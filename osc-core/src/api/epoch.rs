@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::{fmt, slice};
 
-use super::buffer::{bytes, check_same_len, layouts};
+use super::buffer::{bytes, check_same_len, get_into, layouts, put_from};
 use super::{Destination, Element, Number, Source, View};
 use crate::error::error;
 use crate::raw::target::Target;
@@ -46,7 +46,7 @@ impl<'w, T: Element> Epoch<'w, T> {
         offset: usize,
     ) -> Result<()> {
         // SAFETY: the buffer is borrowed until the operation is done with it.
-        unsafe { self.put_until(data.elements(), target, offset, Completion::Now) }
+        unsafe { self.transfer(put_from(data), target, offset, Completion::Now) }
     }
 
     /// Fills `into` from `target`, starting at `offset`.
@@ -59,7 +59,7 @@ impl<'w, T: Element> Epoch<'w, T> {
         offset: usize,
     ) -> Result<()> {
         // SAFETY: the buffer is borrowed until the operation is done with it.
-        unsafe { self.get_until(into.elements_mut(), target, offset, Completion::Now) }
+        unsafe { self.transfer(get_into(into), target, offset, Completion::Now) }
     }
 
     /// Copies the elements of `data` that `origin` covers to those of `target` that `layout` does,
@@ -72,10 +72,10 @@ impl<'w, T: Element> Epoch<'w, T> {
         offset: usize,
         layout: &Layout,
     ) -> Result<()> {
-        let data = data.elements();
+        let (put, data) = put_from(data);
         let shape = Shape::Layouts(&layouts(data, origin, layout)?);
         // SAFETY: the layout lies in the buffer, which is borrowed until the operation is done.
-        unsafe { self.perform(Operation::put(data.cast()), shape, target, offset, Completion::Now) }
+        unsafe { self.perform(put, shape, target, offset, Completion::Now) }
     }
 
     /// The reverse of [`put_layout`](Self::put_layout).
@@ -87,10 +87,10 @@ impl<'w, T: Element> Epoch<'w, T> {
         offset: usize,
         layout: &Layout,
     ) -> Result<()> {
-        let into = into.elements_mut();
+        let (get, into) = get_into(into);
         let shape = Shape::Layouts(&layouts(into, origin, layout)?);
         // SAFETY: the layout lies in the buffer, which is borrowed until the operation is done.
-        unsafe { self.perform(Operation::get(into.cast()), shape, target, offset, Completion::Now) }
+        unsafe { self.perform(get, shape, target, offset, Completion::Now) }
     }
 
     /// [`put`](Self::put) and then [`notify`](Self::notify).
@@ -162,50 +162,22 @@ impl<'w, T: Element> Epoch<'w, T> {
         self.raw.admit(target, raw::Need::Write).map(|()| view)
     }
 
+    /// Carries out a put or a get of all its buffer's `elements`.
+    ///
     /// # Safety
     ///
-    /// `data` is valid for as long as `completion` says.
+    /// They are valid, and a get's untouched by others, for as long as `completion` says.
     #[inline(always)]
-    pub(super) unsafe fn put_until(
+    pub(super) unsafe fn transfer(
         &self,
-        data: *const [T],
+        (operation, elements): (Operation, *const [T]),
         target: usize,
         offset: usize,
         completion: Completion<'_, 'w>,
     ) -> Result<()> {
+        let shape = Shape::Contiguous(bytes(elements));
         // SAFETY: the caller's promise.
-        unsafe {
-            self.perform(
-                Operation::put(data.cast()),
-                Shape::Contiguous(bytes(data)),
-                target,
-                offset,
-                completion,
-            )
-        }
-    }
-
-    /// # Safety
-    ///
-    /// `into` is valid, and untouched by others, for as long as `completion` says.
-    #[inline(always)]
-    pub(super) unsafe fn get_until(
-        &self,
-        into: *mut [T],
-        target: usize,
-        offset: usize,
-        completion: Completion<'_, 'w>,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.perform(
-                Operation::get(into.cast()),
-                Shape::Contiguous(bytes(into)),
-                target,
-                offset,
-                completion,
-            )
-        }
+        unsafe { self.perform(operation, shape, target, offset, completion) }
     }
 
     /// # Safety

@@ -17,6 +17,8 @@ mod window;
 mod world;
 
 pub use active::{Access, Exposure, Fence};
+#[cfg(feature = "device")]
+pub(crate) use buffer::sealed;
 pub use buffer::{Destination, OwnedBuffer, Source};
 pub use builder::WindowBuilder;
 pub use element::{Element, Number};

@@ -81,7 +81,7 @@ impl<T: Element> Epoch<'_, T> {
         // SAFETY: the shape is the buffer's.
         own(data, |data| unsafe {
             self.request(
-                Operation::put(data.cast()),
+                B::mark(Operation::put(data.cast())),
                 Shape::Contiguous(bytes(data)),
                 target,
                 offset,
@@ -100,7 +100,7 @@ impl<T: Element> Epoch<'_, T> {
         // SAFETY: the shape is the buffer's.
         own(into, |into| unsafe {
             self.request(
-                Operation::get(into.cast()),
+                B::mark(Operation::get(into.cast())),
                 Shape::Contiguous(bytes(into)),
                 target,
                 offset,
@@ -120,7 +120,7 @@ impl<T: Element> Epoch<'_, T> {
         own(data, |data| {
             let shape = Shape::Layouts(&layouts(data, origin, layout)?);
             // SAFETY: the layout lies in the buffer.
-            unsafe { self.request(Operation::put(data.cast()), shape, target, offset) }
+            unsafe { self.request(B::mark(Operation::put(data.cast())), shape, target, offset) }
         })
     }
 
@@ -136,7 +136,7 @@ impl<T: Element> Epoch<'_, T> {
         own(into, |into| {
             let shape = Shape::Layouts(&layouts(into, origin, layout)?);
             // SAFETY: the layout lies in the buffer.
-            unsafe { self.request(Operation::get(into.cast()), shape, target, offset) }
+            unsafe { self.request(B::mark(Operation::get(into.cast())), shape, target, offset) }
         })
     }
 

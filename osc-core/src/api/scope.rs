@@ -3,10 +3,10 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::buffer::{bytes, layouts};
+use super::buffer::{bytes, get_into, layouts, put_from};
 use super::epoch::fetching;
 use super::{Destination, Element, Epoch, Number, Source};
-use crate::raw::{Completion, Operation, Shape, Tracker};
+use crate::raw::{Completion, Shape, Tracker};
 use crate::{Layout, Op, Result};
 
 /// Issues operations that need not be done with their buffers until [`Epoch::scope`] returns.
@@ -56,7 +56,7 @@ impl<'s, T: Element> Scope<'s, T> {
         offset: usize,
     ) -> Result<()> {
         // SAFETY: the buffer is borrowed until the scope has settled.
-        unsafe { self.epoch.put_until(data.elements(), target, offset, self.completion()) }
+        unsafe { self.epoch.transfer(put_from(data), target, offset, self.completion()) }
     }
 
     /// See [`Epoch::get`].
@@ -68,7 +68,7 @@ impl<'s, T: Element> Scope<'s, T> {
         offset: usize,
     ) -> Result<()> {
         // SAFETY: the buffer is borrowed until the scope has settled.
-        unsafe { self.epoch.get_until(into.elements_mut(), target, offset, self.completion()) }
+        unsafe { self.epoch.transfer(get_into(into), target, offset, self.completion()) }
     }
 
     /// See [`Epoch::get_layout`].
@@ -80,18 +80,10 @@ impl<'s, T: Element> Scope<'s, T> {
         offset: usize,
         layout: &Layout,
     ) -> Result<()> {
-        let into = into.elements_mut();
+        let (get, into) = get_into(into);
         let shape = Shape::Layouts(&layouts(into, origin, layout)?);
         // SAFETY: the layout lies in the buffer, which is borrowed until the scope has settled.
-        unsafe {
-            self.epoch.perform(
-                Operation::get(into.cast()),
-                shape,
-                target,
-                offset,
-                self.completion(),
-            )
-        }
+        unsafe { self.epoch.perform(get, shape, target, offset, self.completion()) }
     }
 
     #[inline(always)]

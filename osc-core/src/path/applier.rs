@@ -12,6 +12,7 @@ use super::regions::Regions;
 use super::reply::Miss;
 use super::ticket::{LockKind, Ticket};
 use super::transfer::{Position, Transfer};
+use crate::device::{Backlog, Owner};
 use crate::memory::kernel::Kernel;
 use crate::runtime::message::ENVELOPE;
 
@@ -19,6 +20,7 @@ use crate::runtime::message::ENVELOPE;
 pub(crate) enum Memory {
     Fixed { base: *mut u8, len: usize },
     Dynamic(RwLock<Regions>),
+    Device { owner: Owner, len: usize },
 }
 
 // SAFETY: whoever exposed the memory allowed any thread to use it.
@@ -54,6 +56,7 @@ pub(crate) struct Cursor {
     pub misses: Vec<Miss>,
     /// Set when a lock that others want has been released.
     pub handed_over: bool,
+    pub backlog: Backlog,
 }
 
 impl Applier {
@@ -71,8 +74,17 @@ impl Applier {
 
     pub fn regions(&self) -> Option<&RwLock<Regions>> {
         match &self.memory {
-            Memory::Fixed { .. } => None,
             Memory::Dynamic(regions) => Some(regions),
+            _ => None,
+        }
+    }
+
+    /// Who carries out the transfers, in its own time, if the memory is a GPU's.
+    #[inline(always)]
+    pub fn device(&self) -> Option<&Owner> {
+        match &self.memory {
+            Memory::Device { owner, .. } => Some(owner),
+            _ => None,
         }
     }
 
@@ -80,7 +92,10 @@ impl Applier {
     #[inline]
     pub fn check(&self, mut batch: &[u8], mut holds: Option<LockKind>) -> Result<(), Flaw> {
         let require = |condition: bool, flaw: Flaw| if condition { Ok(()) } else { Err(flaw) };
-        let len = if let Memory::Fixed { len, .. } = self.memory { len } else { usize::MAX };
+        let len = match self.memory {
+            Memory::Fixed { len, .. } | Memory::Device { len, .. } => len,
+            Memory::Dynamic(_) => usize::MAX,
+        };
         let mut fetched = 0;
         while !batch.is_empty() {
             match batch::pop(&mut batch, self.kernels)? {
@@ -132,7 +147,7 @@ impl Applier {
         };
         let base_for = |extent: &Range<usize>| match self.memory {
             Memory::Fixed { base, .. } => Some(base),
-            Memory::Dynamic(_) => regions.as_ref()?.base_for(extent),
+            _ => regions.as_ref()?.base_for(extent),
         };
         let mut rest = &batch[cursor.record..];
         while !rest.is_empty() {
@@ -153,7 +168,13 @@ impl Applier {
                     match base_for(&extent) {
                         // SAFETY: the span is in this memory, and both buffers hold it, packed.
                         Some(base) => unsafe { self.transfer(&transfer, base, cursor, fetch_at) },
-                        None => cursor.miss(&extent, action.fetches().then_some(fetch_at)),
+                        None => match self.device() {
+                            Some(owner) => {
+                                owner.push((action, span), operands, fetch_at, &mut cursor.backlog);
+                                true
+                            }
+                            None => cursor.miss(&extent, action.fetches().then_some(fetch_at)),
+                        },
                     }
                 }
                 Ok(Record::Signal(signal)) => self.signal(signal, sender, cursor, reply),
@@ -205,6 +226,9 @@ impl Applier {
         cursor: &mut Cursor,
         reply: &mut Vec<u8>,
     ) -> bool {
+        if self.device().is_some_and(|owner| !owner.has_caught_up(&mut cursor.backlog)) {
+            return false;
+        }
         let control = &self.control;
         match signal {
             Signal::Lock(kind) => {

@@ -16,6 +16,7 @@ use super::native::Native;
 use super::reply::{self, Fetch, Outcome};
 use super::shortcut;
 use super::transfer::{Position, Transfer};
+use crate::device::Remote;
 use crate::runtime::message::{Address, ENVELOPE, Envelope, Resumed, Subscriber, Token};
 use crate::runtime::port::Port;
 use crate::runtime::topology::Medium;
@@ -42,6 +43,8 @@ pub(crate) struct Route {
     pub key: Box<[u8]>,
     /// Whether the kernel may copy for it instead: see [`shortcut`].
     pub has_shortcut: bool,
+    /// The way to its memory by a GPU's own copies, if there may be one.
+    pub device: Option<Remote>,
 }
 
 /// A point in a channel's work that can be waited for.

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::applier::{Applier, Cursor, Sender};
 use super::regions::Keeper;
 use super::ticket::LockKind;
+use crate::device::Owner;
 use crate::runtime::Cause;
 use crate::runtime::message::{Envelope, Resumed, Subscriber};
 use crate::runtime::port::Port;
@@ -84,12 +85,14 @@ impl Inbox {
         }
         reply.extend_from_slice(bytemuck::cast_slice(&cursor.misses));
         let sequence = cursor.misses.len() as u32;
-        port.send(
-            envelope.from,
-            Envelope { to: envelope.reply_to, sequence, ..envelope },
-            &mut reply,
-        );
-        port.recycle(reply);
+        let answer = Envelope { to: envelope.reply_to, sequence, ..envelope };
+        if let Some(owner) = self.applier.device() {
+            owner.answer(port, (envelope.from, answer), reply, cursor.backlog);
+            port.watch(envelope.to);
+        } else {
+            port.send(envelope.from, answer, &mut reply);
+            port.recycle(reply);
+        }
         stream.next = stream.next.wrapping_add(1);
         true
     }
@@ -125,6 +128,7 @@ impl Subscriber for Inbox {
 
     fn resume(&self, port: &Port) -> Resumed {
         let Senders { by_rank, waiting } = &mut *self.senders.lock();
+        let device = self.applier.device().inspect(|owner| owner.advance(port));
         let mut advanced = false;
         waiting.retain(|(rank, worker)| {
             let Some(Origin { holds, streams }) = by_rank.get_mut(rank) else { return false };
@@ -141,6 +145,12 @@ impl Subscriber for Inbox {
         if waiting.is_empty() {
             self.applier.control.set_parked(false);
         }
-        Resumed::new(waiting.is_empty(), advanced)
+        // Nothing announces the end of a device's copy, so whoever polls must not go to sleep.
+        let copying = device.is_some_and(Owner::is_busy);
+        Resumed::new(waiting.is_empty() && !copying, advanced || copying)
+    }
+
+    fn leave(&self) {
+        self.applier.device().inspect(|owner| owner.close());
     }
 }

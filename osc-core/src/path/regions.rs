@@ -4,8 +4,8 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::Result;
-use crate::error::error;
+use crate::error::{ensure, error};
+use crate::{Result, device};
 
 /// Whatever owns some memory, kept for as long as peers can reach it.
 pub(crate) type Keeper = Box<dyn Any + Send + Sync>;
@@ -37,6 +37,8 @@ impl Regions {
         len: usize,
         keeper: &mut Option<Keeper>,
     ) -> Result<()> {
+        let on_device = len != 0 && device::is_on_device(memory)?;
+        ensure!(!on_device, Attach, "GPU memory cannot be attached: make a window over it");
         let end = |start: usize| {
             let end = start.checked_add(len.max(1)).filter(|&end| end <= isize::MAX as usize);
             end.ok_or_else(|| error!(Range, "a region of {len} bytes cannot start at {start:#x}"))

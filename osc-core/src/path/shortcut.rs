@@ -33,6 +33,10 @@ impl Channel {
             Action::Get => (Direction::Read, result),
             Action::Update(_) | Action::Fetch(_) => return false,
         };
+        if let Some(remote) = &self.route.device {
+            // SAFETY: the caller's promise.
+            return unsafe { remote.try_copy(&self.runtime, transfer) };
+        }
         // SAFETY: the caller's promise.
         self.mate()
             .is_some_and(|mate| unsafe { self.copy(mate, way, local, target.offset, target.block) })

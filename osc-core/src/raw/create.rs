@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::Window;
 use super::target::Target;
 use super::window::Books;
+use crate::device::{Owner, Remote};
 use crate::error::{ensure, error};
 use crate::memory::segment::{Segment, SharedFile};
 use crate::path::applier::{Applier, Memory};
@@ -36,7 +37,8 @@ pub enum Flavor {
     /// The same, laid out with the node's other ranks' parts.
     #[doc(alias = "MPI_Win_allocate_shared")]
     Shared(usize),
-    /// This many bytes of the program's.
+    /// This many bytes of the program's. With the `device` feature they may be a GPU's, on any of
+    /// the ranks, and [`Window::memory`] then has no address for them.
     #[doc(alias = "MPI_Win_create")]
     Lend(*mut u8, usize),
     /// The regions that are [attached](Window::attach) later.
@@ -67,12 +69,13 @@ struct Offer {
     contiguous: u32,
 }
 
-/// What it says in the second, before its remote key.
+/// What it says in the second, before its remote key or what maps its device memory.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Place {
     base: u64,
-    inbox: u64,
+    inbox: Token,
+    on_device: u32,
 }
 
 /// A rank's control block and memory, where they are mapped here.
@@ -143,9 +146,7 @@ impl Window {
         let (mut exposure, places) = exchange(team, &call, exposed)?;
         drop(file);
 
-        let target = |rank| {
-            make_target(team, rank, flavor, offers[rank], &places[rank], exposure.mapped[rank])
-        };
+        let target = |rank| make_target(&exposure, rank, flavor, offers[rank], &places[rank]);
         let targets = (0..team.size()).map(target).collect::<Result<_>>()?;
         let token = exposure.token.take().ok_or_else(|| runtime.final_error())?;
         let epochs = Epochs::new(team.size(), plan.element.is_some());
@@ -263,6 +264,11 @@ unsafe fn expose<'a>(
         mapped[team.rank].ok_or_else(|| error!(Protocol, "this rank is not on its node"))?;
     let memory = match flavor {
         Flavor::Dynamic => Memory::Dynamic(Default::default()),
+        // SAFETY: the caller vouches for lent memory, and the inbox closes the owner as it leaves.
+        Flavor::Lend(..) => match unsafe { Owner::of(runtime, base, len) }? {
+            Some(owner) => Memory::Device { owner, len },
+            None => Memory::Fixed { base, len },
+        },
         _ => Memory::Fixed { base, len },
     };
     // SAFETY: the inbox owns the segment, and the caller vouches for lent memory.
@@ -270,16 +276,22 @@ unsafe fn expose<'a>(
         unsafe { Applier::new(memory, control, runtime.kernels, runtime.topology.rank as u32) };
     let inbox = Arc::new(Inbox::new(applier, Box::new(segment)));
 
-    let wanted =
-        !base.is_null() && len != 0 && team.members.iter().any(|&rank| prefers_native(team, rank));
+    let device = inbox.applier.device();
+    let on_host = !base.is_null() && len != 0 && device.is_none();
+    let wanted = on_host && team.members.iter().any(|&rank| prefers_native(team, rank));
     let context = runtime.pool.context().filter(|_| wanted);
     // SAFETY: the registration is dropped before the inbox, and before lent memory is handed back.
     let registration =
         context.map(|context| unsafe { ucp::Registration::new(context, base, len) }).transpose()?;
     let key = registration.as_ref().map(ucp::Registration::packed_key).transpose()?;
+    let key = key.or_else(|| device.map(|owner| owner.advert(mates.len() > 1)));
 
     let token = runtime.pool.receiver().with_port(|port| port.subscribe(inbox.clone()));
-    let place = Place { base: base.expose_provenance() as u64, inbox: token.unwrap_or(0).into() };
+    let place = Place {
+        base: base.expose_provenance() as u64,
+        inbox: token.unwrap_or(0),
+        on_device: device.is_some().into(),
+    };
     Ok((
         Exposure { team, mapped, registration, inbox, token },
         wire::join(&place, &key.unwrap_or_default()),
@@ -296,33 +308,36 @@ fn prefers_native(team: &Team, rank: usize) -> bool {
 }
 
 fn make_target(
-    team: &Team,
+    exposure: &Exposure<'_>,
     rank: usize,
     flavor: Flavor,
     offer: Offer,
     place: &[u8],
-    mapped: Option<Mapped>,
 ) -> Result<Target> {
+    let (team, mapped) = (exposure.team, exposure.mapped[rank]);
     let (runtime, world_rank) = (&team.runtime, team.members[rank]);
-    let (Place { base, inbox }, key) = wire::split(place, rank)?;
-    let (direct, memory) =
-        (runtime.is_direct(world_rank), mapped.map_or(ptr::null_mut(), |mapped| mapped.1));
+    let (Place { base, inbox, on_device }, key) = wire::split(place, rank)?;
+    let (direct, on_device) = (runtime.is_direct(world_rank), on_device != 0);
+    let memory = mapped.filter(|_| !on_device).map_or(ptr::null_mut(), |mapped| mapped.1);
     let path = match flavor {
         Flavor::Dynamic => Path::Batched,
+        _ if on_device => Path::Batched,
         _ if direct && !memory.is_null() => Path::Direct,
         _ if prefers_native(team, world_rank) && (!key.is_empty() || offer.len == 0) => {
             Path::Native
         }
         _ => Path::Batched,
     };
-    let has_shortcut = direct && matches!(flavor, Flavor::Lend(..));
+    let has_shortcut = direct && !on_device && matches!(flavor, Flavor::Lend(..));
+    let own = exposure.inbox.applier.device();
     let route = Route {
         rank: world_rank,
         group_rank: rank,
-        inbox: inbox as Token,
+        inbox,
         base,
         key: key.into(),
         has_shortcut,
+        device: on_device.then(|| Remote::of(runtime, world_rank, key, own)).flatten(),
     };
     Ok(Target {
         limits: Default::default(),

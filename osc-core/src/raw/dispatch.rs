@@ -133,39 +133,10 @@ impl Window {
         displacement: usize,
         completion: Completion<'_, 'w>,
     ) -> Result<()> {
-        let (action, scale) = (operation.action, layouts.scale);
-        let sides = [
-            (action.operands() != 0, layouts.source),
-            (action.fetches(), layouts.result),
-            (true, layouts.target),
-        ];
-        let wanted = layouts.target.len();
-        for (_, layout) in sides.into_iter().filter(|side| side.0) {
-            let len = layout.len();
-            ensure!(
-                len == wanted,
-                Argument,
-                "the origin's layout covers {len} and the target's {wanted}"
-            );
-            let granule =
-                layout.granule().checked_mul(scale).filter(|_| len.checked_mul(scale).is_some());
-            check_elements(
-                action,
-                granule.ok_or_else(|| error!(Range, "a layout of {len} is too large"))?,
-            )?;
-        }
-        ensure!(
-            action.operands() < 2,
-            Argument,
-            "a compare-and-swap takes one element, not a layout"
-        );
-        let around = layouts.target.bounds(scale);
-        let offset = target.locate(displacement, around.clone())?;
-        if wanted == 0 {
+        let action = operation.action;
+        let Some((offset, whole)) = target.place(action, layouts, displacement)? else {
             return self.admit_nothing(target);
-        }
-        let whole =
-            (offset as i128 + around.start) as usize..(offset as i128 + around.end) as usize;
+        };
         let transfers = pieces::zip(operation, layouts, offset);
         // SAFETY: the transfers have been checked, and the caller vouches for their buffers.
         unsafe {
@@ -181,7 +152,7 @@ impl Window {
 
     /// Carries out the transfers of one operation, which together lie in `whole`.
     #[inline(always)]
-    unsafe fn dispatch<'w>(
+    pub(super) unsafe fn dispatch<'w>(
         &'w self,
         action: Action,
         mut transfers: impl Iterator<Item = Transfer>,
@@ -287,9 +258,50 @@ impl Window {
 }
 
 impl Target {
+    /// Checks an operation with layouts. Unless it is empty, returns the offset of its displacement
+    /// and the bytes that it lies in.
+    pub(super) fn place(
+        &self,
+        action: Action,
+        layouts: &Layouts<'_>,
+        displacement: usize,
+    ) -> Result<Option<(usize, Range<usize>)>> {
+        let scale = layouts.scale;
+        let sides = [
+            (action.operands() != 0, layouts.source),
+            (action.fetches(), layouts.result),
+            (true, layouts.target),
+        ];
+        let wanted = layouts.target.len();
+        for (_, layout) in sides.into_iter().filter(|side| side.0) {
+            let len = layout.len();
+            ensure!(
+                len == wanted,
+                Argument,
+                "the origin's layout covers {len} and the target's {wanted}"
+            );
+            let granule =
+                layout.granule().checked_mul(scale).filter(|_| len.checked_mul(scale).is_some());
+            check_elements(
+                action,
+                granule.ok_or_else(|| error!(Range, "a layout of {len} is too large"))?,
+            )?;
+        }
+        ensure!(
+            action.operands() < 2,
+            Argument,
+            "a compare-and-swap takes one element, not a layout"
+        );
+        let around = layouts.target.bounds(scale);
+        let offset = self.locate(displacement, around.clone())?;
+        let whole =
+            (offset as i128 + around.start) as usize..(offset as i128 + around.end) as usize;
+        Ok((wanted != 0).then_some((offset, whole)))
+    }
+
     /// The path of atomics and layouts, which UCX's own operations are not used for.
     #[inline]
-    fn path_for_packed(&self) -> Path {
+    pub(super) fn path_for_packed(&self) -> Path {
         if self.path == Path::Native { Path::Batched } else { self.path }
     }
 }
@@ -312,7 +324,7 @@ impl<'w> Tracker<'w> {
 }
 
 /// Checks that blocks of `len` bytes, or of its multiples, suit the action.
-fn check_elements(action: Action, len: usize) -> Result<()> {
+pub(super) fn check_elements(action: Action, len: usize) -> Result<()> {
     let size = action.granule();
     ensure!(
         len.is_multiple_of(size),

@@ -16,6 +16,8 @@ pub(crate) mod layout;
 mod lock_all;
 mod notify;
 mod operation;
+#[cfg(feature = "device")]
+mod parts;
 mod passive;
 mod pieces;
 mod request;

@@ -12,24 +12,37 @@ use crate::path::transfer::Action;
 /// What to do at a target, and with which buffers of the origin's.
 #[derive(Clone, Copy, Debug)]
 pub struct Operation {
-    pub(super) action: Action,
-    pub(super) source: *const u8,
-    pub(super) result: *mut u8,
+    pub(crate) action: Action,
+    pub(crate) source: *const u8,
+    pub(crate) result: *mut u8,
+    #[cfg(feature = "device")]
+    pub(crate) in_any_memory: bool,
 }
 
 impl Operation {
+    #[inline(always)]
+    fn new(action: Action, source: *const u8, result: *mut u8) -> Self {
+        Self {
+            action,
+            source,
+            result,
+            #[cfg(feature = "device")]
+            in_any_memory: false,
+        }
+    }
+
     /// Copies `source` to the target.
     #[doc(alias = "MPI_Put")]
     #[inline]
     pub fn put(source: *const u8) -> Self {
-        Self { action: Action::Put, source, result: ptr::null_mut() }
+        Self::new(Action::Put, source, ptr::null_mut())
     }
 
     /// Copies from the target to `result`.
     #[doc(alias = "MPI_Get")]
     #[inline]
     pub fn get(result: *mut u8) -> Self {
-        Self { action: Action::Get, source: ptr::null(), result }
+        Self::new(Action::Get, ptr::null(), result)
     }
 
     /// Updates each element at the target from the one in `source`, atomically. The source has been
@@ -37,7 +50,7 @@ impl Operation {
     #[doc(alias = "MPI_Accumulate")]
     #[inline]
     pub fn accumulate(kernel: &'static Kernel, source: *const u8) -> Self {
-        Self { action: Action::Update(kernel), source, result: ptr::null_mut() }
+        Self::new(Action::Update(kernel), source, ptr::null_mut())
     }
 
     /// As [`accumulate`](Self::accumulate), and stores the old elements in `result`. The source is
@@ -46,7 +59,7 @@ impl Operation {
     #[doc(alias = "MPI_Get_accumulate", alias = "MPI_Fetch_and_op", alias = "MPI_Compare_and_swap")]
     #[inline]
     pub fn get_accumulate(kernel: &'static Kernel, source: *const u8, result: *mut u8) -> Self {
-        Self { action: Action::Fetch(kernel), source, result }
+        Self::new(Action::Fetch(kernel), source, result)
     }
 }
 
@@ -144,7 +157,20 @@ impl Window {
         (displacement, unit): (usize, usize),
         completion: Completion<'_, 'w>,
     ) -> Result<()> {
-        let Operation { action, source, result } = operation;
+        #[cfg(feature = "device")]
+        if operation.in_any_memory {
+            // SAFETY: the caller's promise.
+            return unsafe {
+                self.perform_in_any_memory(
+                    operation,
+                    shape,
+                    target,
+                    (displacement, unit),
+                    completion,
+                )
+            };
+        }
+        let Operation { action, source, result, .. } = operation;
         let len = match shape {
             Shape::Contiguous(len) => len,
             Shape::Layouts(layouts) => {

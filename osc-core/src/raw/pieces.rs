@@ -12,7 +12,7 @@ pub(super) fn zip<'a>(
     layouts: &Layouts<'a>,
     offset: usize,
 ) -> impl Iterator<Item = Transfer> + 'a {
-    let Operation { action, source, result } = operation;
+    let Operation { action, source, result, .. } = operation;
     // A side that the action does not use follows the target's layout, and so cuts nothing.
     let side =
         |used: bool, layout| Walk::new(if used { layout } else { layouts.target }, layouts.scale);

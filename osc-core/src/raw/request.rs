@@ -55,18 +55,19 @@ impl Window {
         target: &Target,
         displacement: usize,
     ) -> Result<Request> {
+        // SAFETY: the caller vouches for the buffers.
+        self.request_of(|completion| unsafe {
+            self.perform(operation, shape, target, (displacement, target.unit), completion)
+        })
+    }
+
+    /// The request of the one operation that `issue` issues, which has its outcome for long enough.
+    pub(super) fn request_of<'w>(
+        &'w self,
+        issue: impl FnOnce(Completion<'_, 'w>) -> Result<()>,
+    ) -> Result<Request> {
         let tracker = self.tracker().sending_at_once();
-        // SAFETY: the caller vouches for the buffers. The outcome is boxed, and the request has it
-        // until the mark is reached.
-        unsafe {
-            self.perform(
-                operation,
-                shape,
-                target,
-                (displacement, target.unit),
-                Completion::Tracked(&tracker),
-            )
-        }?;
+        issue(Completion::Tracked(&tracker))?;
         let pending = tracker.channel.get().map(|channel| (channel.clone(), channel.local_mark()));
         Ok(Request { pending, outcome: tracker.outcome })
     }

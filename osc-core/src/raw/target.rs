@@ -51,7 +51,7 @@ pub(crate) struct Target {
     /// In the window's group.
     pub(super) rank: usize,
     pub(super) path: Path,
-    pub(super) route: Arc<Route>,
+    pub(crate) route: Arc<Route>,
     pub(super) channels: OnceLock<Channels>,
 }
 

@@ -11,6 +11,7 @@ use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, RwLock};
 
 use super::target::{Channels, Gate, Target};
+use crate::device::Remote;
 use crate::error::{ensure, error};
 use crate::path::channel::Channel;
 use crate::path::control::Control;
@@ -169,6 +170,7 @@ impl Window {
         self.close_gates(&mut books);
         drop(books);
         let describe = || format!("the free of window {}", self.number);
+        self.unmap_devices();
         let agreed = self
             .complete_all()
             .and_then(|()| self.team.barrier(&Call::new(Kind::Free, self.number, &describe)));
@@ -179,6 +181,11 @@ impl Window {
         self.registration.lock().take();
         self.runtime.release(self.token);
         Ok(())
+    }
+
+    /// Comes before the barrier after which the other ranks may free their device memory.
+    fn unmap_devices(&self) {
+        self.targets.iter().filter_map(|it| it.route.device.as_ref()).for_each(Remote::unmap);
     }
 
     pub(crate) fn regions(&self, call: &str) -> Result<&RwLock<Regions>> {
@@ -265,6 +272,7 @@ impl Resource for Window {
     }
 
     fn finish(&self) -> Result<()> {
+        self.unmap_devices();
         self.complete_all()
     }
 

@@ -35,10 +35,11 @@ pub(crate) enum Cause {
     Silent,
     Garbled,
     Exhausted,
+    Device,
 }
 
 impl Cause {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Died,
         Self::Left,
         Self::Panicked,
@@ -46,6 +47,7 @@ impl Cause {
         Self::Silent,
         Self::Garbled,
         Self::Exhausted,
+        Self::Device,
     ];
 }
 
@@ -77,6 +79,7 @@ impl Failure {
             Cause::Silent => format!("did not answer rank {witness} within OSC_PEER_TIMEOUT"),
             Cause::Garbled => format!("sent rank {witness} something that it refused"),
             Cause::Exhausted => "ran out of descriptors for a connection (check ulimit -n)".into(),
+            Cause::Device => "could not reach its window's GPU memory".into(),
         };
         let colon = if detail.is_empty() { "" } else { ": " };
         error!(PeerFailed, "rank {culprit} {what}{colon}{detail}").caused_by(culprit)

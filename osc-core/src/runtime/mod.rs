@@ -40,6 +40,8 @@ pub(crate) struct Runtime {
     pub stats: stats::Counters,
     pub kernels: &'static [Kernel],
     pub launcher: String,
+    #[cfg(feature = "device")]
+    pub staging: crate::device::Pool,
     bootstrap: Mutex<Box<dyn Bootstrap>>,
     waits: wait::Waits,
     progress: progress::Progress,

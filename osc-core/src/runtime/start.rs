@@ -109,6 +109,8 @@ impl Runtime {
             fate: Default::default(),
             resources: Default::default(),
             cleanups: Default::default(),
+            #[cfg(feature = "device")]
+            staging: Default::default(),
             settings,
         });
         // Messages that peers have sent already wait until the first progress, which comes later.

@@ -1,0 +1,132 @@
+//! Naming a GPU, and calling its driver with it current.
+
+use std::ffi::c_int;
+use std::fmt::{self, Display};
+
+use super::driver::{self, Calls, Driver, Permit, Status, succeeded};
+use crate::error::{ensure, error};
+use crate::{Error, Result};
+
+/// A family of GPUs, and their driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// NVIDIA's, through `libcuda.so.1`.
+    Cuda,
+    /// AMD's, through `libamdhip64.so` and `libhsa-runtime64.so.1`.
+    Rocm,
+}
+
+impl Backend {
+    /// Loads the driver and counts its GPUs. It is an error if the driver is missing or finds none.
+    pub fn device_count(self) -> Result<usize> {
+        driver::start(self).map(|started| started.devices)
+    }
+}
+
+impl Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cuda => "CUDA",
+            Self::Rocm => "ROCm",
+        })
+    }
+}
+
+/// One GPU. The library works in its primary context, as CUDA's runtime does, and leaves each
+/// thread's current context or device as it found it.
+#[derive(Clone, Copy)]
+pub struct Device {
+    driver: &'static dyn Driver,
+    ordinal: c_int,
+}
+
+impl Device {
+    /// The GPU that the driver numbers `ordinal`. It loads the driver, and needs no
+    /// [`World`](crate::World).
+    pub fn new(backend: Backend, ordinal: usize) -> Result<Self> {
+        let count = backend.device_count()?;
+        ensure!(ordinal < count, Device, "{backend} has no GPU {ordinal}: it finds {count}");
+        Self::known(backend, ordinal as c_int)
+    }
+
+    /// Its family.
+    pub fn backend(self) -> Backend {
+        self.driver.backend()
+    }
+
+    /// Its number, as `cudaSetDevice` or `hipSetDevice` takes it.
+    pub fn ordinal(self) -> usize {
+        self.ordinal as usize
+    }
+
+    /// A GPU that the driver itself has named.
+    pub(super) fn known(backend: Backend, ordinal: c_int) -> Result<Self> {
+        driver::start(backend).map(|started| Self { driver: started.driver, ordinal })
+    }
+
+    /// Makes it current on this thread. There is no other way to its driver.
+    pub(super) fn enter(self) -> Result<Current> {
+        let permit = driver::permit()?;
+        let entered = self.driver.enter(self.ordinal).map_err(|why| self.failed("be used", why))?;
+        Ok(Current { device: self, entered, _permit: permit })
+    }
+
+    /// Makes one call with it current. `doing` completes "cannot" in the error.
+    pub(super) fn call(
+        self,
+        doing: impl Display,
+        call: impl FnOnce(&Calls) -> Status,
+    ) -> Result<()> {
+        let current = self.enter()?;
+        current.check(doing, call(current.driver().calls()))
+    }
+
+    #[cold]
+    fn failed(self, doing: impl Display, status: Status) -> Error {
+        error!(Device, "{self} cannot {doing}: {}", self.driver.explain(status))
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        (self.backend(), self.ordinal) == (other.backend(), other.ordinal)
+    }
+}
+
+impl Eq for Device {}
+
+impl Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} GPU {}", self.backend(), self.ordinal)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Display::fmt(self, f)
+    }
+}
+
+/// A device that is current on this thread, until this is dropped.
+pub(super) struct Current {
+    device: Device,
+    entered: c_int,
+    _permit: Permit,
+}
+
+impl Current {
+    pub fn driver(&self) -> &dyn Driver {
+        self.device.driver
+    }
+
+    pub fn check(&self, doing: impl Display, status: Status) -> Result<()> {
+        succeeded(status).map_err(|status| self.device.failed(doing, status))
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        self.device.driver.leave(self.entered);
+    }
+}
