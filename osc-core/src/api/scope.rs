@@ -37,7 +37,7 @@ impl<T: Element> Epoch<'_, T> {
     /// # world.finalize()?;
     /// # Ok::<(), osc_core::Error>(())
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn scope<'s, R>(&'s self, issue: impl FnOnce(&Scope<'s, T>) -> Result<R>) -> Result<R> {
         let scope = Scope { epoch: self, tracker: self.raw.tracker(), invariant: PhantomData };
         let issued = issue(&scope);

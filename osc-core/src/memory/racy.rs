@@ -1,12 +1,10 @@
 //! Copies to and from memory that other threads and processes may be writing.
 //!
 //! Rust's memory model has no racing copy, so this leans on the hardware, where a race yields some
-//! mixture of the bytes written and nothing worse. The compiler sees only relaxed atomics, volatile
-//! accesses, or a call that it cannot look into.
+//! mixture of the bytes written and nothing worse. The compiler sees only volatile accesses, or
+//! a call that it cannot look into.
 
 use std::hint::black_box;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// Copies `len` bytes. The ranges may overlap. An aligned 4 or 8 bytes move as one.
 ///
@@ -15,19 +13,23 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 /// `from` is valid for reading `len` bytes and `to` for writing them.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    let misalignment = from.addr() | to.addr();
-    // SAFETY: the caller vouches for both ranges, and the atomics are aligned. A relaxed load of
-    // this width is sound on read-only memory too.
+    // SAFETY: the caller vouches for both ranges.
     unsafe {
-        if len == 8 && misalignment.is_multiple_of(8) {
-            (*to.cast::<AtomicU64>()).store((*from.cast::<AtomicU64>()).load(Relaxed), Relaxed);
-        } else if len == 4 && misalignment.is_multiple_of(4) {
-            (*to.cast::<AtomicU32>()).store((*from.cast::<AtomicU32>()).load(Relaxed), Relaxed);
+        if len == 8 {
+            write(to.cast(), read::<u64>(from.cast()));
+        } else if len == 4 {
+            write(to.cast(), read::<u32>(from.cast()));
         } else {
+            rarely();
             copy_opaque(from, to, len);
         }
     }
 }
+
+/// Lays the branch that calls it out of line, in favour of one where a jump would be noticed.
+#[cold]
+#[inline(always)]
+pub(crate) fn rarely() {}
 
 /// [`copy`] of `count` blocks, each a stride after the one before.
 ///

@@ -11,9 +11,10 @@ use super::direct;
 use super::regions::Regions;
 use super::reply::Miss;
 use super::ticket::{LockKind, Ticket};
-use super::transfer::{Position, Transfer};
+use super::transfer::{Action, Position, Transfer};
 use crate::device::{Backlog, Owner};
 use crate::memory::kernel::Kernel;
+use crate::runtime::mailbox::Arrival;
 use crate::runtime::message::ENVELOPE;
 
 /// One rank's memory in a window.
@@ -57,6 +58,7 @@ pub(crate) struct Cursor {
     /// Set when a lock that others want has been released.
     pub handed_over: bool,
     pub backlog: Backlog,
+    pub arrival: Option<Arrival>,
 }
 
 impl Applier {
@@ -121,10 +123,27 @@ impl Applier {
                 Record::Signal(Signal::Notify(counter)) => {
                     require(counter < COUNTERS, "an unknown counter")?
                 }
-                Record::Signal(Signal::HasWriter) => {}
+                Record::Signal(Signal::HasWriter | Signal::Arrive(_)) => {}
             }
         }
         require(fetched <= LONGEST_REPLY, "a reply would be too long")
+    }
+
+    /// The memory that is the whole reply to `batch`, if that is one get too long to be worth copying.
+    #[inline]
+    pub fn lendable(&self, mut batch: &[u8]) -> Option<*const [u8]> {
+        const WORTH_LENDING: usize = 4096;
+        let (Memory::Fixed { base, len }, true) = (&self.memory, batch.len() == batch::PLAIN_HEAD)
+        else {
+            return None;
+        };
+        let Record::Transfer { action: Action::Get, extent, .. } =
+            batch::pop(&mut batch, self.kernels).ok()?
+        else {
+            return None;
+        };
+        let fits = extent.end <= *len && (WORTH_LENDING..=LONGEST_REPLY).contains(&extent.len());
+        fits.then(|| std::ptr::slice_from_raw_parts(base.wrapping_add(extent.start), extent.len()))
     }
 
     /// Applies a batch from `cursor` on, adding what it fetches to `reply`, which starts with room for its envelope. Returns false if it has
@@ -251,6 +270,7 @@ impl Applier {
             Signal::Start(origin) => return control.is_posted(origin),
             Signal::Complete(origin) => control.set_posted(origin, false),
             Signal::Notify(counter) => control.notify(counter),
+            Signal::Arrive(arrival) => cursor.arrival = Some(arrival),
         }
         true
     }

@@ -10,10 +10,14 @@ use super::ticket::LockKind;
 use super::transfer::{Action, Span, Transfer};
 use crate::memory::kernel::Kernel;
 use crate::memory::racy;
+use crate::runtime::mailbox::Arrival;
 use crate::wire::take;
 
 /// No batch asks for a longer reply.
 pub(crate) const LONGEST_REPLY: usize = 1 << 20;
+
+/// The length of a record that has no extensions and no operands.
+pub(crate) const PLAIN_HEAD: usize = size_of::<Head>();
 
 /// The most that a record takes beyond one operand for each of its bytes.
 pub(crate) const OVERHEAD: usize =
@@ -56,6 +60,7 @@ mod code {
     pub const START: u8 = 9;
     pub const COMPLETE: u8 = 10;
     pub const NOTIFY: u8 = 11;
+    pub const ARRIVE: u8 = 12;
 }
 
 /// A step of synchronisation, which takes effect after the records before it.
@@ -72,6 +77,8 @@ pub(crate) enum Signal {
     Start(usize),
     Complete(usize),
     Notify(usize),
+    /// The first message of the sender's barrier. It follows the head.
+    Arrive(Arrival),
 }
 
 impl Signal {
@@ -103,6 +110,14 @@ pub(crate) unsafe fn push_transfer(
     transfer: &Transfer,
     whole: Option<&Range<usize>>,
 ) {
+    push_head(batch, transfer, whole);
+    // SAFETY: the caller's promise.
+    unsafe { push_operands(batch, transfer) }
+}
+
+/// Appends all of a transfer's record but its operands.
+#[inline(always)]
+pub(crate) fn push_head(batch: &mut Vec<u8>, transfer: &Transfer, whole: Option<&Range<usize>>) {
     let Transfer { action, target, .. } = *transfer;
     let (code, kernel) = kind_of(action);
     let head = Head {
@@ -123,8 +138,6 @@ pub(crate) unsafe fn push_transfer(
     if let Some(whole) = whole {
         batch.extend_from_slice(bytes_of::<Extent>(&[whole.start as u64, whole.end as u64]));
     }
-    // SAFETY: the caller's promise.
-    unsafe { push_operands(batch, transfer) }
 }
 
 #[inline(always)]
@@ -135,12 +148,15 @@ unsafe fn push_operands(batch: &mut Vec<u8>, transfer: &Transfer) {
         let packed = (batch.spare_capacity_mut().as_mut_ptr().cast(), block as isize);
         // SAFETY: the caller vouches for the source. The room was reserved, and this fills it.
         unsafe {
-            racy::copy_strided(
-                (transfer.source, transfer.source_stride),
-                packed,
-                block,
-                target.count,
-            );
+            match target.count {
+                1 => racy::copy(transfer.source, packed.0, block),
+                count => racy::copy_strided(
+                    (transfer.source, transfer.source_stride),
+                    packed,
+                    block,
+                    count,
+                ),
+            }
             batch.set_len(batch.len() + block * target.count);
         }
     }
@@ -206,12 +222,16 @@ pub(crate) fn push_signal(batch: &mut Vec<u8>, signal: Signal) {
         Signal::Start(origin) => (code::START, origin),
         Signal::Complete(origin) => (code::COMPLETE, origin),
         Signal::Notify(counter) => (code::NOTIFY, counter),
+        Signal::Arrive(_) => (code::ARRIVE, 0),
     };
     batch.extend_from_slice(bytes_of(&Head {
         code,
         offset: argument as u64,
         ..Default::default()
     }));
+    if let Signal::Arrive(arrival) = signal {
+        batch.extend_from_slice(bytes_of(&arrival));
+    }
 }
 
 /// Why a batch is refused.
@@ -228,6 +248,7 @@ pub(crate) fn pop<'a>(batch: &mut &'a [u8], custom: &'static [Kernel]) -> Result
         code::GET => Action::Get,
         code::UPDATE => Action::Update(kernel()?),
         code::FETCH => Action::Fetch(kernel()?),
+        code::ARRIVE => return Ok(Record::Signal(Signal::Arrive(take(batch).ok_or(CUT_SHORT)?))),
         _ => return signal(head).map(Record::Signal),
     };
     let mut span = Span::contiguous(head.offset as usize, head.block as usize);

@@ -11,7 +11,7 @@ use super::ticket::LockKind;
 use crate::device::Owner;
 use crate::runtime::Cause;
 use crate::runtime::message::{Envelope, Resumed, Subscriber};
-use crate::runtime::port::Port;
+use crate::runtime::port::{Loan, Port};
 use crate::shim::BriefMutex;
 
 pub(crate) struct Inbox {
@@ -43,6 +43,9 @@ struct Stream {
     parked: FxHashMap<u32, (Envelope, Vec<u8>)>,
     /// How far that batch has come, with its reply so far, if it has been checked and begun.
     begun: Option<(Cursor, Vec<u8>)>,
+    /// A reply that is still being sent from the window's memory. The next batch waits for it,
+    /// since that may change the memory or let others do so.
+    loan: Option<Loan>,
 }
 
 impl Inbox {
@@ -60,10 +63,24 @@ impl Inbox {
         envelope: Envelope,
         batch: &[u8],
     ) -> bool {
+        stream.loan.take_if(|loan| port.is_over(*loan));
+        if stream.loan.is_some() || !port.knows(envelope.from) {
+            return false;
+        }
+        if let Some(memory) = self.applier.lendable(batch) {
+            let answer = Envelope { to: envelope.reply_to, sequence: 0, ..envelope };
+            let mut reply = port.buffer();
+            // SAFETY: the window is not freed before its origins have had their replies.
+            stream.loan =
+                unsafe { port.send_lending(envelope.from, answer, &mut reply, Some(memory)) };
+            port.recycle(reply);
+            stream.next = stream.next.wrapping_add(1);
+            return true;
+        }
         let rank = envelope.from.rank;
         let (mut cursor, mut reply) = match stream.begun.take() {
             Some(begun) => begun,
-            None if !port.knows(envelope.from) => return false,
+
             None => match self.applier.check(batch, *holds) {
                 Ok(()) => (Cursor::default(), port.buffer()),
                 Err(flaw) => {
@@ -82,6 +99,9 @@ impl Inbox {
         if !done {
             stream.begun = Some((cursor, reply));
             return false;
+        }
+        if let Some(arrival) = cursor.arrival {
+            port.runtime.mailbox.accept_arrival(arrival);
         }
         reply.extend_from_slice(bytemuck::cast_slice(&cursor.misses));
         let sequence = cursor.misses.len() as u32;

@@ -1,7 +1,7 @@
 //! The batched path's shortcut within one node: the kernel copies between the two processes.
 //!
 //! It costs a system call, which is more than a message to a target that is polling but far less
-//! than waking one that is not. And it copies once, where a message is copied three times.
+//! than waking one that is not.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,7 +12,7 @@ use super::transfer::{Action, Transfer};
 use crate::memory::process::{self, Direction};
 use crate::runtime::node::Mate;
 
-/// From this many bytes on, a put or get is copied by the kernel whatever the target is doing.
+/// From this many bytes on, a put or get takes the shortcut by itself, without being batched.
 const BULK: usize = 16 << 10;
 
 /// A batch of more records than this is worth waking the target for.
@@ -38,14 +38,15 @@ impl Channel {
             return unsafe { remote.try_copy(&self.runtime, transfer) };
         }
         // SAFETY: the caller's promise.
-        self.mate()
+        self.absent_mate()
             .is_some_and(|mate| unsafe { self.copy(mate, way, local, target.offset, target.block) })
     }
 
+    /// The target, if the kernel may copy for it and it is not polling.
     #[inline]
-    fn mate(&self) -> Option<&Mate> {
+    fn absent_mate(&self) -> Option<&Mate> {
         let mate = self.route.has_shortcut.then(|| self.runtime.node.mate(self.route.rank))??;
-        mate.allows_copies.load(Relaxed).then_some(mate)
+        (mate.allows_copies.load(Relaxed) && !mate.presence().is_attentive()).then_some(mate)
     }
 
     unsafe fn copy(
@@ -75,7 +76,7 @@ impl Channel {
 /// The records have been checked, and `fetches` are their valid results.
 #[inline]
 pub(super) unsafe fn try_batch(channel: &Channel, batch: &[u8], fetches: &[Fetch]) -> bool {
-    let Some(mate) = channel.mate().filter(|mate| !mate.presence().is_attentive()) else {
+    let Some(mate) = channel.absent_mate() else {
         return false;
     };
     let (mut rest, mut fetches) = (batch, fetches.iter());

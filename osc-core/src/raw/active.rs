@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
 use super::Window;
-use super::target::Gate;
+use super::target::{Gate, Target};
 use super::window::BooksGuard;
 use crate::Result;
 use crate::path::batch::Signal;
@@ -81,10 +81,20 @@ impl Window {
 
     #[inline]
     fn meet_at_fence(&self, kind: Kind) -> Result<()> {
-        self.complete_all()?;
         let which = if let Kind::LastFence = kind { "the last" } else { "a" };
         let describe = || format!("{which} fence of window {}", self.number);
-        self.team.barrier(&Call::new(kind, self.number, &describe))
+        let call = Call::new(kind, self.number, &describe);
+        let next = self.targets.get(self.rank() + 1).unwrap_or(&self.targets[0]);
+        if next.control.is_some() || !next.channels().any(|channel| channel.has_batches()) {
+            self.complete_all()?;
+            return self.team.barrier(&call);
+        }
+        let others = self.used_targets().filter(|target| target.rank() != next.rank());
+        self.complete_channels(others.flat_map(Target::channels))?;
+        self.team.barrier(&call.carried_by(&|arrival| {
+            self.send_behind_all(next, Signal::Arrive(arrival))?;
+            self.complete_channels(next.channels())
+        }))
     }
 
     /// Lets `origins` reach this rank's memory, until each has completed. It does not wait.

@@ -192,6 +192,7 @@ impl Window {
                 return Ok(());
             }
         }
+        crate::memory::racy::rarely();
         // The arguments go one by one, so that none has to be in memory on the way above.
         // SAFETY: the caller's promise.
         unsafe {

@@ -29,6 +29,15 @@ struct Piece {
     offset: u64,
 }
 
+/// The first message of a barrier, which has no bytes, for another way than a letter's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Arrival {
+    pub group: u64,
+    pub collective: u64,
+    pub head: [u64; 2],
+}
+
 pub(crate) struct Letter {
     pub head: [u64; 2],
     pub bytes: Vec<u8>,
@@ -52,6 +61,11 @@ impl Mailbox {
         letter.bytes.get_mut(offset as usize..)?.get_mut(..message.len())?.copy_from_slice(message);
         *missing = missing.checked_sub(message.len())?;
         Some(())
+    }
+
+    pub fn accept_arrival(&self, Arrival { group, collective, head }: Arrival) {
+        let label = Label { group, collective, round: 0 };
+        self.0.lock().insert(label, (Letter { head, bytes: Vec::new() }, 0));
     }
 
     /// Removes a letter, if all of it has come.

@@ -26,7 +26,8 @@ pub(crate) struct Port {
     links: RefCell<FxHashMap<Address, Option<Endpoint>>>,
     /// The addresses that other ranks' workers have introduced themselves with.
     introduced: RefCell<FxHashMap<Address, Vec<u8>>>,
-    sending: RefCell<Vec<(ucp::Request, Vec<u8>)>>,
+    sending: RefCell<Vec<(ucp::Request, Vec<u8>, Loan)>>,
+    loans: Cell<u64>,
     subscribers: RefCell<FxHashMap<Token, Arc<dyn Subscriber>>>,
     next_token: Cell<Token>,
     watched: RefCell<Vec<Token>>,
@@ -35,6 +36,10 @@ pub(crate) struct Port {
     spare: RefCell<Vec<Vec<u8>>>,
     pub runtime: Arc<Runtime>,
 }
+
+/// Names an unfinished send of one port.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Loan(u64);
 
 /// The one owner of a [`Port`], which keeps it where UCX's callbacks expect it.
 pub(super) struct OwnedPort(Rc<Port>);
@@ -49,6 +54,7 @@ impl OwnedPort {
             links: Default::default(),
             introduced: Default::default(),
             sending: Default::default(),
+            loans: Default::default(),
             subscribers: Default::default(),
             next_token: Cell::new(system::END),
             watched: Default::default(),
@@ -134,19 +140,51 @@ impl Port {
     /// Sends `message` under `envelope`, and leaves it as [`buffer`](Self::buffer) would. A failure
     /// is the job's, so it is reported to whoever waits and not here.
     #[inline]
-    pub fn send(&self, to: Address, mut envelope: Envelope, message: &mut Vec<u8>) {
+    pub fn send(&self, to: Address, envelope: Envelope, message: &mut Vec<u8>) {
+        // SAFETY: nothing is lent.
+        unsafe { self.send_lending(to, envelope, message, None) };
+    }
+
+    /// As [`send`](Self::send), with `lent` after the message. Returns a loan if UCX still needs it.
+    ///
+    /// # Safety
+    ///
+    /// `lent` stays valid until the loan [is over](Self::is_over) or the runtime has ended.
+    #[inline]
+    pub unsafe fn send_lending(
+        &self,
+        to: Address,
+        mut envelope: Envelope,
+        message: &mut Vec<u8>,
+        lent: Option<*const [u8]>,
+    ) -> Option<Loan> {
         envelope.from = Address { rank: self.runtime.topology.rank as u32, worker: self.index };
         message[..ENVELOPE].copy_from_slice(bytemuck::bytes_of(&envelope));
-        // SAFETY: this port's worker is locked. If UCX still needs the bytes, `sending` keeps them.
-        match self.endpoint(to).map(|endpoint| unsafe { endpoint.send(message) }) {
+        // SAFETY: this port's worker is locked. If UCX still needs the message, `sending` keeps it,
+        // and the caller vouches for what is lent.
+        let started = self.endpoint(to).map(|endpoint| unsafe {
+            match lent {
+                None => endpoint.send(message),
+                Some(lent) => endpoint.send_joined(message, lent),
+            }
+        });
+        match started {
             Some(Ok(Some(request))) => {
-                let bytes = mem::replace(message, self.buffer());
-                self.sending.borrow_mut().push((request, bytes));
+                let (loan, bytes) = (Loan(self.loans.get()), mem::replace(message, self.buffer()));
+                self.loans.set(loan.0 + 1);
+                self.sending.borrow_mut().push((request, bytes, loan));
+                return lent.and(Some(loan));
             }
             Some(Err(status)) => self.lost(to, status),
             Some(Ok(None)) | None => {}
         }
         message.truncate(ENVELOPE);
+        None
+    }
+
+    /// Whether UCX is done with the bytes of a loan.
+    pub fn is_over(&self, loan: Loan) -> bool {
+        self.sending.borrow().iter().all(|send| send.2 != loan)
     }
 
     /// Sends one of the runtime's own messages, made of `parts`, to `rank`.
@@ -208,7 +246,7 @@ impl Port {
     /// Reaps finished sends and resumes the watched subscribers.
     fn follow_up(&self) -> bool {
         let mut advanced = false;
-        self.sending.borrow_mut().retain_mut(|(request, bytes)| {
+        self.sending.borrow_mut().retain_mut(|(request, bytes, _)| {
             // A send that failed has also reported its endpoint, which names the peer.
             let finished = request.outcome().is_some();
             if finished {
@@ -280,6 +318,6 @@ impl Drop for Port {
     fn drop(&mut self) {
         // Requests and keys go before the worker, buffers after it. The worker closes its endpoints.
         self.subscribers.get_mut().drain().for_each(|(_, subscriber)| subscriber.leave());
-        self.spare.get_mut().extend(self.sending.get_mut().drain(..).map(|(_, bytes)| bytes));
+        self.spare.get_mut().extend(self.sending.get_mut().drain(..).map(|send| send.1));
     }
 }

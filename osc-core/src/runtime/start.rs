@@ -223,7 +223,11 @@ fn ucx_defaults(one_node: bool) -> Vec<(&'static str, &'static CStr)> {
     // TCP listens for anyone, so one node does without it. System V segments are open to the group.
     let mut defaults = vec![("TLS", if one_node { c"posix,cma,self" } else { c"^sysv" })];
     // A whole batch in one fragment, and no thread held up by connecting to a silent host.
-    defaults.extend([("TCP_TX_SEG_SIZE", c"64K"), ("TCP_CONN_NB", c"y")]);
+    defaults.extend([
+        ("TCP_TX_SEG_SIZE", c"257K"),
+        ("TCP_RX_SEG_SIZE", c"257K"),
+        ("TCP_CONN_NB", c"y"),
+    ]);
     defaults
 }
 

@@ -1,7 +1,7 @@
 //! Barrier, all-gather, broadcast and all-reduce, each one or two passes of [`dissemination`].
 
 use super::dissemination::{self, Cargo};
-use super::team::{Pass, Team};
+use super::team::{Carrier, Pass, Team};
 use crate::error::error;
 use crate::memory::kernel::Kernel;
 use crate::{Error, Result, wire};
@@ -44,13 +44,19 @@ pub(crate) struct Call<'a> {
     kind: Kind,
     signature: u64,
     describe: &'a dyn Fn() -> String,
+    carrier: Option<Carrier<'a>>,
 }
 
 impl<'a> Call<'a> {
     /// `detail` is a number or a digest that stands for the object and the arguments.
     #[inline]
     pub fn new(kind: Kind, detail: u64, describe: &'a dyn Fn() -> String) -> Self {
-        Self { kind, signature: detail << 8 | kind as u64, describe }
+        Self { kind, signature: detail << 8 | kind as u64, describe, carrier: None }
+    }
+
+    /// For a barrier whose next rank is reached by messages.
+    pub fn carried_by(self, carrier: Carrier<'a>) -> Self {
+        Self { carrier: Some(carrier), ..self }
     }
 }
 
@@ -123,9 +129,11 @@ impl Team {
     #[inline]
     fn pass(&self, passes: &mut u64, call: &Call<'_>, cargo: &mut impl Cargo) -> Result<()> {
         self.runtime.check()?;
-        self.runtime.hurry_chores();
+        if call.carrier.is_none() {
+            self.runtime.hurry_chores();
+        }
         *passes += 1;
-        let courier = Pass { team: self, number: *passes, kind: call.kind };
+        let courier = Pass { team: self, number: *passes, kind: call.kind, carrier: call.carrier };
         match dissemination::pass((self.rank, self.size()), call.signature, &courier, cargo)? {
             true => Ok(()),
             false => Err(self.explain(passes, call).unwrap_or_else(|error| error)),

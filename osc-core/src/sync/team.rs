@@ -11,7 +11,7 @@ use super::dissemination::{self, Courier, Note};
 use crate::error::ensure;
 use crate::runtime::Runtime;
 use crate::runtime::board::{self, Board, SLOT_BYTES};
-use crate::runtime::mailbox::{Label, Letter};
+use crate::runtime::mailbox::{Arrival, Label, Letter};
 use crate::runtime::node::Presence;
 use crate::runtime::wait::Wait;
 use crate::{Result, wire};
@@ -131,7 +131,12 @@ pub(super) struct Pass<'a> {
     pub team: &'a Team,
     pub number: u64,
     pub kind: Kind,
+    pub carrier: Option<Carrier<'a>>,
 }
+
+/// Sends a barrier's first message to the next rank behind the operations that are on their way
+/// there, and waits for those. The barrier then costs no trip of its own.
+pub(crate) type Carrier<'a> = &'a dyn Fn(Arrival) -> Result<()>;
 
 impl Pass<'_> {
     fn label(&self, round: usize) -> Label {
@@ -144,6 +149,9 @@ impl Courier for Pass<'_> {
     fn send(&self, round: usize, to: usize, note: Note<&[u8]>) -> Result<()> {
         let (team, Note { signature, mismatch, bytes }) = (self.team, note);
         let head = [signature, (bytes.len() as u64) << 1 | u64::from(mismatch)];
+        if let Some(carrier) = self.carrier.filter(|_| round == 0) {
+            return carrier(Arrival { group: team.id, collective: self.number, head });
+        }
         let board = team.board(round, team.rank, to);
         let fits = bytes.len() <= SLOT_BYTES;
         if let Some((board, presence)) = board {

@@ -28,10 +28,44 @@ impl Endpoint {
     /// See the module. The bytes stay put and unchanged until the request, if any, completes.
     #[inline]
     pub unsafe fn send(self, message: &[u8]) -> Started {
+        // SAFETY: the caller's promise.
+        unsafe { self.send_data(message.as_ptr().cast(), message.len(), host_params()) }
+    }
+
+    /// Sends `head` and then `tail` as one eager active message, without copying them together.
+    ///
+    /// # Safety
+    ///
+    /// As for [`send`](Self::send), for both, and for the spare capacity of `head`.
+    pub unsafe fn send_joined(self, head: &mut Vec<u8>, tail: *const [u8]) -> Started {
+        type List = [sys::ucp_dt_iov_t; 2];
+        // UCX keeps a pointer to the list of parts, so it goes where it lasts as long as they do.
+        head.reserve(size_of::<List>() + align_of::<List>());
+        let spare = head.as_mut_ptr().wrapping_add(head.len());
+        let list = spare.wrapping_add(spare.align_offset(align_of::<List>())).cast::<List>();
+        let part = |bytes: *const u8, length| sys::ucp_dt_iov_t {
+            buffer: bytes.cast_mut().cast(),
+            length,
+        };
         let mut params = host_params();
+        params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_DATATYPE.0;
+        params.datatype = sys::ucp_dt_type::UCP_DATATYPE_IOV.0.into();
+        // SAFETY: `list` is aligned and in the room just reserved. The caller vouches for the rest.
+        unsafe {
+            list.write([part(head.as_ptr(), head.len()), part(tail.cast(), tail.len())]);
+            self.send_data(list.cast(), 2, params)
+        }
+    }
+
+    #[inline]
+    unsafe fn send_data(
+        self,
+        data: *const c_void,
+        len: usize,
+        mut params: sys::ucp_request_param_t,
+    ) -> Started {
         params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_FLAGS.0;
         params.flags = sys::ucp_send_am_flags::UCP_AM_SEND_FLAG_EAGER.0;
-        let (data, len) = (message.as_ptr().cast(), message.len());
         // SAFETY: the caller's promise.
         started(unsafe {
             sys::ucp_am_send_nbx(self.0, MESSAGE_ID, ptr::null(), 0, data, len, &params)

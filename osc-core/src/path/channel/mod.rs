@@ -3,33 +3,29 @@
 //! Each triple has a channel of its own, so that a batch which waits for a lock holds up no other
 //! window, and a thread appends without touching anything that another thread uses.
 
-use std::ops::Range;
+mod append;
+mod bulk;
+
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::batch::{self, OVERHEAD, Signal, Tail};
+use super::batch::Tail;
 use super::ledger::{self, Ledger};
 use super::native::Native;
-use super::reply::{self, Fetch, Outcome};
+use super::reply::{self, Fetch};
 use super::shortcut;
-use super::transfer::{Position, Transfer};
 use crate::device::Remote;
+
 use crate::runtime::message::{Address, ENVELOPE, Envelope, Resumed, Subscriber, Token};
-use crate::runtime::port::Port;
+use crate::runtime::port::{Loan, Port};
 use crate::runtime::topology::Medium;
 use crate::runtime::wait::Wait;
 use crate::runtime::worker::Worker;
 use crate::runtime::{Cause, Chore, Runtime};
 use crate::{Error, Result};
-
-/// The batches that may be unacknowledged. With their size, this bounds memory on both sides.
-const IN_FLIGHT: u64 = 32;
-
-/// A block no longer than this is never divided between batches.
-const INDIVISIBLE: usize = 512;
 
 /// How to reach one target of one window.
 pub(crate) struct Route {
@@ -72,8 +68,11 @@ pub(crate) struct Channel {
     ledger: Ledger<Outbox, Fetch>,
     /// The newest batch that fetches anything.
     last_fetch: AtomicU64,
-    /// The most bytes in a batch or its reply: what UCX sends as one fragment.
+    /// The most bytes in a batch or its reply, so that the target can start on one while the next
+    /// is filled.
     capacity: usize,
+    /// The most bytes in one part of a bulk transfer: what UCX sends as one fragment.
+    fragment: usize,
     pub(super) native: Native,
     pub(super) route: Arc<Route>,
     pub(super) runtime: Arc<Runtime>,
@@ -87,9 +86,9 @@ pub(crate) struct Channel {
 
 impl Channel {
     pub fn new(runtime: Arc<Runtime>, route: Arc<Route>, worker: usize) -> Arc<Self> {
-        let capacity = match runtime.topology.peers[route.rank].medium {
-            Medium::Sockets => 65_000,
-            Medium::Memory | Medium::Rdma => 8_000,
+        let (capacity, fragment) = match runtime.topology.peers[route.rank].medium {
+            Medium::Sockets => (65_000, 256 << 10),
+            Medium::Memory | Medium::Rdma => (8_000, 8_064),
         };
         let outbox = Outbox {
             bytes: vec![0; ENVELOPE],
@@ -102,6 +101,7 @@ impl Channel {
             ledger: Ledger::new(outbox),
             last_fetch: AtomicU64::new(0),
             capacity,
+            fragment,
             native: Native::default(),
             route,
             runtime,
@@ -144,165 +144,24 @@ impl Channel {
         self.token.load(Relaxed)
     }
 
-    /// Adds `transfer`, which is not empty, to the batches. Its source is free on return. `whole`
-    /// is what must lie in one region with it.
-    ///
-    /// # Safety
-    ///
-    /// The transfer's buffers are valid as its action needs. Its result and `outcome` stay so until
-    /// a later [`local_mark`](Self::local_mark) is reached or the runtime has ended.
-    #[inline(always)]
-    pub unsafe fn append(
-        &self,
-        transfer: &Transfer,
-        whole: Option<&Range<usize>>,
-        outcome: Option<&Outcome>,
-    ) -> Result<()> {
-        let mut open = self.ledger.lock();
-        if transfer.target.bytes() > self.room(&mut open)
-            || !(open.is_begun() || self.try_begin(&mut open))
-        {
-            drop(open);
-            // SAFETY: the caller's promise.
-            return unsafe { self.append_in_parts(*transfer, whole, outcome) };
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.record(&mut open, transfer, whole, outcome) };
-        Ok(())
-    }
-
-    #[inline(never)]
-    unsafe fn append_in_parts(
-        &self,
-        transfer: Transfer,
-        whole: Option<&Range<usize>>,
-        outcome: Option<&Outcome>,
-    ) -> Result<()> {
-        let (span, mut at) = (transfer.target, Position::default());
-        while at.index < span.count {
-            let mut open = self.open_batch()?;
-            let (room, rest) = (self.room(&mut open), span.block - at.within);
-            let (block, count) = match rest {
-                _ if rest <= room && at.within == 0 => {
-                    (rest, (span.count - at.index).min(room / rest))
-                }
-                _ if rest <= room => (rest, 1),
-                _ if room > INDIVISIBLE => (room - room % (8 * transfer.action.granule()), 1),
-                _ => (0, 0),
-            };
-            if block != 0 {
-                let part = transfer.part(at.index, at.within, block, count);
-                // SAFETY: it is part of the transfer, for which the caller vouches.
-                unsafe { self.record(&mut open, &part, whole, outcome) };
-                at.advance(&part.target, span.block);
-            }
-            if at.index < span.count && (block == 0 || self.room(&mut open) <= INDIVISIBLE) {
-                self.transmit(&mut open, false);
-            }
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    unsafe fn record(
-        &self,
-        open: &mut Open<'_>,
-        transfer: &Transfer,
-        whole: Option<&Range<usize>>,
-        outcome: Option<&Outcome>,
-    ) {
-        let (outbox, fetches) = open.parts();
-        // SAFETY: the caller vouches for the source.
-        let merged =
-            whole.is_none() && unsafe { outbox.tail.try_extend(&mut outbox.bytes, transfer) };
-        if !merged {
-            outbox.tail = Tail::of(&outbox.bytes, transfer);
-            // SAFETY: as above.
-            unsafe { batch::push_transfer(&mut outbox.bytes, transfer, whole) };
-        }
-        if transfer.action.fetches() {
-            outbox.fetched += transfer.target.bytes();
-            if !(merged && fetches.last_mut().is_some_and(|last| last.try_extend(transfer))) {
-                fetches.push(Fetch::of(transfer, outcome));
-            }
-            self.last_fetch.store(self.ledger.begun(), Relaxed);
-        }
-    }
-
-    /// Adds a signal that is not answered, without waiting, and returns the mark of its batch.
-    pub fn signal(&self, signal: Signal) -> Mark {
-        // SAFETY: there is no answer to store.
-        unsafe { self.ask(signal, std::ptr::null_mut()) }
-    }
-
-    /// Adds a signal, whose answer, if it has one, goes to `answer`.
-    ///
-    /// # Safety
-    ///
-    /// `answer` stays valid until the mark is reached or the runtime has ended.
-    pub unsafe fn ask(&self, signal: Signal, answer: *mut u8) -> Mark {
-        let mut open = self.ledger.lock();
-        if !open.is_begun() {
-            self.begin(&mut open);
-        }
-        let (outbox, fetches) = open.parts();
-        batch::push_signal(&mut outbox.bytes, signal);
-        outbox.tail = Tail::default();
-        if signal.is_answered() {
-            outbox.fetched += 1;
-            fetches.push(Fetch::answer(answer));
-        }
-        Mark { batch: self.ledger.begun(), native: 0 }
-    }
-
-    /// Waits until another batch may be begun, unless one is open.
-    pub fn wait_for_room(&self) -> Result<()> {
-        self.open_batch().map(drop)
-    }
-
-    /// Locks a batch that is open, waiting if too many are in flight.
-    fn open_batch(&self) -> Result<Open<'_>> {
-        loop {
-            let mut open = self.ledger.lock();
-            if open.is_begun() || self.try_begin(&mut open) {
-                return Ok(open);
-            }
-            drop(open);
-            self.wait(Mark { batch: self.ledger.sent().saturating_sub(IN_FLIGHT - 1), native: 0 })?;
-        }
-    }
-
-    #[inline]
-    fn room(&self, open: &mut Open<'_>) -> usize {
-        let outbox = open.batch();
-        self.capacity.saturating_sub(outbox.bytes.len().max(outbox.fetched) + OVERHEAD)
-    }
-
-    #[inline]
-    fn try_begin(&self, open: &mut Open<'_>) -> bool {
-        let allowed = self.ledger.is_complete(self.ledger.begun().saturating_sub(IN_FLIGHT - 1));
-        if allowed {
-            self.begin(open);
-        }
-        allowed
-    }
-
-    #[inline]
-    fn begin(&self, open: &mut Open<'_>) {
-        open.begin();
-        if open.batch().tended.is_none() {
-            self.enlist(open);
-        }
-    }
-
-    #[cold]
-    fn enlist(&self, open: &mut Open<'_>) {
-        open.batch().tended = Some(0);
-        self.this.upgrade().into_iter().for_each(|this| self.runtime.add_chore(this));
-    }
-
     /// Sends the open batch. `awaited` says that a thread is about to wait for it.
     fn transmit(&self, open: &mut Open<'_>, awaited: bool) {
+        // SAFETY: nothing is lent.
+        unsafe { self.transmit_lending(open, awaited, None) };
+    }
+
+    /// As [`transmit`](Self::transmit), with `lent` as the operands of the last record.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Port::send_lending`].
+    unsafe fn transmit_lending(
+        &self,
+        open: &mut Open<'_>,
+        awaited: bool,
+        lent: Option<*const [u8]>,
+    ) -> Option<Loan> {
+        let mut loan = None;
         // Under the worker's lock the runtime cannot end, so the fetches' buffers are still valid.
         let sent = self.worker().with_port(|port| {
             let (outbox, fetches) = open.parts();
@@ -315,7 +174,9 @@ impl Channel {
                 let (to, reply_to) = (self.route.inbox, self.token());
                 let envelope =
                     Envelope { to, reply_to, sequence: *sequence, ticket, ..Default::default() };
-                port.send(Address::receiver(self.route.rank), envelope, bytes);
+                let peer = Address::receiver(self.route.rank);
+                // SAFETY: the caller's promise.
+                loan = unsafe { port.send_lending(peer, envelope, bytes, lent) };
                 *sequence = sequence.wrapping_add(1);
             });
         });
@@ -327,6 +188,7 @@ impl Channel {
         outbox.bytes.truncate(ENVELOPE);
         outbox.tail = Tail::default();
         outbox.fetched = 0;
+        loan
     }
 
     /// Sends what is buffered, for nobody to wait for.
