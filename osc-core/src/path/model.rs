@@ -191,6 +191,7 @@ impl State {
             Signal::HasWriter => self.reply.push((self.holds == Some(LockKind::Exclusive)).into()),
             Signal::Start(origin) | Signal::Complete(origin) => assert!(origin < MEMBERS),
             Signal::Notify(counter) => self.notified[counter] += 1,
+            Signal::Arrive(_) => {}
         }
     }
 }
