@@ -121,6 +121,16 @@ impl Kernel {
         Self { apply, id: FIRST_CUSTOM + index as u16, size: size.get(), operands: 1 }
     }
 
+    /// Makes a [custom](Self::custom) kernel one that, like [`Op::NoOp`], is sent no operands.
+    ///
+    /// # Safety
+    ///
+    /// Its function does not use its operand pointer.
+    #[must_use]
+    pub const unsafe fn without_operands(self) -> Self {
+        Self { operands: 0, ..self }
+    }
+
     /// The bytes in an element.
     #[inline]
     pub fn size(&self) -> usize {

@@ -115,6 +115,31 @@ impl Layout {
         self.len == 0
     }
 
+    /// Where it starts, if it is a single block.
+    pub fn as_block(&self) -> Option<isize> {
+        let [Run { offset, count: 1, .. }] = self.runs[..] else { return None };
+        isize::try_from(offset as i128 + self.shift).ok()
+    }
+
+    /// Its first `len` elements, or all if it has no more.
+    pub fn prefix(&self, len: usize) -> Result<Self> {
+        let mut prefix = Self::default();
+        for run in &self.runs {
+            let left = len - prefix.len;
+            let whole = run.count.min(left / run.block);
+            let start = |index: usize| {
+                let start = run.offset as i128 + self.shift + index as i128 * run.stride as i128;
+                isize::try_from(start).map_err(|_| too_large())
+            };
+            prefix.push(start(0)?, run.block, whole, run.stride)?;
+            if whole < run.count {
+                prefix.push(start(whole)?, left % run.block, 1, 0)?;
+                break;
+            }
+        }
+        Ok(prefix)
+    }
+
     /// Adds `count` blocks of `block` elements, the first at `offset` and each next one `stride`
     /// further. Blocks that continue the last ones evenly are merged with them.
     pub fn push(&mut self, offset: isize, block: usize, count: usize, stride: isize) -> Result<()> {
@@ -225,4 +250,29 @@ fn signed(value: usize) -> Result<isize> {
 
 fn too_large() -> crate::Error {
     error!(Range, "a layout reaches further, or has more blocks, than memory can")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn elements(layout: &Layout) -> Vec<isize> {
+        let blocks = layout.runs.iter().flat_map(|run| {
+            (0..run.count as isize).map(move |index| (run.offset + index * run.stride, run.block))
+        });
+        let shift = layout.shift as isize;
+        blocks.flat_map(|(start, len)| (start + shift..).take(len)).collect()
+    }
+
+    #[test]
+    fn a_prefix_has_the_first_elements_in_order() {
+        let mut layout = Layout::strided(3, 2, 5).unwrap().at(40);
+        layout.push(30, 3, 2, -4).unwrap();
+        let all = elements(&layout);
+        for len in 0..=all.len() + 1 {
+            assert_eq!(elements(&layout.prefix(len).unwrap()), all[..len.min(all.len())]);
+        }
+        assert_eq!(layout.prefix(2).unwrap().as_block(), Some(40));
+        assert_eq!(layout.prefix(3).unwrap().as_block(), None);
+    }
 }

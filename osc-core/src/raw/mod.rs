@@ -7,6 +7,7 @@
 
 #![allow(unsafe_code)]
 
+mod abandon;
 mod active;
 pub(crate) mod create;
 mod dispatch;
