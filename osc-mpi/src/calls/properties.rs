@@ -1,0 +1,98 @@
+//! The calls about a window's group, info, name, attributes, error handler and handle.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+
+use crate::error::{Error, Handler, ensure};
+use crate::host::{Group, Info, Out, sys};
+use crate::window::Win;
+
+serve! {
+    fn MPI_Win_get_group(win: Win, group: Out<Group>) on win {
+        let (window, group) = (win.get()?, group.place("group")?);
+        group.write(window.group.copy()?);
+        Ok(())
+    }
+
+    fn MPI_Win_set_info(win: Win, info: Info) on win {
+        win.get()?.hints.set(info)
+    }
+
+    fn MPI_Win_get_info(win: Win, info: Out<Info>) on win {
+        let (window, info) = (win.get()?, info.place("info_used")?);
+        info.write(window.hints.get()?);
+        Ok(())
+    }
+
+    fn MPI_Win_set_name(win: Win, name: *const c_char) on win {
+        let window = win.get()?;
+        ensure!(!name.is_null(), ERR_ARG, "the name is a null pointer");
+        // SAFETY: by MPI's rules it is a C string.
+        *window.name.lock() = CString::from(unsafe { CStr::from_ptr(name) });
+        Ok(())
+    }
+
+    fn MPI_Win_get_name(win: Win, name: *mut c_char, len: Out<c_int>) on win {
+        let (window, len) = (win.get()?, len.place("resultlen")?);
+        ensure!(!name.is_null(), ERR_ARG, "the name is a null pointer");
+        let text = window.name.lock();
+        // SAFETY: by MPI's rules there is room for the longest name.
+        len.write(unsafe { super::copy_string(text.as_bytes(), name, sys::MAX_OBJECT_NAME) });
+        Ok(())
+    }
+
+    fn MPI_Win_set_attr(win: Win, key: c_int, value: *mut c_void) on win {
+        win.get()?.attributes.set(win, key, value)
+    }
+
+    fn MPI_Win_get_attr(win: Win, key: c_int, value: Out<*mut c_void>, flag: Out<c_int>) on win {
+        let found = win.get()?.attribute(key)?;
+        let (value, flag) = (value.place("attribute_val")?, flag.place("flag")?);
+        flag.write(found.map(|found| value.write(found)).is_some().into());
+        Ok(())
+    }
+
+    fn MPI_Win_delete_attr(win: Win, key: c_int) on win {
+        win.get()?.attributes.delete(win, key)
+    }
+
+    fn MPI_Win_set_errhandler(win: Win, handler: sys::MPI_Errhandler) on win {
+        win.get()?.handler.set(handler)
+    }
+
+    fn MPI_Win_get_errhandler(win: Win, handler: Out<sys::MPI_Errhandler>) on win {
+        let (window, handler) = (win.get()?, handler.place("errhandler")?);
+        handler.write(window.handler.get());
+        Ok(())
+    }
+
+    fn MPI_Win_call_errhandler(win: Win, code: c_int) on win {
+        win.get()?;
+        win.invoke(&Error::new(code, format_args!("the program raised error {code} on a window")));
+        Ok(())
+    }
+}
+
+/// Defines a conversion of handles to integers and its inverse. The host's own handles, such as
+/// `MPI_WIN_NULL`, are the host's to convert.
+#[cfg(any(not(mpich), mpi_5))]
+macro_rules! conversions {
+    ($to:ident = $host_to:ident, $from:ident = $host_from:ident) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $to(win: Win) -> c_int {
+            // SAFETY: the argument is the program's own.
+            win.to_integer().unwrap_or_else(|| unsafe { sys::$host_to(win.0) })
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $from(integer: c_int) -> Win {
+            // SAFETY: the argument is the program's own.
+            Win::from_integer(integer).unwrap_or_else(|| Win(unsafe { sys::$host_from(integer) }))
+        }
+    };
+}
+
+// MPICH's are casts in its header.
+#[cfg(not(mpich))]
+conversions!(MPI_Win_c2f = PMPI_Win_c2f, MPI_Win_f2c = PMPI_Win_f2c);
+#[cfg(mpi_5)]
+conversions!(MPI_Win_toint = PMPI_Win_toint, MPI_Win_fromint = PMPI_Win_fromint);

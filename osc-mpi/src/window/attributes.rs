@@ -1,0 +1,128 @@
+//! A window's attributes. The host numbers the keys, so that they differ from all its others.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Win, Window};
+use crate::error::{Error, Result, error};
+use crate::host::{check, hidden, sys};
+
+/// The keys that the program has made and not freed.
+static KEYS: Mutex<BTreeMap<c_int, Arc<Key>>> = Mutex::new(BTreeMap::new());
+
+/// It lives until the program has freed it and no attribute has it.
+pub struct Key {
+    number: c_int,
+    delete: sys::MPI_Win_delete_attr_function,
+    state: *mut c_void,
+}
+
+// SAFETY: the state is only handed back to the program.
+unsafe impl Send for Key {}
+// SAFETY: as above.
+unsafe impl Sync for Key {}
+
+/// The values of the predefined attributes, most of which the program reads through a pointer.
+pub struct Facts {
+    base: *mut u8,
+    size: isize,
+    unit: c_int,
+    pub flavor: c_int,
+    model: c_int,
+}
+
+/// The program's own attributes, oldest first.
+#[derive(Default)]
+pub struct Attributes(Mutex<Vec<(Arc<Key>, *mut c_void)>>);
+
+impl Key {
+    /// Takes charge of a key that the host has made.
+    pub fn adopt(number: c_int, delete: sys::MPI_Win_delete_attr_function, state: *mut c_void) {
+        KEYS.lock().insert(number, Arc::new(Self { number, delete, state }));
+    }
+
+    /// Gives up the program's reference, and says whether the key was in this library's charge.
+    pub fn release(number: c_int) -> bool {
+        let key = KEYS.lock().remove(&number);
+        key.is_some()
+    }
+
+    fn find(number: c_int) -> Result<Arc<Self>> {
+        let key = KEYS.lock().get(&number).cloned();
+        key.ok_or_else(|| error!(ERR_KEYVAL, "{number} is not a key from MPI_Win_create_keyval"))
+    }
+
+    fn delete(&self, win: Win, value: *mut c_void) -> Result<()> {
+        // SAFETY: the program gave the callback for this.
+        match self.delete.map(|delete| unsafe { delete(win.0, self.number, value, self.state) }) {
+            None | Some(sys::SUCCESS) => Ok(()),
+            Some(code) => Err(Error::new(code, "an attribute's delete callback failed")),
+        }
+    }
+}
+
+impl Drop for Key {
+    fn drop(&mut self) {
+        // SAFETY: the host made the key, and nothing has it any more.
+        let _ = check(unsafe { hidden!(PMPI_Win_free_keyval(&raw mut self.number)) });
+    }
+}
+
+impl Facts {
+    pub fn new(base: *mut u8, size: isize, unit: isize, flavor: c_int) -> Self {
+        let unit = unit.try_into().unwrap_or(sys::UNDEFINED);
+        Self { base, size, unit, flavor, model: sys::WIN_UNIFIED }
+    }
+}
+
+impl Window {
+    pub fn attribute(&self, key: c_int) -> Result<Option<*mut c_void>> {
+        fn address<T>(fact: &T) -> *mut c_void {
+            ptr::from_ref(fact).cast_mut().cast()
+        }
+        Ok(Some(match key {
+            sys::WIN_BASE => self.facts.base.cast(),
+            sys::WIN_SIZE => address(&self.facts.size),
+            sys::WIN_DISP_UNIT => address(&self.facts.unit),
+            sys::WIN_CREATE_FLAVOR => address(&self.facts.flavor),
+            sys::WIN_MODEL => address(&self.facts.model),
+            _ => return Ok(self.attributes.find(key)?.1),
+        }))
+    }
+}
+
+// No lock is held during a callback, which may use the window's attributes itself.
+impl Attributes {
+    pub fn set(&self, win: Win, key: c_int, value: *mut c_void) -> Result<()> {
+        let key = Key::find(key)?;
+        self.delete(win, key.number)?;
+        self.0.lock().push((key, value));
+        Ok(())
+    }
+
+    /// If the callback fails, the attribute stays.
+    pub fn delete(&self, win: Win, number: c_int) -> Result<()> {
+        if let (key, Some(value)) = self.find(number)? {
+            key.delete(win, value)?;
+            self.0.lock().retain(|(key, _)| key.number != number);
+        }
+        Ok(())
+    }
+
+    /// Deletes them all, newest first, and returns the first failure.
+    pub(super) fn clear(&self, win: Win) -> Result<()> {
+        let newest = || self.0.lock().pop();
+        let deleted = std::iter::from_fn(newest).map(|(key, value)| key.delete(win, value));
+        deleted.fold(Ok(()), Result::and)
+    }
+
+    /// A key that the program has freed still finds the attributes that have it.
+    fn find(&self, number: c_int) -> Result<(Arc<Key>, Option<*mut c_void>)> {
+        let found = self.0.lock().iter().find(|(key, _)| key.number == number).cloned();
+        found.map_or_else(|| Ok((Key::find(number)?, None)), |(key, value)| Ok((key, Some(value))))
+    }
+}

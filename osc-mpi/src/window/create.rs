@@ -1,0 +1,134 @@
+//! Making and freeing windows.
+
+use std::collections::BTreeSet;
+use std::ffi::c_int;
+use std::ptr;
+
+use osc_core::raw::Flavor;
+use parking_lot::Mutex;
+
+use super::attributes::Facts;
+use super::epochs::Locks;
+use super::hints::Hints;
+use super::{Win, Window};
+use crate::engine;
+use crate::error::{Error, Result, ensure, error};
+use crate::host::{Comm, Info, OwnedGroup, sys};
+
+/// Where a window's memory comes from.
+#[derive(Clone, Copy)]
+pub enum Memory {
+    Program(*mut u8),
+    Allocated,
+    Shared,
+    Dynamic,
+}
+
+/// Tells apart the windows that threads are making over the same ranks at the same moment. It is
+/// the lowest number free, since the engine remembers each one it has seen.
+struct Tag(c_int);
+
+static TAGS: Mutex<BTreeSet<c_int>> = Mutex::new(BTreeSet::new());
+
+impl Tag {
+    fn take() -> Self {
+        let mut taken = TAGS.lock();
+        Self((0..).find(|&tag| taken.insert(tag)).unwrap_or_default())
+    }
+}
+
+impl Drop for Tag {
+    fn drop(&mut self) {
+        TAGS.lock().remove(&self.0);
+    }
+}
+
+impl Memory {
+    fn flavor(self, size: isize, unit: isize) -> Result<(Flavor, c_int)> {
+        ensure!(size >= 0, ERR_SIZE, "a window cannot have {size} bytes");
+        ensure!(unit > 0, ERR_DISP, "a displacement unit cannot have {unit} bytes");
+        let size = size as usize;
+        Ok(match self {
+            Self::Program(base) => (Flavor::Lend(base, size), sys::WIN_FLAVOR_CREATE),
+            Self::Allocated => (Flavor::Allocate(size), sys::WIN_FLAVOR_ALLOCATE),
+            Self::Shared => (Flavor::Shared(size), sys::WIN_FLAVOR_SHARED),
+            Self::Dynamic => (Flavor::Dynamic, sys::WIN_FLAVOR_DYNAMIC),
+        })
+    }
+}
+
+impl Win {
+    /// Makes a window on all ranks of `comm`, and returns it with the address of this rank's part.
+    pub fn create(
+        memory: Memory,
+        (size, unit): (isize, isize),
+        info: Info,
+        comm: Comm,
+    ) -> Result<(Self, *mut u8)> {
+        let world = engine::world()?;
+        ensure!(!comm.is_null(), ERR_COMM, "the communicator is MPI_COMM_NULL");
+        ensure!(!comm.is_inter()?, ERR_COMM, "a window needs an intracommunicator");
+        let arguments = memory
+            .flavor(size, unit)
+            .and_then(|flavor| Ok((flavor, Hints::new(info, matches!(memory, Memory::Shared))?)));
+        let group = comm.group()?;
+        let (team, ((flavor, code), hints)) = form_team(&world, comm, &group, arguments)?;
+
+        let builder =
+            team.window().order_across_threads(hints.ordered).contiguous(hints.contiguous);
+        // SAFETY: by MPI's rules the program's memory is valid until the window is freed.
+        let raw = unsafe { builder.raw(flavor, unit as usize) }?;
+        let mapped = |rank| matches!(raw.memory(rank), Ok(Some(_)));
+        if matches!(memory, Memory::Shared) && !(0..raw.size()).all(mapped) {
+            raw.free()?;
+            return Err(error!(ERR_RMA_SHARED, "the communicator's ranks cannot share memory"));
+        }
+        let base = match memory {
+            Memory::Program(base) => base,
+            _ => raw.memory(raw.rank())?.map_or(ptr::null_mut(), |base| base.as_ptr()),
+        };
+        let window = Window {
+            locks: Locks::new(raw.size()),
+            raw,
+            group,
+            facts: Facts::new(base, size, unit, code),
+            attributes: Default::default(),
+            handler: Default::default(),
+            hints,
+            name: Default::default(),
+        };
+        Ok((Self::register(window)?, base))
+    }
+
+    /// Frees the window on all its ranks. It stays usable if an open epoch forbids that.
+    pub fn free(&mut self) -> Result<()> {
+        let window = self.get()?;
+        window.raw.free()?;
+        // Only now is no peer using the memory, which an attribute's callback may release.
+        let deleted = window.attributes.clear(*self);
+        // SAFETY: by MPI's rules no other thread is using the window.
+        unsafe { self.unregister() };
+        *self = Self::null();
+        deleted
+    }
+}
+
+/// The engine's group of the ranks of `comm`. If any rank's `arguments` are bad, all hear of it.
+fn form_team<T>(
+    world: &osc_core::Group,
+    comm: Comm,
+    group: &OwnedGroup,
+    arguments: Result<T>,
+) -> Result<(osc_core::Group, T)> {
+    let ranks = group.ranks_in(*Comm::world().group()?)?.ok_or_else(|| {
+        error!(ERR_UNSUPPORTED_OPERATION, "osc-mpi serves only the processes of MPI_COMM_WORLD")
+    })?;
+    let own_tag = (comm.rank()? == 0).then(Tag::take);
+    let refusal = arguments.as_ref().err().map_or(sys::SUCCESS, Error::class);
+    let [tag, refusal] = comm.maximum([own_tag.as_ref().map_or(0, |tag| tag.0), refusal])?;
+    let arguments = arguments?;
+    if refusal != sys::SUCCESS {
+        return Err(Error::new(refusal, "another rank gave an invalid argument"));
+    }
+    Ok((world.pick_tagged(&ranks, tag as u64)?, arguments))
+}

@@ -1,0 +1,100 @@
+//! Windows' error handlers.
+//!
+//! The handles are the host's, but MPI has no call that takes another reference to one. So those
+//! that windows hold, and that `MPI_Win_get_errhandler` gives out, are counted here, and the host
+//! sees an `MPI_Errhandler_free` only when none of them is left.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::mem;
+
+use parking_lot::Mutex;
+
+use super::Win;
+use crate::error::{Error, Result, ensure};
+use crate::host::{Comm, Handle, hidden, sys};
+
+#[derive(Default)]
+struct Entry {
+    /// The program's function, unless the handler is predefined.
+    function: sys::MPI_Win_errhandler_function,
+    /// The references that the host does not know of.
+    extra: usize,
+}
+
+static HANDLERS: Mutex<BTreeMap<usize, Entry>> = Mutex::new(BTreeMap::new());
+
+/// Notes the function of a handler that the host has made.
+pub fn adopt(handler: sys::MPI_Errhandler, function: sys::MPI_Win_errhandler_function) {
+    HANDLERS.lock().insert(handler.bits(), Entry { function, extra: 0 });
+}
+
+/// Gives up one reference, and returns the host's code.
+pub fn free(handler: &mut sys::MPI_Errhandler) -> c_int {
+    let mut handlers = HANDLERS.lock();
+    if let Some(Entry { extra: extra @ 1.., .. }) = handlers.get_mut(&handler.bits()) {
+        *extra -= 1;
+        *handler = sys::OSC_ERRHANDLER_NULL;
+        return sys::SUCCESS;
+    }
+    handlers.remove(&handler.bits());
+    drop(handlers);
+    // SAFETY: the reference is one that the host knows of.
+    unsafe { hidden!(PMPI_Errhandler_free(&raw mut *handler)) }
+}
+
+fn retain(handler: sys::MPI_Errhandler) -> sys::MPI_Errhandler {
+    HANDLERS.lock().entry(handler.bits()).or_default().extra += 1;
+    handler
+}
+
+fn function(handler: sys::MPI_Errhandler) -> sys::MPI_Win_errhandler_function {
+    HANDLERS.lock().get(&handler.bits())?.function
+}
+
+/// A window's reference to its handler.
+pub struct Slot(Mutex<sys::MPI_Errhandler>);
+
+impl Default for Slot {
+    fn default() -> Self {
+        Self(Mutex::new(retain(sys::OSC_ERRORS_ARE_FATAL)))
+    }
+}
+
+impl Slot {
+    /// Another reference, for the program to free.
+    pub fn get(&self) -> sys::MPI_Errhandler {
+        retain(*self.0.lock())
+    }
+
+    pub fn set(&self, handler: sys::MPI_Errhandler) -> Result<()> {
+        let predefined = [sys::OSC_ERRORS_ARE_FATAL, sys::OSC_ERRORS_ABORT, sys::OSC_ERRORS_RETURN];
+        ensure!(
+            predefined.contains(&handler) || function(handler).is_some(),
+            ERR_ARG,
+            "the error handler is neither predefined nor from MPI_Win_create_errhandler"
+        );
+        let mut old = mem::replace(&mut *self.0.lock(), retain(handler));
+        free(&mut old);
+        Ok(())
+    }
+
+    pub(super) fn invoke(&self, mut win: Win, error: &Error) {
+        let (handler, mut code) = (*self.0.lock(), error.class());
+        match function(handler) {
+            // SAFETY: the program gave the function for this.
+            Some(function) => unsafe { function(&mut win.0, &mut code) },
+            None if handler == sys::OSC_ERRORS_RETURN => {}
+            None => {
+                error.print();
+                Comm::world().abort(code);
+            }
+        }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        free(self.0.get_mut());
+    }
+}

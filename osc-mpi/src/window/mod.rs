@@ -1,0 +1,84 @@
+//! An MPI window: the engine's raw one, and what MPI keeps beside it.
+
+#![allow(unsafe_code)]
+
+pub mod attributes;
+mod create;
+mod epochs;
+mod handle;
+pub mod handlers;
+mod hints;
+
+use std::ffi::{CString, c_int};
+use std::sync::Arc;
+
+pub use create::Memory;
+pub use handle::Win;
+use osc_core::raw;
+use parking_lot::Mutex;
+
+use crate::error::{Result, ensure, error};
+use crate::host::{OwnedGroup, sys};
+
+/// The fields of the hot paths come first.
+#[repr(C)]
+pub struct Window {
+    pub raw: Arc<raw::Window>,
+    locks: epochs::Locks,
+    pub group: OwnedGroup,
+    facts: attributes::Facts,
+    pub attributes: attributes::Attributes,
+    pub handler: handlers::Slot,
+    pub hints: hints::Hints,
+    pub name: Mutex<CString>,
+}
+
+/// One rank's part of a window, as this process can load and store it.
+pub struct Part {
+    pub base: *mut u8,
+    pub size: usize,
+    pub unit: usize,
+}
+
+impl Window {
+    /// Checks that `rank` is a member's.
+    #[inline]
+    pub fn rank(&self, rank: c_int) -> Result<usize> {
+        let size = self.raw.size();
+        let found = usize::try_from(rank).ok().filter(|&rank| rank < size);
+        found.ok_or_else(|| error!(ERR_RANK, "rank {rank} is not in the window's group of {size}"))
+    }
+
+    /// `MPI_PROC_NULL` stands for the lowest rank that has memory.
+    pub fn shared_query(&self, rank: c_int) -> Result<Part> {
+        let flavor = self.facts.flavor;
+        if cfg!(mpi_4_1) {
+            ensure!(flavor != sys::WIN_FLAVOR_DYNAMIC, ERR_RMA_FLAVOR, "the window is dynamic");
+        } else {
+            ensure!(self.is_shared(), ERR_RMA_FLAVOR, "MPI_Win_allocate_shared did not make it");
+        }
+        if rank != sys::PROC_NULL {
+            return self.part(self.rank(rank)?);
+        }
+        let mut parts = (0..self.raw.size()).map(|rank| self.part(rank));
+        parts.find(|part| !matches!(part, Ok(Part { size: 0, .. }))).unwrap_or_else(|| self.part(0))
+    }
+
+    /// A dynamic window's displacements are addresses.
+    pub fn attach(&self, base: *mut u8, size: isize) -> Result<()> {
+        ensure!(size >= 0, ERR_SIZE, "a region cannot have {size} bytes");
+        ensure!(size == 0 || !base.is_null(), ERR_ARG, "a region cannot start at a null pointer");
+        // SAFETY: by MPI's rules the memory is valid until it is detached or the window freed.
+        Ok(unsafe { self.raw.attach(base.addr(), base, size as usize) }?)
+    }
+
+    fn part(&self, rank: usize) -> Result<Part> {
+        let (memory, unit) = (self.raw.memory(rank)?, self.raw.unit(rank)?);
+        let size = if memory.is_some() { self.raw.len(rank)? } else { 0 };
+        Ok(Part { base: memory.map_or(std::ptr::null_mut(), |it| it.as_ptr()), size, unit })
+    }
+
+    fn is_shared(&self) -> bool {
+        self.facts.flavor == sys::WIN_FLAVOR_SHARED
+    }
+}

@@ -1,0 +1,142 @@
+/* Each mistake has its class, and changes nothing. With an argument, it makes a fatal one. */
+#include "check.h"
+
+static int value = 1, got;
+
+static struct window lenient(enum flavor flavor) {
+    struct window w = open_window(flavor, 2 * sizeof(int));
+    MPI_Win_set_errhandler(w.win, MPI_ERRORS_RETURN);
+    return w;
+}
+
+static int put(MPI_Win win, int target, MPI_Aint at) {
+    return MPI_Put(&value, 1, MPI_INT, target, at, 1, MPI_INT, win);
+}
+
+static void close_untouched(struct window *w) {
+    MPI_Barrier(MPI_COMM_WORLD);
+    CHECK(((int *)w->memory)[0] == 0 && ((int *)w->memory)[1] == 0);
+    close_window(w);
+}
+
+static void calls_need_the_right_epoch(void) {
+    struct window w = lenient(ALLOCATE);
+    FAILS(MPI_ERR_RMA_SYNC, put(w.win, right, 0));
+    FAILS(MPI_ERR_RMA_SYNC, MPI_Win_unlock(right, w.win));
+    FAILS(MPI_ERR_RMA_SYNC, MPI_Win_flush(right, w.win));
+    FAILS(MPI_ERR_RMA_SYNC, MPI_Win_complete(w.win));
+    FAILS(MPI_ERR_RMA_SYNC, MPI_Win_wait(w.win));
+    MPI_Win_fence(0, w.win);
+    FAILS(MPI_ERR_RMA_SYNC, MPI_Win_flush_all(w.win));
+    CHECK(MPI_Win_lock(MPI_LOCK_SHARED, right, 0, w.win) == MPI_SUCCESS);
+    FAILS(MPI_ERR_RMA_SYNC, MPI_Win_lock(MPI_LOCK_SHARED, right, 0, w.win));
+    FAILS(MPI_ERR_RMA_SYNC, MPI_Win_lock_all(0, w.win));
+    FAILS(MPI_ERR_RMA_SYNC, MPI_Win_start(MPI_GROUP_EMPTY, 0, w.win));
+    FAILS(MPI_ERR_RMA_SYNC, MPI_Win_fence(0, w.win));
+    FAILS(MPI_ERR_RMA_SYNC, put(w.win, rank, 0));
+    FAILS(MPI_ERR_RMA_SYNC, MPI_Win_free(&w.win));
+    CHECK(MPI_Win_unlock(right, w.win) == MPI_SUCCESS);
+    FAILS(MPI_ERR_RMA_SYNC, put(w.win, right, 0));
+    FAILS(MPI_ERR_LOCKTYPE, MPI_Win_lock(-7, right, 0, w.win));
+    FAILS(MPI_ERR_ASSERT, MPI_Win_lock_all(MPI_MODE_NOPUT, w.win));
+    FAILS(MPI_ERR_GROUP, MPI_Win_post(MPI_GROUP_NULL, 0, w.win));
+    close_untouched(&w);
+}
+
+static void add(void *in, void *out, int *count, MPI_Datatype *type) {
+    (void)in, (void)out, (void)count, (void)type;
+}
+
+static void operations_check_their_arguments(void) {
+    struct window w = lenient(CREATE);
+    int two[2] = {1, 1};
+    MPI_Op own;
+    MPI_Datatype mixed;
+    MPI_Op_create(add, 1, &own);
+    MPI_Type_create_struct(2, two, (MPI_Aint[]){0, 4}, (MPI_Datatype[]){MPI_INT, MPI_FLOAT}, &mixed);
+    MPI_Type_commit(&mixed);
+    MPI_Win win = w.win;
+    MPI_Win_lock_all(0, win);
+    FAILS(MPI_ERR_RANK, put(win, size, 0));
+    FAILS(MPI_ERR_RANK, put(win, -5, 0));
+    FAILS(MPI_ERR_DISP, put(win, right, -1));
+    FAILS(MPI_ERR_RMA_RANGE, put(win, right, 5));
+    FAILS(MPI_ERR_RMA_RANGE, MPI_Put(two, 1, mixed, right, 1, 1, mixed, win));
+    FAILS(MPI_ERR_COUNT, MPI_Put(two, -1, MPI_INT, right, 0, -1, MPI_INT, win));
+    FAILS(MPI_ERR_BUFFER, MPI_Put(NULL, 1, MPI_INT, right, 0, 1, MPI_INT, win));
+    FAILS(MPI_ERR_TRUNCATE, MPI_Put(two, 2, MPI_INT, right, 0, 1, MPI_INT, win));
+    FAILS(MPI_ERR_TRUNCATE, MPI_Get(two, 1, MPI_INT, right, 0, 2, MPI_INT, win));
+    FAILS(MPI_ERR_TYPE, MPI_Put(two, 1, MPI_DATATYPE_NULL, right, 0, 1, MPI_INT, win));
+    FAILS(MPI_ERR_TYPE, MPI_Accumulate(two, 1, mixed, right, 0, 1, mixed, MPI_SUM, win));
+    FAILS(MPI_ERR_TYPE, MPI_Accumulate(two, 1, MPI_INT, right, 0, 1, MPI_FLOAT, MPI_SUM, win));
+    FAILS(MPI_ERR_TYPE, MPI_Fetch_and_op(two, two, mixed, right, 0, MPI_REPLACE, win));
+    FAILS(MPI_ERR_TYPE, MPI_Compare_and_swap(two, two, &got, MPI_FLOAT, right, 0, win));
+    FAILS(MPI_ERR_OP, MPI_Accumulate(two, 1, MPI_INT, right, 0, 1, MPI_INT, own, win));
+    FAILS(MPI_ERR_OP, MPI_Accumulate(two, 1, MPI_INT, right, 0, 1, MPI_INT, MPI_NO_OP, win));
+    FAILS(MPI_ERR_ARG, MPI_Rput(two, 1, MPI_INT, right, 0, 1, MPI_INT, win, NULL));
+    FAILS(MPI_ERR_KEYVAL, MPI_Win_set_attr(win, MPI_WIN_BASE, two));
+    FAILS(MPI_ERR_RMA_FLAVOR, MPI_Win_attach(win, two, sizeof two));
+    MPI_Win_unlock_all(win);
+    MPI_Op_free(&own), MPI_Type_free(&mixed);
+    close_untouched(&w);
+}
+
+static void a_dynamic_window_refuses_what_is_not_attached(void) {
+    struct window w = lenient(DYNAMIC);
+    MPI_Aint bytes;
+    MPI_Request request;
+    void *base;
+    FAILS(MPI_ERR_RMA_ATTACH, MPI_Win_attach(w.win, (char *)w.memory + 1, 1));
+    FAILS(MPI_ERR_RMA_ATTACH, MPI_Win_detach(w.win, &got));
+    FAILS(MPI_ERR_RMA_FLAVOR, MPI_Win_shared_query(w.win, 0, &bytes, &got, &base));
+    MPI_Win_lock(MPI_LOCK_SHARED, right, 0, w.win);
+    int code = MPI_Rget(&got, 1, MPI_INT, right, w.at + 8, 1, MPI_INT, w.win, &request);
+    FAILS(MPI_ERR_RMA_RANGE, code ? code : MPI_Wait(&request, MPI_STATUS_IGNORE));
+    put(w.win, right, w.at + 6);
+    FAILS(MPI_ERR_RMA_RANGE, MPI_Win_unlock(right, w.win));
+    CHECK(MPI_Win_lock(MPI_LOCK_SHARED, right, 0, w.win) == MPI_SUCCESS);
+    CHECK(MPI_Win_unlock(right, w.win) == MPI_SUCCESS);
+    close_untouched(&w);
+}
+
+static void errors_without_a_window_go_to_a_communicator(void) {
+    struct window w = lenient(ALLOCATE);
+    MPI_Win freed = w.win, win;
+    MPI_Comm inter;
+    close_window(&w);
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    FAILS(MPI_ERR_WIN, put(freed, right, 0));
+    FAILS(MPI_ERR_WIN, MPI_Win_fence(0, MPI_WIN_NULL));
+    FAILS(MPI_ERR_SIZE, MPI_Win_create(&got, rank ? 4 : -4, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &win));
+    FAILS(MPI_ERR_DISP, MPI_Win_create(&got, 4, 0, MPI_INFO_NULL, MPI_COMM_WORLD, &win));
+    FAILS(MPI_ERR_COMM, MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_NULL, &win));
+    if (rank > 1) return;
+    MPI_Intercomm_create(MPI_COMM_SELF, 0, MPI_COMM_WORLD, 1 - rank, 0, &inter);
+    MPI_Comm_set_errhandler(inter, MPI_ERRORS_RETURN);
+    FAILS(MPI_ERR_COMM, MPI_Win_create_dynamic(MPI_INFO_NULL, inter, &win));
+    MPI_Comm_free(&inter);
+}
+
+static void the_error_string_gives_the_reason(void) {
+    struct window w = lenient(ALLOCATE);
+    char text[MPI_MAX_ERROR_STRING];
+    int length;
+    MPI_Error_string(put(w.win, 77, 0), text, &length);
+    CHECK(strstr(text, "MPI_Put: rank 77 is not in") && length == (int)strlen(text));
+    close_window(&w);
+}
+
+int main(int argc, char **argv) {
+    (void)argv;
+    start(MPI_THREAD_SINGLE);
+    if (argc > 1) {
+        put(open_window(ALLOCATE, sizeof(int)).win, right, 0);
+        return MPI_Finalize();
+    }
+    calls_need_the_right_epoch();
+    operations_check_their_arguments();
+    a_dynamic_window_refuses_what_is_not_attached();
+    the_error_string_gives_the_reason();
+    errors_without_a_window_go_to_a_communicator();
+    return MPI_Finalize();
+}
