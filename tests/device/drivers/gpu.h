@@ -1,0 +1,93 @@
+/* A hostile GPU, which the stand-ins for CUDA and ROCm are thin layers over.
+ *
+ * The processor faults on its memory. A copy reads its source only when somebody has waited for it,
+ * or has polled for some time. Whatever a real driver would answer with corruption, or would only
+ * sometimes get away with, aborts the process with a line that starts with "stand-in:". */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#pragma GCC visibility push(hidden)
+
+enum { GPU_COUNT = 2, GPU_NONE = -1, GPU_HANDLE_SIZE = 64 };
+
+/* The statuses that CUDA and HIP number alike. */
+#define GPU_OK 0
+#define GPU_INVALID_VALUE 1
+#define GPU_OUT_OF_MEMORY 2
+#define GPU_NOT_INITIALIZED 3
+#define GPU_INVALID_DEVICE 101
+#define GPU_NO_PEER_ACCESS 217
+#define GPU_NOT_READY 600
+#define GPU_FAULT 700
+
+enum gpu_kind {
+    GPU_DEVICE,
+    GPU_POOLED, /* Device memory without an IPC handle. */
+    GPU_MANAGED,
+    GPU_PINNED,
+    GPU_LOCKED,
+    GPU_MAPPED, /* Another process's. */
+};
+
+struct gpu_memory {
+    enum gpu_kind kind;
+    int device;
+    char *base;
+    size_t size;
+};
+
+struct gpu_copy {
+    char *to;
+    size_t to_pitch;
+    const char *from; /* Null for a fill with `value`. */
+    size_t from_pitch;
+    size_t width, height;
+    unsigned char value;
+};
+
+/* The calling thread's device, which the layer above keeps. */
+int gpu_current(void);
+
+_Noreturn void gpu_die(const char *why);
+const char *gpu_status_name(int status);
+
+void gpu_init(void);
+/* Aborts once the driver has shut down, which it does when the process exits. */
+bool gpu_is_initialized(void);
+/* Destroys all the memory of a device. */
+void gpu_reset(int device);
+
+/* `*memory` is where locked memory is, and otherwise the result. */
+int gpu_allocate(enum gpu_kind kind, void **memory, size_t size);
+int gpu_free(void *memory, bool on_host);
+bool gpu_find(const void *pointer, struct gpu_memory *found);
+
+int gpu_export(void *handle, const void *memory);
+int gpu_map(void **memory, const void *handle);
+int gpu_unmap(void *memory);
+
+int gpu_create_stream(void **stream, bool non_blocking);
+int gpu_wait_for_stream(void *stream);
+int gpu_destroy_stream(void *stream);
+int gpu_enqueue(void *stream, struct gpu_copy copy);
+
+int gpu_create_event(void **event);
+int gpu_record_event(void *event, void *stream);
+int gpu_query_event(void *event);
+int gpu_wait_for_event(void *event);
+int gpu_destroy_event(void *event);
+
+#pragma GCC visibility pop
+
+/* For the tests. */
+
+/* The streams, events, pinned allocations and mappings that exist. */
+long stand_in_live_objects(void);
+/* The most copies that one stream has had waiting. */
+long stand_in_deepest_queue(void);
+/* From now on every copy fails. */
+void stand_in_break(void);
+/* From now on no handle can be mapped, as between GPUs without peer access. */
+void stand_in_refuse_mapping(void);
