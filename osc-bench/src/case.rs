@@ -8,6 +8,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use osc_core::{Group, Op, World};
 
+use crate::memory::Arena;
 use crate::stopwatch::Timing;
 use crate::{micro, programs};
 
@@ -86,6 +87,11 @@ impl Workload {
         !self.is_program() && self != Self::WinCreate
     }
 
+    /// Whether it can run on a GPU's memory: it is operations and flushes, and nothing else.
+    pub fn takes_gpu(self) -> bool {
+        (self.takes_threads() && !self.is_program()) || self == Self::BusyTarget
+    }
+
     pub fn takes_threads(self) -> bool {
         self.is_rate() || matches!(self, Self::PutLat | Self::GetLat | Self::FaddLat | Self::CasLat)
     }
@@ -98,6 +104,23 @@ pub enum Flavor {
     Allocate,
     /// The program's own
     Create,
+}
+
+/// Where a window and its buffers are.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Memory {
+    /// The processor's memory
+    Host,
+    /// An NVIDIA GPU's: the ranks of a node take its GPUs in turn
+    Cuda,
+    /// An AMD GPU's, likewise
+    Rocm,
+}
+
+impl Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
 }
 
 impl Display for Workload {
@@ -119,6 +142,7 @@ pub struct Case {
     pub size: usize,
     pub threads: usize,
     pub flavor: Flavor,
+    pub memory: Memory,
     pub duration: Duration,
 }
 
@@ -135,10 +159,12 @@ impl Case {
     /// Runs the case, collectively. The outcome is verified only if it is on every rank.
     pub fn run(&self, world: &World) -> Result<Outcome> {
         let run = match self.workload {
+            #[cfg(feature = "device")]
+            _ if self.memory != Memory::Host => micro::device::run,
             Workload::PutRate | Workload::PutLat | Workload::BusyTarget => micro::transfer::put,
             Workload::GetRate | Workload::GetLat => micro::transfer::get,
-            Workload::AccRate => micro::atomic::accumulate,
-            Workload::FaddLat | Workload::CasLat => micro::atomic::count,
+            Workload::AccRate => micro::atomic::accumulate::<Arena<_>>,
+            Workload::FaddLat | Workload::CasLat => micro::atomic::count::<Arena<_>>,
             Workload::NotifyLat => micro::sync::notify,
             Workload::LockPut => micro::sync::lock_put,
             Workload::Fence => micro::sync::fence,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, Subcommand};
 
-use crate::case::{Flavor, Workload};
+use crate::case::{Flavor, Memory, Workload};
 use crate::report::Format;
 use crate::size::Size;
 
@@ -38,6 +38,10 @@ pub struct Cli {
     /// Whose memory the window is [default: allocate]
     #[arg(long)]
     pub window: Option<Flavor>,
+
+    /// Where the window and the buffers of puts and gets are [default: host]
+    #[arg(long)]
+    pub memory: Option<Memory>,
 
     /// Time for each result, shared by a warm-up and five trials [default: 0.3]
     #[arg(long, value_parser = seconds)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 
-use crate::case::{Case, Flavor, Sizes, Workload};
+use crate::case::{Case, Flavor, Memory, Sizes, Workload};
 use crate::cli::{Cli, Probe};
 use crate::plot;
 use crate::size::Size;
@@ -19,17 +19,25 @@ const PLOTTED_THREADS: [usize; 3] = [2, 4, 8];
 pub fn cases(cli: &Cli) -> Result<Vec<Case>> {
     if cli.probe.is_some() {
         ensure!(
-            cli.workloads.is_empty() && cli.window.is_none() && cli.seconds.is_none(),
+            cli.workloads.is_empty()
+                && cli.window.is_none()
+                && cli.memory.is_none()
+                && cli.seconds.is_none(),
             "a workload and its options do not go with info, idle, startup or memory"
         );
         return Ok(Vec::new());
     }
-    let points = if cli.workloads.is_empty() { summary() } else { requested(cli) };
+    let memory = cli.memory.unwrap_or(Memory::Host);
+    if memory != Memory::Host {
+        ensure!(cfg!(feature = "device"), "--memory {memory} needs a build with --features device");
+        ensure!(cli.window.is_none(), "--window is for host memory, but --memory is {memory}");
+    }
+    let points = if cli.workloads.is_empty() { summary(memory) } else { requested(cli) };
     let flavor = cli.window.unwrap_or(Flavor::Allocate);
     let duration = cli.seconds.unwrap_or(DEFAULT_DURATION);
     let cases: Vec<_> = points
         .into_iter()
-        .map(|(workload, size, threads)| Case { workload, size, threads, flavor, duration })
+        .map(|(workload, size, threads)| Case { workload, size, threads, flavor, memory, duration })
         .collect();
     cases.iter().try_for_each(check)?;
     ensure!(
@@ -53,7 +61,7 @@ pub fn check_job(cli: &Cli, cases: &[Case], ranks: usize) -> Result<()> {
     Ok(())
 }
 
-fn summary() -> Vec<(Workload, usize, usize)> {
+fn summary(memory: Memory) -> Vec<(Workload, usize, usize)> {
     let mut points = Vec::new();
     for &workload in Workload::value_variants() {
         points.push((workload, workload.sizes(1).default.unwrap_or(8), 1));
@@ -61,6 +69,7 @@ fn summary() -> Vec<(Workload, usize, usize)> {
             points.extend([(workload, 8, 2), (workload, 1 << 20, 1)]);
         }
     }
+    points.retain(|(workload, ..)| memory == Memory::Host || workload.takes_gpu());
     points
 }
 
@@ -86,7 +95,11 @@ fn requested(cli: &Cli) -> Vec<(Workload, usize, usize)> {
     points
 }
 
-fn check(&Case { workload, size, threads, .. }: &Case) -> Result<()> {
+fn check(&Case { workload, size, threads, memory, .. }: &Case) -> Result<()> {
+    ensure!(
+        memory == Memory::Host || workload.takes_gpu(),
+        "{workload} runs on host memory, but --memory is {memory}"
+    );
     ensure!(
         threads == 1 || workload.takes_threads(),
         "{workload} runs on one thread, but --threads is {threads}"

@@ -74,6 +74,7 @@ fn record(case: &Case, outcome: &Outcome, ranks: usize, transport: &str) -> Reco
         .count("threads", case.threads)
         .field("ranks", ranks)
         .text("window", 8, case.flavor)
+        .text("memory", 0, case.memory)
         .text("transport", 0, transport)
         .text("path", 7, &outcome.path)
         .number("ns_per_op", "ns/op", timing.median)

@@ -26,8 +26,8 @@ fn raw_operations_take_each_buffer_from_either_memory() {
             unsafe { window.issue(operation.in_any_memory(), shape, right, 0) }?;
             window.flush(right)
         };
-        // SAFETY: as above.
         let buffer = |how| {
+            // SAFETY: the memory is never freed, and nothing else uses it.
             driver.allocate(how, LEN).map(|it| unsafe { DeviceSlice::from_raw_parts_mut(it, LEN) })
         };
         let (sum, all) = (Kernel::new(Scalar::U64, Op::Sum)?, Shape::Contiguous(8 * LEN));

@@ -3,15 +3,15 @@
 use anyhow::Result;
 use osc_core::{Group, Op};
 
-use super::{Lane, ORIGIN, Shape, TARGET, run_lanes};
+use super::{Ground, Lane, ORIGIN, Shape, TARGET, run_lanes};
 use crate::case::{Case, Outcome, Workload};
-use crate::memory::{Aligned, Arena};
+use crate::memory::Aligned;
 use crate::stopwatch::{Laps, Timing};
 
 /// acc-rate: every element ends as the number of rounds.
-pub fn accumulate(group: &Group, case: &Case) -> Result<Outcome> {
+pub fn accumulate<G: Ground<f64>>(group: &Group, case: &Case) -> Result<Outcome> {
     let shape = Shape::new::<f64>(case);
-    let arena = Arena::<f64>::open(group, case.flavor, case.threads * shape.stride)?;
+    let arena = G::open(group, case)?;
     let laps = run_lanes(group, case, &arena, |lane| {
         let &Lane { epoch, target, offset, .. } = lane;
         let ones = Aligned::filled(1.0, shape.used())?;
@@ -35,9 +35,9 @@ pub fn accumulate(group: &Group, case: &Case) -> Result<Outcome> {
 }
 
 /// fadd-lat and cas-lat: each round fetches the number of rounds before it, and leaves one more.
-pub fn count(group: &Group, case: &Case) -> Result<Outcome> {
+pub fn count<G: Ground<i64>>(group: &Group, case: &Case) -> Result<Outcome> {
     let shape = Shape::new::<i64>(case);
-    let arena = Arena::<i64>::open(group, case.flavor, case.threads * shape.stride)?;
+    let arena = G::open(group, case)?;
     let lanes = run_lanes(group, case, &arena, |lane| {
         let &Lane { epoch, target, offset, .. } = lane;
         let mut right = true;

@@ -4,6 +4,8 @@
 //! fetched value and sum is checked, and so is a last, untimed round on fresh data.
 
 pub mod atomic;
+#[cfg(feature = "device")]
+pub mod device;
 pub mod sync;
 pub mod transfer;
 
@@ -11,7 +13,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use osc_core::{Element, Epoch, Group};
+use osc_core::{Element, Epoch, Group, LockAll};
 
 use crate::case::{Case, Workload};
 use crate::memory::{Arena, PAGE};
@@ -55,6 +57,52 @@ impl Shape {
     }
 }
 
+/// A zeroed window that lanes can run on, in memory of some kind.
+pub trait Ground<T: Element>: Sized + Sync {
+    /// Makes it, collectively, with room for `case`'s lanes.
+    fn open(group: &Group, case: &Case) -> Result<Self>;
+
+    /// Where the first lane starts on `rank`.
+    fn start(&self, rank: usize) -> usize;
+
+    fn lock_all(&self) -> Result<LockAll<'_, T>>;
+
+    /// Takes a notification from [`COUNTER`], if there is one.
+    fn is_notified(&self) -> Result<bool>;
+
+    /// A copy of `len` elements of this rank's lanes.
+    fn to_vec(&self, offset: usize, len: usize) -> Result<Vec<T>>;
+
+    /// Frees it, collectively, and names the path that it used.
+    fn close(self) -> Result<String>;
+}
+
+impl<T: Element> Ground<T> for Arena<T> {
+    fn open(group: &Group, case: &Case) -> Result<Self> {
+        Self::open(group, case.flavor, case.threads * Shape::new::<T>(case).stride)
+    }
+
+    fn start(&self, rank: usize) -> usize {
+        self.starts[rank]
+    }
+
+    fn lock_all(&self) -> Result<LockAll<'_, T>> {
+        Ok(self.window.lock_all()?)
+    }
+
+    fn is_notified(&self) -> Result<bool> {
+        Ok(self.window.test_notify(COUNTER, 1)?)
+    }
+
+    fn to_vec(&self, offset: usize, len: usize) -> Result<Vec<T>> {
+        self.to_vec(offset, len)
+    }
+
+    fn close(self) -> Result<String> {
+        self.close()
+    }
+}
+
 /// One origin thread's view of a case.
 struct Lane<'a, T: Element> {
     epoch: &'a Epoch<'a, T>,
@@ -78,7 +126,7 @@ impl<T: Element> Lane<'_, T> {
 fn run_lanes<T: Element, R: Send>(
     group: &Group,
     case: &Case,
-    arena: &Arena<T>,
+    arena: &impl Ground<T>,
     work: impl Fn(&Lane<T>) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     let busy = case.workload == Workload::BusyTarget;
@@ -87,19 +135,19 @@ fn run_lanes<T: Element, R: Send>(
     let mut results = Vec::new();
 
     group.barrier()?;
-    let guard = arena.window.lock_all()?;
+    let guard = arena.lock_all()?;
     let epoch = &*guard;
     group.barrier()?;
     if group.rank() == ORIGIN {
         results = team::run(case.threads, |member| {
-            let offset = arena.starts[TARGET] + member.index * stride;
+            let offset = arena.start(TARGET) + member.index * stride;
             work(&Lane { epoch, target: black_box(TARGET), offset, member, stopwatch })
         })?;
         if busy {
             epoch.notify(TARGET, COUNTER)?;
         }
     } else if group.rank() == TARGET && busy {
-        while !arena.window.test_notify(COUNTER, 1)? {
+        while !arena.is_notified()? {
             let start = Instant::now();
             while start.elapsed() < BUSY {}
         }

@@ -5,10 +5,10 @@ use std::hint::black_box;
 use anyhow::Result;
 use osc_core::Group;
 
-use super::{Lane, Shape, TARGET, fill_with_pattern, has_pattern, run_lanes};
+use super::{Ground, Lane, Shape, TARGET, fill_with_pattern, has_pattern, run_lanes};
 use crate::case::{Case, Outcome};
 use crate::memory::{Aligned, Arena, zeroed};
-use crate::stopwatch::Timing;
+use crate::stopwatch::{Laps, Timing};
 
 /// put-rate, put-lat and busy-target.
 pub fn put(group: &Group, case: &Case) -> Result<Outcome> {
@@ -31,13 +31,24 @@ pub fn put(group: &Group, case: &Case) -> Result<Outcome> {
         Ok(laps)
     })?;
 
+    check_puts(group, case, arena, &laps)
+}
+
+/// Checks that each lane's last round has left the pattern at the target.
+pub(super) fn check_puts(
+    group: &Group,
+    case: &Case,
+    arena: impl Ground<u8>,
+    laps: &[Laps],
+) -> Result<Outcome> {
+    let shape = Shape::new::<u8>(case);
     let mut verified = true;
     if group.rank() == TARGET {
         for offset in (0..case.threads).map(|lane| lane * shape.stride) {
             verified &= has_pattern(&arena.to_vec(offset, shape.used())?, offset);
         }
     }
-    Ok(Outcome { timing: Timing::new(&laps, shape.batch), path: arena.close()?, verified })
+    Ok(Outcome { timing: Timing::new(laps, shape.batch), path: arena.close()?, verified })
 }
 
 #[inline(always)]

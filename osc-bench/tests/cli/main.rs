@@ -1,5 +1,6 @@
 //! Runs the real binary: briefly, on loopback, and under a time limit.
 
+mod gpu;
 mod options;
 mod output;
 mod peers;

@@ -1,0 +1,106 @@
+//! The workloads under `lock_all`, on a window in GPU memory. The buffers of puts and gets are
+//! there too; the operands of atomics are on the host.
+
+use anyhow::{Result, bail};
+use osc_core::device::{Backend, Device, DeviceBuffer, DeviceWindow};
+use osc_core::{Element, Group, LockAll};
+
+use super::{
+    COUNTER, Ground, Lane, Shape, atomic, fill_with_pattern, has_pattern, run_lanes, transfer,
+};
+use crate::case::{Case, Memory, Outcome, Workload};
+use crate::memory::zeroed;
+use crate::stopwatch::Timing;
+
+pub fn run(group: &Group, case: &Case) -> Result<Outcome> {
+    match case.workload {
+        Workload::PutRate | Workload::PutLat | Workload::BusyTarget => put(group, case),
+        Workload::GetRate | Workload::GetLat => get(group, case),
+        Workload::AccRate => atomic::accumulate::<GpuArena<_>>(group, case),
+        Workload::FaddLat | Workload::CasLat => atomic::count::<GpuArena<_>>(group, case),
+        other => bail!("{other} runs on host memory"),
+    }
+}
+
+struct GpuArena<T> {
+    window: DeviceWindow<T>,
+    device: Device,
+}
+
+impl<T: Element> Ground<T> for GpuArena<T> {
+    fn open(group: &Group, case: &Case) -> Result<Self> {
+        let backend = if case.memory == Memory::Cuda { Backend::Cuda } else { Backend::Rocm };
+        let device = Device::new(backend, group.split_by_node()?.rank() % backend.device_count()?)?;
+        let len = case.threads * Shape::new::<T>(case).stride;
+        Ok(Self { window: group.allocate_device(device, len)?, device })
+    }
+
+    fn start(&self, _: usize) -> usize {
+        0
+    }
+
+    fn lock_all(&self) -> Result<LockAll<'_, T>> {
+        Ok(self.window.lock_all()?)
+    }
+
+    fn is_notified(&self) -> Result<bool> {
+        Ok(self.window.test_notify(COUNTER, 1)?)
+    }
+
+    fn to_vec(&self, offset: usize, len: usize) -> Result<Vec<T>> {
+        Ok(self.window.memory().slice(offset..offset + len)?.to_vec()?)
+    }
+
+    /// Each operation on a GPU's memory chooses between IPC and staging for itself.
+    fn close(self) -> Result<String> {
+        self.window.free()?;
+        Ok("device".into())
+    }
+}
+
+/// The `len` bytes of the pattern from `offset` on.
+fn patterned(offset: usize, len: usize) -> Result<Vec<u8>> {
+    let mut bytes = zeroed(len)?;
+    fill_with_pattern(&mut bytes, offset);
+    Ok(bytes)
+}
+
+fn put(group: &Group, case: &Case) -> Result<Outcome> {
+    let (shape, arena) = (Shape::new::<u8>(case), GpuArena::open(group, case)?);
+    let laps = run_lanes(group, case, &arena, |lane| {
+        let &Lane { epoch, target, offset, .. } = lane;
+        let round = |buffer: &DeviceBuffer<u8>| {
+            for at in (0..shape.used()).step_by(shape.len) {
+                epoch.put(buffer.slice(at..at + shape.len)?, target, offset + at)?;
+            }
+            Ok(epoch.flush(target)?)
+        };
+        let mut buffer = DeviceBuffer::zeroed(arena.device, shape.used())?;
+        let laps = lane.time(|_| round(&buffer))?;
+        buffer.write(0, &patterned(offset, shape.used())?)?;
+        round(&buffer).map(|()| laps)
+    })?;
+    transfer::check_puts(group, case, arena, &laps)
+}
+
+fn get(group: &Group, case: &Case) -> Result<Outcome> {
+    let (shape, mut arena) = (Shape::new::<u8>(case), GpuArena::open(group, case)?);
+    arena.window.with_local(|local| anyhow::Ok(local.write(0, &patterned(0, local.len())?)?))??;
+    let lanes = run_lanes(group, case, &arena, |lane| {
+        let &Lane { epoch, target, offset, .. } = lane;
+        // A get to a GPU is complete when it returns, so a scope would overlap nothing.
+        let round = |buffer: &mut DeviceBuffer<u8>| {
+            for at in (0..shape.used()).step_by(shape.len) {
+                epoch.get(buffer.slice_mut(at..at + shape.len)?, target, offset + at)?;
+            }
+            Ok(epoch.flush(target)?)
+        };
+        let mut buffer = DeviceBuffer::zeroed(arena.device, shape.used())?;
+        let laps = lane.time(|_| round(&mut buffer))?;
+        buffer.write(0, &zeroed(shape.used())?)?;
+        round(&mut buffer)?;
+        Ok((laps, has_pattern(&buffer.to_vec()?, offset)))
+    })?;
+    let timing = Timing::new(lanes.iter().map(|(laps, _)| laps), shape.batch);
+    Ok(Outcome { timing, path: arena.close()?, verified: lanes.iter().all(|&(_, right)| right) })
+}
