@@ -10,6 +10,26 @@ use crate::Result;
 
 const TCP_PREFIX: &str = "TCP_";
 
+/// Transports that share settings: the prefix of those, and the names that `UCX_TLS` knows them by.
+#[derive(Clone, Copy)]
+struct Family {
+    prefix: &'static str,
+    names: &'static [&'static str],
+}
+
+const FAMILIES: [Family; 2] = [
+    Family { prefix: TCP_PREFIX, names: &["tcp", "all"] },
+    Family { prefix: MEMORY_PREFIX, names: &["posix", "sysv", "sm", "shm", "mm", "all"] },
+];
+
+const MEMORY_PREFIX: &str = "MM_";
+
+impl Family {
+    fn has(&self, transport: &str) -> bool {
+        self.names.contains(&transport)
+    }
+}
+
 pub(crate) struct Context(sys::ucp_context_h);
 
 // SAFETY: the context is made with `mt_workers_shared`, so UCX locks it itself.
@@ -21,22 +41,37 @@ impl Context {
     /// Makes a context for a job of `ranks`. Each of `defaults` is the name of a `UCX_*` variable
     /// without that prefix, and the value it takes unless the user has set it.
     pub fn new(ranks: usize, defaults: &[(&str, &CStr)]) -> Result<Self> {
-        // UCX warns of settings for a transport that it did not open, and only it knows which.
-        let general = defaults.iter().filter(|(name, _)| !name.starts_with(TCP_PREFIX));
-        let context = Self::open(ranks, general)?;
-        if !context.transports().iter().any(|name| name.starts_with("tcp/")) {
+        // UCX warns of settings for a transport that it did not open, and only it knows which it
+        // will. So guess from the list that it is given, and start again if that was wrong.
+        let default = defaults
+            .iter()
+            .find(|(name, _)| *name == "TLS")
+            .map(|(_, list)| list.to_string_lossy());
+        let list = env::var("UCX_TLS").ok().or(default.map(String::from)).unwrap_or_default();
+        let guess = FAMILIES
+            .map(|family| list.starts_with('^') || list.split(',').any(|name| family.has(name)));
+        let context = Self::open(ranks, defaults, guess)?;
+        let names = context.transports();
+        let opened = FAMILIES.map(|family| {
+            names.iter().filter_map(|it| it.split('/').next()).any(|it| family.has(it))
+        });
+        if opened == guess {
             return Ok(context);
         }
         drop(context);
-        Self::open(ranks, defaults.iter())
+        Self::open(ranks, defaults, opened)
     }
 
-    fn open<'a>(
-        ranks: usize,
-        defaults: impl Iterator<Item = &'a (&'a str, &'a CStr)>,
-    ) -> Result<Self> {
+    /// Leaves out the defaults of each of [`FAMILIES`] that is not `expected`.
+    fn open(ranks: usize, defaults: &[(&str, &CStr)], expected: [bool; 2]) -> Result<Self> {
+        let unwanted = |name: &str| {
+            FAMILIES
+                .iter()
+                .zip(expected)
+                .any(|(it, expected)| !expected && name.starts_with(it.prefix))
+        };
         let config = Config::read()?;
-        for (name, value) in defaults {
+        for (name, value) in defaults.iter().filter(|(name, _)| !unwanted(name)) {
             config.default_to(name, value)?;
         }
         let features = ucp_feature::UCP_FEATURE_RMA
@@ -91,7 +126,13 @@ impl Config {
     }
 
     fn default_to(&self, name: &str, value: &CStr) -> Result<()> {
-        if env::var_os(format!("UCX_{name}")).is_some() || (name == "TLS" && self.limits_tls()) {
+        let is_set = |name: &str| env::var_os(format!("UCX_{name}")).is_some();
+        let set_for_one =
+            |rest| is_set(&format!("POSIX_{rest}")) || is_set(&format!("SYSV_{rest}"));
+        if is_set(name)
+            || name.strip_prefix(MEMORY_PREFIX).is_some_and(set_for_one)
+            || (name == "TLS" && self.limits_tls())
+        {
             return Ok(());
         }
         // Old UCX knows a transport's setting only without its prefix, new UCX only with it.

@@ -87,8 +87,9 @@ pub(crate) struct Channel {
 impl Channel {
     pub fn new(runtime: Arc<Runtime>, route: Arc<Route>, worker: usize) -> Arc<Self> {
         let (capacity, fragment) = match runtime.topology.peers[route.rank].medium {
-            Medium::Sockets => (65_000, 256 << 10),
-            Medium::Memory | Medium::Rdma => (8_000, 8_064),
+            Medium::Sockets => (65_000, 130_000),
+            Medium::Memory => (16_000, 16_384),
+            Medium::Rdma => (8_000, 8_064),
         };
         let outbox = Outbox {
             bytes: vec![0; ENVELOPE],
