@@ -44,3 +44,10 @@ pub use job::Job;
 pub use launcher::Launcher;
 pub use outcome::{Outcome, RankOutcome};
 pub use variables::{seed, soak};
+
+/// The manual's examples, compiled and run as one rank.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/settings.md")]
+struct Manual;
