@@ -14,7 +14,7 @@ use crate::path::batch::Signal;
 use crate::path::control::Control;
 use crate::runtime::message::system;
 use crate::runtime::wait::Wait;
-use crate::sync::epochs::{Entry, Grant};
+use crate::sync::epochs::{Access, Entry, Grant};
 use crate::{LockKind, Result};
 
 thread_local! {
@@ -72,6 +72,7 @@ impl Window {
         if hold.count > 1 {
             drop(books);
             flushed = self.flush_target(target, false);
+            self.forget_put_off(rank);
             books = self.books()?;
             hold = books.epochs.lock_to_leave(rank)?;
             if hold.count > 1 {
@@ -123,7 +124,10 @@ impl Window {
             match books.epochs.enter_lock(rank, kind)? {
                 Entry::First => break,
                 Entry::Joined => {
-                    self.put_off(target);
+                    // Only a lock that waits has obtained the one that this would displace.
+                    if how == How::Wait {
+                        self.put_off(target);
+                    }
                     return Ok(true);
                 }
                 Entry::Later => drop(books),
@@ -237,6 +241,7 @@ impl Window {
 pub(super) fn obtain_earlier_lock() {
     if let Ok(Some((window, rank))) = PUT_OFF.try_with(Cell::take)
         && let Some(window) = window.upgrade()
+        && window.books.lock().epochs.access == Access::Locks
     {
         // Its epoch, or its whole world, may have ended since, which is no error of this call's.
         let _ = window.admit(&window.targets[rank], Need::Read);
