@@ -218,7 +218,6 @@ impl Window {
         let (channel, mut answer) = (self.channel(target, 0), 0);
         // SAFETY: the wait ends only once the mark is reached or the runtime has ended.
         let mark = unsafe { channel.ask(signal, &raw mut answer) };
-        channel.send();
         channel.wait(mark).map(|()| answer != 0)
     }
 

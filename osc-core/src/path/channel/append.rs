@@ -112,7 +112,7 @@ impl Channel {
         unsafe { self.ask(signal, std::ptr::null_mut()) }
     }
 
-    /// Adds a signal, whose answer, if it has one, goes to `answer`.
+    /// Adds a signal. One that is answered is sent at once, and its answer goes to `answer`.
     ///
     /// # Safety
     ///
@@ -128,6 +128,8 @@ impl Channel {
         if signal.is_answered() {
             outbox.fetched += 1;
             fetches.push(Fetch::answer(answer));
+            // A try-lock must end its batch, so no other thread's signal may get in behind it.
+            self.transmit(&mut open, false);
         }
         Mark { batch: self.ledger.begun(), native: 0 }
     }
