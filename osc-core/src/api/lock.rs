@@ -44,7 +44,8 @@ deref_to_epoch!(LockAll);
 
 impl<T: Element> Window<T> {
     /// Locks `target`. Threads may lock different targets at once and share a shared lock; one
-    /// whose lock conflicts with another thread's waits. Locks are granted in the order requested.
+    /// whose lock conflicts with another thread's waits. Locks are granted in the order requested,
+    /// so a thread that has a shared lock must not wait for another that has yet to take it.
     ///
     /// On this node the lock is held on return. For a target that is reached by messages, the
     /// request travels with the first operation, and operations take effect only under the lock.
@@ -66,8 +67,9 @@ impl<T: Element> Window<T> {
     ///
     /// # Safety
     ///
-    /// Until the unlock, no other rank holds or asks for a conflicting lock on `target`, as its
-    /// [`with_local`](Self::with_local) does.
+    /// No other rank holds or asks for a conflicting lock on `target`, as its
+    /// [`with_local`](Self::with_local) does, until this lock has ended and with it any shared
+    /// locks of this process that overlap with it.
     #[doc(alias = "MPI_MODE_NOCHECK")]
     pub unsafe fn lock_unchecked(&self, target: usize, kind: LockKind) -> Result<Lock<'_, T>> {
         self.lock_waiting(target, kind, How::Assume)

@@ -49,7 +49,8 @@ impl Window {
     ///
     /// # Safety
     ///
-    /// Until the unlock, no rank holds or asks for a lock that conflicts with this one.
+    /// Until this process's last lock on `target` has ended, no rank holds or asks for one that
+    /// conflicts with this one.
     #[doc(alias = "MPI_MODE_NOCHECK")]
     pub unsafe fn lock_unchecked(&self, target: usize, kind: LockKind) -> Result<()> {
         self.acquire(self.books()?, self.target(target)?, kind, How::Assume).map(drop)
