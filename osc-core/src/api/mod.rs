@@ -9,6 +9,8 @@ mod element;
 mod epoch;
 mod group;
 mod lock;
+#[cfg(doctest)]
+mod misuse;
 mod request;
 mod scope;
 

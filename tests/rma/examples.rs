@@ -1,0 +1,44 @@
+//! The programs in `examples/`.
+
+use osc_tests::{Job, Launcher, Transport};
+
+fn run(job: Job, main: fn() -> anyhow::Result<()>, expected: &str) {
+    job.launch(main, |outcome| {
+        outcome.assert_success();
+        assert!(outcome.stdout().contains(expected));
+    });
+}
+
+fn on_two_nodes() -> Job {
+    Job::new(4).transports([Transport::Mixed])
+}
+
+#[path = "../../examples/fence.rs"]
+mod fence;
+#[path = "../../examples/lock.rs"]
+mod lock;
+#[path = "../../examples/notify.rs"]
+mod notify;
+#[path = "../../examples/post_start.rs"]
+mod post_start;
+#[path = "../../examples/requests.rs"]
+mod requests;
+#[path = "../../examples/spawn.rs"]
+mod spawn;
+#[path = "../../examples/threads.rs"]
+mod threads;
+
+#[test]
+fn the_examples_print_the_right_results_under_a_launcher() {
+    run(on_two_nodes(), fence::main, "the heat is still 100.000");
+    run(on_two_nodes(), lock::main, "the log has 4 entries: [0, 1, 4, 9]");
+    run(on_two_nodes(), notify::main, "the token made 400 hops");
+    run(on_two_nodes(), post_start::main, "rank 0 has the value of rank 1");
+    run(on_two_nodes(), requests::main, "the blocks add up to 6000");
+    run(on_two_nodes(), threads::main, "the histogram counts 16000 samples");
+}
+
+#[test]
+fn an_example_spawns_its_own_ranks() {
+    run(Job::new(1).launcher(Launcher::None), spawn::main, "4 ranks drew the tickets [0, 1, 2, 3]");
+}

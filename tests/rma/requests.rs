@@ -1,0 +1,133 @@
+//! Operations that overlap: requests and scopes.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::thread;
+
+use osc_core::{ErrorKind, LockKind, Op, Request};
+use osc_tests::{Arena, Flavor, same};
+
+use crate::{everywhere, heap, mixed, neighbours, pattern, pause, refused};
+
+fn many_operations(puts: usize, gets: usize) {
+    everywhere(2).run(|world| {
+        Arena::each(world, Flavor::BASIC, puts, |window| {
+            let (epoch, data, mut found) = (window.lock_all()?, pattern(1, puts), vec![0; gets]);
+            if world.rank() == 1 {
+                let growth = heap::growth(|| Ok(world.barrier()?))?;
+                assert!(growth < 16 << 20, "the target's heap grew by {growth} bytes");
+                return same(&window.contents()?, &data);
+            }
+            let requests = (0..puts).map(|at| epoch.request_put(vec![data[at]], 1, at).unwrap());
+            same(&Request::wait_all(requests)?.concat(), &data)?;
+            epoch.flush(1)?;
+            let growth = heap::growth(|| {
+                let mut each = found.chunks_mut(1).zip((0..puts).cycle());
+                Ok(epoch.scope(|s| each.try_for_each(|(into, at)| s.get(into, 1, at)))?)
+            })?;
+            assert!(growth < 16 << 20, "the origin's heap grew by {growth} bytes");
+            world.barrier()?;
+            same(&found, &data.repeat(gets / puts))
+        })
+    });
+}
+
+#[test]
+fn thousands_of_requests_and_gets_may_be_outstanding() {
+    many_operations(2_000, 10_000);
+}
+
+#[test]
+#[ignore = "long"]
+fn a_hundred_thousand_requests_and_a_million_gets_take_bounded_memory() {
+    many_operations(100_000, 1_000_000);
+}
+
+#[test]
+fn wait_any_returns_each_request_once_and_test_agrees_with_it() {
+    mixed(3).run(|world| {
+        let window = world.create(pattern(world.rank(), 100))?;
+        let epoch = window.lock_all()?;
+        let mut wanted: Vec<_> = (0..30).map(|index| (index % 3, index)).collect();
+        let start = |&(target, at): &_| epoch.request_get(vec![0], target, at).unwrap();
+        let mut requests: Vec<_> = wanted.iter().map(start).collect();
+        while let Some((index, buffer)) = Request::wait_any(&mut requests)? {
+            let (target, at) = wanted.remove(index);
+            same(&buffer, &pattern(target, 100)[at..=at])?;
+        }
+        assert!(wanted.is_empty());
+        for target in 0..3 {
+            let mut request = epoch.request_get(vec![0; 100], target, 0)?;
+            while !request.test()? {}
+            same(&request.wait()?, &pattern(target, 100))?;
+        }
+        Ok(epoch.unlock()?)
+    });
+}
+
+#[test]
+fn wait_any_passes_over_a_request_that_waits_for_a_lock() {
+    mixed(3).paths([osc_core::Path::Batched]).run(|world| {
+        let window = world.create(vec![0u64])?;
+        let held = (world.rank() == 2).then(|| window.lock(2, LockKind::Exclusive)).transpose()?;
+        world.barrier()?;
+        if world.rank() == 0 {
+            let (free, taken) =
+                (window.lock(1, LockKind::Shared)?, window.lock(2, LockKind::Shared)?);
+            let mut requests =
+                vec![taken.request_fetch_op(Op::NoOp, 0, 2, 0)?, free.request_get(vec![1], 1, 0)?];
+            assert_eq!(Request::wait_any(&mut requests)?, Some((1, vec![0])));
+            pause();
+            assert!(!requests[0].test()?);
+            world.barrier()?;
+            assert_eq!(Request::wait_any(&mut requests)?, Some((0, vec![7])));
+        } else {
+            world.barrier()?;
+            held.map(|lock| lock.put(&[7], 2, 0)).transpose()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_request_outlives_its_thread_its_epoch_and_its_window() {
+    mixed(3).run(|world| {
+        let (window, (_, peer)) = (world.create(pattern(world.rank(), 9000))?, neighbours(world));
+        let epoch = window.lock_all()?;
+        let start = || epoch.request_get(vec![0; 9000], peer, 0);
+        let on_thread = || thread::scope(|threads| threads.spawn(start).join().unwrap());
+        same(&on_thread()?.wait()?, &pattern(peer, 9000))?;
+        let mut flushed = on_thread()?;
+        epoch.flush_local(peer)?;
+        assert!(flushed.test()?);
+        let mut flushed = on_thread()?;
+        epoch.flush_local_all()?;
+        assert!(flushed.test()?);
+        drop(start()?);
+        std::mem::forget(start()?);
+        let last = start()?;
+        epoch.unlock()?;
+        window.free()?;
+        same(&last.wait()?, &pattern(peer, 9000))
+    });
+}
+
+#[test]
+fn a_scope_that_fails_or_panics_still_fills_its_buffers() {
+    mixed(3).run(|world| {
+        let window = world.create(pattern(world.rank(), 500))?;
+        let epoch = window.lock_all()?;
+        for panics in [false, true] {
+            let mut found = [[0; 500]; 3];
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+                epoch.scope(|s| {
+                    found.iter_mut().zip(0..).try_for_each(|(into, rank)| s.get(into, rank, 0))?;
+                    if panics { panic::resume_unwind(Box::new(())) } else { s.put(&[0], 3, 0) }
+                })
+            }));
+            assert_eq!(outcome.is_err(), panics);
+            outcome.into_iter().for_each(|result| refused(result, ErrorKind::Rank, "rank 3"));
+            (0..3).try_for_each(|rank| same(&found[rank], &pattern(rank, 500)))?;
+        }
+        Ok(epoch.unlock()?)
+    });
+}
