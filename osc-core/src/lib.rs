@@ -41,6 +41,8 @@ mod error;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod memory;
+#[cfg(all(test, osc_loom))]
+mod models;
 mod path;
 pub mod raw;
 mod runtime;

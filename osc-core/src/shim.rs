@@ -1,9 +1,9 @@
-//! The primitives of the modules that loom checks: loom's own under `--cfg loom`.
+//! The primitives of the modules that loom checks: loom's own under `--cfg osc_loom`.
 
-#[cfg(not(loom))]
+#[cfg(not(osc_loom))]
 pub(crate) use std::sync::atomic::AtomicU64;
 
-#[cfg(not(loom))]
+#[cfg(not(osc_loom))]
 pub(crate) use self::{BriefGuard as MutexGuard, BriefMutex as Mutex};
 
 /// A mutex for the hot path, where it is almost never contended and nobody waits for a peer while
@@ -11,15 +11,15 @@ pub(crate) use self::{BriefGuard as MutexGuard, BriefMutex as Mutex};
 pub(crate) type BriefMutex<T> = spin::mutex::SpinMutex<T, spin::Yield>;
 pub(crate) type BriefGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T>;
 
-#[cfg(loom)]
+#[cfg(osc_loom)]
 pub(crate) use loom::sync::{MutexGuard, atomic::AtomicU64};
 
 /// Loom's mutex with the methods of [`BriefMutex`].
-#[cfg(loom)]
+#[cfg(osc_loom)]
 #[derive(Default)]
 pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
 
-#[cfg(loom)]
+#[cfg(osc_loom)]
 impl<T> Mutex<T> {
     pub fn new(value: T) -> Self {
         Self(loom::sync::Mutex::new(value))

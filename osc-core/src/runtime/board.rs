@@ -17,6 +17,7 @@ const WORDS: usize = 29;
 pub(crate) const SLOT_BYTES: usize = WORDS * 8;
 
 /// All zeros is an unused board.
+#[cfg_attr(osc_loom, derive(Default))]
 #[repr(C)]
 pub(crate) struct Board {
     /// The id of the group that has the board, or 0.

@@ -1,0 +1,76 @@
+//! Writers exclude everyone, all get their turn, and the lock ends up free.
+
+use loom::cell::Cell;
+
+use super::{Bell, explore};
+use crate::LockKind::{self, Exclusive, Shared};
+use crate::path::ticket::TicketLock;
+
+#[derive(Default)]
+struct Guarded {
+    lock: TicketLock,
+    writes: Cell<u32>,
+    bell: Bell,
+}
+
+impl Guarded {
+    fn wait_and_use(&self, kind: LockKind) {
+        let ticket = self.lock.request(kind);
+        self.bell.wait_for(|| self.lock.is_granted(ticket).then_some(()));
+        self.use_and_release(kind);
+    }
+
+    fn try_to_use(&self, kind: LockKind) {
+        if self.lock.try_acquire(kind) {
+            self.use_and_release(kind);
+        }
+    }
+
+    fn use_and_release(&self, kind: LockKind) {
+        let writes = self.writes.get();
+        if kind == Exclusive {
+            self.writes.set(writes + 1);
+        }
+        self.lock.release(kind);
+        self.bell.ring();
+    }
+
+    fn is_free(&self) {
+        assert!(!self.lock.has_writer() && self.lock.try_acquire(Exclusive));
+    }
+}
+
+const WRITER: fn(&Guarded) = |it| it.wait_and_use(Exclusive);
+const READER: fn(&Guarded) = |it| it.wait_and_use(Shared);
+
+#[test]
+fn a_writer_excludes_readers_and_other_writers() {
+    explore(2, Guarded::default, &[WRITER, READER, READER], Guarded::is_free);
+    explore(2, Guarded::default, &[WRITER, WRITER, READER], |it| {
+        it.is_free();
+        assert_eq!(it.writes.get(), 2);
+    });
+}
+
+#[test]
+fn a_try_lock_excludes_as_a_lock_does_and_leaves_no_trace_if_it_fails() {
+    let (writer, reader): (fn(&Guarded), fn(&Guarded)) =
+        (|it| it.try_to_use(Exclusive), |it| it.try_to_use(Shared));
+    explore(2, Guarded::default, &[WRITER, writer, reader], Guarded::is_free);
+    explore(2, Guarded::default, &[READER, writer, reader], Guarded::is_free);
+}
+
+#[test]
+fn requests_are_granted_in_the_order_made() {
+    loom::model(|| {
+        let (lock, kinds) = (TicketLock::default(), [Shared, Shared, Exclusive, Shared, Exclusive]);
+        let tickets = kinds.map(|kind| lock.request(kind));
+        assert!(!lock.try_acquire(Shared));
+        for (left, holders) in [2, 1, 1, 1, 1].into_iter().enumerate() {
+            for (place, &ticket) in tickets[left..].iter().enumerate() {
+                assert_eq!(lock.is_granted(ticket), place < holders);
+            }
+            assert_eq!(lock.release(kinds[left]), left < 4);
+        }
+    });
+}
