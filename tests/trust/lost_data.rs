@@ -61,6 +61,38 @@ fn a_flush_fails_if_its_target_dies_with_the_put_unread() {
     scattered_job(2).paths([Path::Batched, Path::Native]).launch(body, check);
 }
 
+#[test]
+fn a_thread_whose_first_connection_finds_its_target_dead_or_dying_gets_the_error() {
+    for delay in [None, Some(Duration::from_millis(100))] {
+        let body = || {
+            let world = World::init()?;
+            let window = world.allocate::<u8>(100_000)?;
+            let (target, epoch) = (Process::of_rank(&world, 1)?, window.lock_all()?);
+            meet("ready", 2);
+            if world.rank() == 1 {
+                world.barrier()?;
+            }
+            let put = || {
+                // This gives the thread its worker, which takes longer than a death stays unknown.
+                epoch.put(&[1], 0, 0)?;
+                target.stop();
+                let killer = thread::spawn(move || {
+                    delay.inspect(|&delay| thread::sleep(delay));
+                    target.kill();
+                });
+                delay.is_none().then(|| killer.join());
+                epoch.put(&[1; 100_000], 1, 0).and_then(|()| epoch.flush(1))
+            };
+            let put = thread::scope(|threads| threads.spawn(put).join().unwrap());
+            assert_blames(&error_of(put), 1, "died");
+            Ok(())
+        };
+        for job in near_and_far(2) {
+            job.paths([Path::Batched]).launch(body, |outcome| assert_survived(outcome, 1));
+        }
+    }
+}
+
 /// Rank 0 has bulk puts and gets in flight to rank 1, which has stopped, when `victim` is killed.
 fn transfers_in_flight_end_with_the_job(victim: usize) {
     let body = || {

@@ -85,6 +85,15 @@ fn a_rank_that_is_out_of_descriptors_fails_the_window_on_all() {
 }
 
 #[test]
+fn a_rank_that_is_out_of_descriptors_can_finalize() {
+    let body = || {
+        let world = World::init()?;
+        Ok(without_descriptors(0, || world.finalize()).map_err(Error::from)?)
+    };
+    scattered_job(2).launch(body, Outcome::assert_success);
+}
+
+#[test]
 fn a_rank_that_cannot_start_fails_init_on_all_and_init_can_be_tried_again() {
     let body = || {
         let refused = without_descriptors(1, World::init);

@@ -1,7 +1,7 @@
 //! How a runtime ends. Failure is fail-stop: the first one known ends it, on every rank.
 //!
 //! Any thread may decide the end, but the progress thread carries it out: it tells the other ranks,
-//! destroys the workers, closes the windows, and only then lets calls return the error. So once a
+//! stops the workers, closes the windows, and only then lets calls return the error. So once a
 //! call has failed, so will the next, UCX no longer touches any buffer of the program's, and leaving
 //! at once cannot outrun the news.
 
@@ -14,9 +14,8 @@ use std::time::{Duration, Instant};
 use super::Runtime;
 use super::message::system;
 use super::topology::Medium;
-use super::worker::Worker;
 use crate::error::error;
-use crate::{Error, Path, Result};
+use crate::{Error, Result};
 
 const RANK_BITS: u32 = 28;
 pub(super) const MOST_RANKS: usize = 1 << RANK_BITS;
@@ -197,7 +196,9 @@ impl Runtime {
         if let Some(failure) = failure {
             crate::bootstrap::abandon();
             self.announce(failure);
-            self.abandon_emulated_transfers();
+            if self.topology.peers.len() > 1 {
+                self.abandon_workers();
+            }
         }
         self.pool.close();
         self.close_resources(failure.is_some());
@@ -205,13 +206,13 @@ impl Runtime {
         self.node.own().ring();
     }
 
-    /// Leaks the workers that may be amid puts and gets which UCX does in software, since it can
-    /// abort on destroying those. Without progress, they touch no buffer again.
-    fn abandon_emulated_transfers(&self) {
+    /// Leaks the workers, since UCX may abort on destroying one whose exchanges are unfinished.
+    /// Without progress they touch no buffer again, but a network card would, so a worker that may
+    /// have given it work is destroyed all the same.
+    fn abandon_workers(&self) {
         let has_hardware = self.topology.peers.iter().any(|peer| peer.medium == Medium::Rdma);
-        if self.settings.path == Some(Path::Native) && !has_hardware {
-            let workers = self.pool.others().chain([self.pool.receiver()]);
-            workers.for_each(Worker::leak_unless_idle);
+        for worker in self.pool.others().chain([self.pool.receiver()]) {
+            worker.abandon(has_hardware);
         }
     }
 

@@ -31,10 +31,10 @@ impl Worker {
         self.busy.store(false, Relaxed);
     }
 
-    /// Ends the worker without destroying it, if it has work in flight. An idle one is destroyed.
-    pub(super) fn leak_unless_idle(&self) {
+    /// Ends the worker without destroying it, or by destroying it if `unless_busy` applies.
+    pub(super) fn abandon(&self, unless_busy: bool) {
         let mut port = self.port.lock();
-        std::mem::forget(port.take_if(|owned| owned.port().is_busy()));
+        std::mem::forget(port.take_if(|owned| !(unless_busy && owned.port().is_busy())));
         *port = None;
     }
 
