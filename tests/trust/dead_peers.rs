@@ -8,7 +8,7 @@ use osc_core::raw::{Flavor, Kernel, Operation, Scalar, Shape};
 use osc_core::{Error, Group, LockKind, Op, Path, Result, Window, World};
 use osc_tests::{Job, Transport};
 
-use crate::process::{Process, meet};
+use crate::process::{Process, arrive, meet};
 use crate::verdicts::{SOON, assert_blames, assert_survived, error_of, mortal_job, near_and_far};
 
 /// On pretend nodes, it shares one with rank 0 and none with rank 2.
@@ -97,6 +97,7 @@ fn every_call_names_the_victim(job: Job, death: Death) {
                 mem::forget(lock);
             }
             meet("ready", 3);
+            arrive("over");
             return death.befall(world);
         }
         meet("ready", 3);
@@ -109,6 +110,8 @@ fn every_call_names_the_victim(job: Job, death: Death) {
         });
         assert!(start.elapsed() < LAST_MOMENTS + SOON, "it took {:?}", start.elapsed());
         assert_blames(&error_of(world.finalize()), VICTIM, death.words());
+        // One that left now might be amid a first connection, which UCX 1.13 does not survive.
+        meet("over", 3);
         Ok(())
     };
     job.env("OSC_MAX_WORKERS", "3").launch(body, |outcome| assert_survived(outcome, VICTIM));

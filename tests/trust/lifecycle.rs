@@ -1,6 +1,6 @@
 //! Clean-up callbacks, starting again, and leaving without finalize.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 use std::{fs, mem, process, thread};
 
@@ -37,7 +37,7 @@ fn a_dropped_world_does_not_wait_in_a_callback_that_is_collective() {
     let body = || {
         let world = World::init()?;
         let (kept, other) = (world.allocate::<u8>(1)?, world.allocate::<u8>(1)?);
-        let (freed, outcome) = std::sync::mpsc::channel();
+        let (freed, outcome) = mpsc::channel();
         world.on_finalize(move || freed.send(kept.free().is_ok()).unwrap());
         if world.rank() == 0 {
             assert_blames(&error_of(other.wait_notify(0, 1, None)), 1, "left without finalizing");
@@ -81,15 +81,18 @@ fn a_hundred_worlds_that_are_used_leave_no_descriptor_mapping_or_thread() {
 /// Leaves threads at work in the library for good.
 fn start_traffic(world: &World) -> anyhow::Result<()> {
     let epoch = Arc::new(world.create(vec![0u8; 1 << 20])?.into_lock_all()?);
+    let (report, reached_all) = mpsc::channel();
     for len in [8, 1 << 20] {
-        let (epoch, size) = (epoch.clone(), world.size());
+        let (epoch, size, report) = (epoch.clone(), world.size(), report.clone());
         thread::spawn(move || {
             let data = vec![1; len];
-            (0..size).cycle().try_for_each(|to| epoch.put(&data, to, 0).and(epoch.flush(to)))
+            let round =
+                || (0..size).try_for_each(|to| epoch.put(&data, to, 0).and(epoch.flush(to)));
+            report.send(round()).unwrap();
+            while round().is_ok() {}
         });
     }
-    thread::sleep(Duration::from_millis(100));
-    Ok(())
+    Ok(reached_all.iter().take(2).collect::<Result<(), Error>>()?)
 }
 
 #[test]

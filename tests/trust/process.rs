@@ -56,9 +56,17 @@ pub fn until(mut condition: impl FnMut() -> bool) {
 
 /// A barrier that needs no `World`. Each `name` serves once.
 pub fn meet(name: &str, ranks: usize) {
-    let file = |rank| env::temp_dir().join(format!("{name}-{rank}"));
-    fs::write(file(osc_tests::rank()), "").unwrap();
-    until(|| (0..ranks).all(|rank| file(rank).exists()));
+    arrive(name);
+    until(|| (0..ranks).all(|rank| mark(name, rank).exists()));
+}
+
+/// This rank's part in [`meet`], without the wait.
+pub fn arrive(name: &str) {
+    fs::write(mark(name, osc_tests::rank()), "").unwrap();
+}
+
+fn mark(name: &str, rank: usize) -> PathBuf {
+    env::temp_dir().join(format!("{name}-{rank}"))
 }
 
 /// Keeps a core busy outside the library.

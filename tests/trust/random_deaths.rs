@@ -1,6 +1,7 @@
 //! A random rank dies at a random moment of a random program. `ci/soak` runs this at length.
 
 use std::convert::Infallible;
+use std::sync::Barrier;
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
@@ -41,6 +42,23 @@ fn traffic(window: &Window<u64>, epoch: Option<&Epoch<u64>>, rng: &mut Rng) -> R
         let others = [rng.fork(), rng.fork()].map(|rng| threads.spawn(move || work(rng)));
         others.into_iter().map(|it| it.join().unwrap()).fold(work(rng.fork()), Result::and)
     })
+}
+
+/// Connects three workers to every rank. UCX 1.13 can abort a rank whose peer dies amid that.
+fn connect(world: &World) -> Result<()> {
+    let window = world.dynamic::<u8>()?;
+    let (offset, epoch, together) = (window.attach([0])?, window.lock_all()?, Barrier::new(3));
+    world.barrier()?;
+    let reach = || {
+        (0..world.size()).for_each(|target| epoch.get(&mut [0], target, offset).unwrap());
+        together.wait();
+    };
+    thread::scope(|threads| {
+        let others = [threads.spawn(reach), threads.spawn(reach)];
+        reach();
+        others.into_iter().for_each(|it| it.join().unwrap());
+    });
+    epoch.unlock()
 }
 
 /// `shared` draws the same numbers on every rank.
@@ -88,6 +106,7 @@ fn every_survivor_names_a_rank_that_dies_at_a_random_moment() {
         let life = Duration::from_micros(rng.u64(..300_000));
         let body = || {
             let world = World::init()?;
+            connect(&world)?;
             meet("started", ranks);
             let start = Instant::now();
             if rank() == victim {
