@@ -6,8 +6,10 @@ use std::time::Duration;
 use osc_core::{Error, ErrorKind, LockKind, Op, Result, World};
 use osc_tests::{Job, Transport, seed};
 
-use crate::process::{descriptors, heap, mappings};
-use crate::verdicts::{assert_blames, assert_quiet_success, assert_says, error_of, mortal_job};
+use crate::process::{Process, descriptors, heap, mappings};
+use crate::verdicts::{
+    assert_blames, assert_quiet_success, assert_says, error_of, mortal_job, scattered_job,
+};
 
 /// Makes, uses and frees a window, of another flavour each `turn`.
 fn cycle(world: &World, turn: usize) -> Result<()> {
@@ -77,6 +79,28 @@ fn ranks_that_finalize_at_random_moments_after_all_to_all_traffic_exit_quietly()
         Ok(())
     };
     Job::new(4).everywhere().launch(body, assert_quiet_success);
+}
+
+#[test]
+fn a_connection_that_was_made_only_to_name_its_transport_carries_data_later() {
+    scattered_job(6).run(|world| {
+        let window = world.allocate::<u8>(1)?;
+        let target = Process::of_rank(world, 3)?;
+        // Rank 3 is no neighbour of rank 0's.
+        if world.rank() == 0 {
+            assert_eq!(world.transport(3)?, "tcp");
+            thread::sleep(Duration::from_millis(100));
+            let lock = window.lock(3, LockKind::Shared)?;
+            // So that it finds two messages at once.
+            target.stop();
+            lock.put_notify(&[7], 3, 0, 0)?;
+            lock.notify(3, 0)?;
+            target.resume();
+        }
+        world.barrier()?;
+        assert_eq!(window.local().load(0)?, if world.rank() == 3 { 7 } else { 0 });
+        Ok(())
+    });
 }
 
 #[test]

@@ -208,6 +208,9 @@ impl Port {
     }
 
     pub(super) fn transport(&self, rank: usize) -> Option<String> {
+        // A new endpoint must be used at once, so that UCX pairs it before any message. Otherwise
+        // the peer's handler connects back amid its reading, which crashes UCX 1.13 over TCP.
+        self.post(rank, system::NUDGE, &[]);
         // SAFETY: this port's worker is locked.
         unsafe { self.endpoint(Address::receiver(rank))?.transport() }
     }
