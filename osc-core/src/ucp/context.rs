@@ -114,6 +114,14 @@ impl Drop for Context {
     }
 }
 
+/// The loader may have found a newer UCX than the headers were of, such as an MPI library's own.
+fn loaded_version() -> (u32, u32) {
+    let (mut major, mut minor, mut release) = (0, 0, 0);
+    // SAFETY: the pointers are to integers.
+    unsafe { sys::ucp_get_version(&mut major, &mut minor, &mut release) };
+    (major, minor)
+}
+
 struct Config(*mut sys::ucp_config_t);
 
 impl Config {
@@ -136,7 +144,7 @@ impl Config {
             return Ok(());
         }
         // Old UCX knows a transport's setting only without its prefix, new UCX only with it.
-        let bare = name.strip_prefix(TCP_PREFIX).filter(|_| sys::UCP_API_MINOR < 15);
+        let bare = name.strip_prefix(TCP_PREFIX).filter(|_| loaded_version() < (1, 15));
         let key = CString::new(bare.unwrap_or(name)).unwrap_or_default();
         // SAFETY: the configuration is live, and UCX copies both strings.
         Status::check(unsafe { sys::ucp_config_modify(self.0, key.as_ptr(), value.as_ptr()) })
