@@ -123,4 +123,4 @@ size_t osc_named_types(struct osc_named_type types[OSC_MOST_TYPES]) {
     return count;
 }
 
-_Static_assert(sizeof(MPI_Aint) == 8 && sizeof(MPI_Count) == 8, "the Rust code takes them for isize");
+_Static_assert(sizeof(MPI_Aint) == 8 && sizeof(MPI_Count) == 8, "Rust takes them for isize");

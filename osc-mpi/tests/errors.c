@@ -53,7 +53,8 @@ static void operations_check_their_arguments(void) {
     MPI_Op own;
     MPI_Datatype mixed;
     MPI_Op_create(add, 1, &own);
-    MPI_Type_create_struct(2, two, (MPI_Aint[]){0, 4}, (MPI_Datatype[]){MPI_INT, MPI_FLOAT}, &mixed);
+    MPI_Type_create_struct(2, two, (MPI_Aint[]){0, 4},
+                           (MPI_Datatype[]){MPI_INT, MPI_FLOAT}, &mixed);
     MPI_Type_commit(&mixed);
     MPI_Win win = w.win;
     MPI_Win_lock_all(0, win);
@@ -107,7 +108,8 @@ static void errors_without_a_window_go_to_a_communicator(void) {
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     FAILS(MPI_ERR_WIN, put(freed, right, 0));
     FAILS(MPI_ERR_WIN, MPI_Win_fence(0, MPI_WIN_NULL));
-    FAILS(MPI_ERR_SIZE, MPI_Win_create(&got, rank ? 4 : -4, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &win));
+    FAILS(MPI_ERR_SIZE,
+          MPI_Win_create(&got, rank ? 4 : -4, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &win));
     FAILS(MPI_ERR_DISP, MPI_Win_create(&got, 4, 0, MPI_INFO_NULL, MPI_COMM_WORLD, &win));
     FAILS(MPI_ERR_COMM, MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_NULL, &win));
     if (rank > 1) return;

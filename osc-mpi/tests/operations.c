@@ -43,7 +43,9 @@ static void *source, *result, *expected;
         for (int i = 0, n; i < COUNT; i++) { \
             n = i % 7 - 3, a = memory[i] = make; \
             n = i % 5 - 2, b = from[i] = make; \
-            switch (op) { cases case REPLACE: a = b; break; case NO_OP: break; default: allowed = 0; } \
+            switch (op) { \
+                cases case REPLACE: a = b; break; case NO_OP: break; default: allowed = 0; \
+            } \
             want[i] = a; \
         } \
         FAILS(allowed ? MPI_SUCCESS : MPI_ERR_OP, update(handle, sizeof a, OP[op])); \

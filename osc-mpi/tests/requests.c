@@ -39,8 +39,8 @@ static void requests_complete_among_messages(enum flavor flavor) {
         MPI_Rput(&rank, 1, MPI_INT, right, w.at + 4, 1, MPI_INT, w.win, &r[2]);
         MPI_Isend(&rank, 1, MPI_INT, right, 0, MPI_COMM_WORLD, &r[3]);
         MPI_Raccumulate(&one, 1, MPI_INT, right, w.at + 8, 1, MPI_INT, MPI_SUM, w.win, &r[4]);
-        MPI_Rget_accumulate(&one, 1, MPI_INT, &old, 1, MPI_INT, right, w.at + 8, 1, MPI_INT, MPI_SUM,
-                            w.win, &r[5]);
+        MPI_Rget_accumulate(&one, 1, MPI_INT, &old, 1, MPI_INT, right, w.at + 8, 1, MPI_INT,
+                            MPI_SUM, w.win, &r[5]);
         complete(way, LENGTH(r), r);
         CHECK(message == left && got == right + 50 && old == 2 * (int)way + 1);
     }
@@ -109,9 +109,11 @@ static void a_rank_blocked_here_lets_messages_progress(enum blocking how) {
 
 int main(void) {
     start(MPI_THREAD_SINGLE);
-    for (enum flavor flavor = 0; flavor < FLAVORS; flavor++) requests_complete_among_messages(flavor);
+    for (enum flavor flavor = 0; flavor < FLAVORS; flavor++)
+        requests_complete_among_messages(flavor);
     many_requests_outlive_their_epoch_and_window();
     a_rank_blocked_in_the_host_serves_operations();
-    for (enum blocking how = 0; how < BLOCKINGS; how++) a_rank_blocked_here_lets_messages_progress(how);
+    for (enum blocking how = 0; how < BLOCKINGS; how++)
+        a_rank_blocked_here_lets_messages_progress(how);
     return MPI_Finalize();
 }

@@ -50,7 +50,8 @@ static void ranks_and_units_are_the_communicators_own(void) {
     int here, count, *memory;
     MPI_Comm_split(MPI_COMM_WORLD, rank == 2, -rank, &comm);
     MPI_Comm_rank(comm, &here), MPI_Comm_size(comm, &count);
-    MPI_Win_allocate(16 * sizeof(int), (here + 1) * sizeof(int), MPI_INFO_NULL, comm, &memory, &win);
+    MPI_Win_allocate(16 * sizeof(int), (here + 1) * sizeof(int), MPI_INFO_NULL, comm, &memory,
+                     &win);
     MPI_Comm_free(&comm);
     memset(memory, 0, 16 * sizeof(int));
     int next = (here + 1) % count, value = 100 + next;
@@ -85,7 +86,8 @@ static void a_lock_on_shared_memory_guards_loads_and_stores(void) {
     MPI_Aint bytes;
     volatile int *counter;
     int unit;
-    MPI_Win_allocate_shared(rank ? 0 : sizeof(int), 1, MPI_INFO_NULL, MPI_COMM_WORLD, &counter, &win);
+    MPI_Win_allocate_shared(rank ? 0 : sizeof(int), 1, MPI_INFO_NULL, MPI_COMM_WORLD, &counter,
+                            &win);
     MPI_Win_shared_query(win, 0, &bytes, &unit, &counter);
     for (int i = 0; i < 20; i++) {
         MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, win);
@@ -155,7 +157,8 @@ static void the_side_that_is_written_may_be_longer(void) {
 
 #if MPI_VERSION >= 4
 static void the_large_count_forms_move_the_same_data(void) {
-    int *memory, mine[4] = {1, 2, 3, 4}, got[4] = {0}, how = MPI_DISTRIBUTE_CYCLIC, one = 1, two = 2;
+    int *memory, mine[4] = {1, 2, 3, 4}, got[4] = {0};
+    int how = MPI_DISTRIBUTE_CYCLIC, one = 1, two = 2;
     MPI_Win win;
     MPI_Datatype box, cyclic;
     MPI_Request request;
@@ -240,7 +243,8 @@ static void finalize_tolerates_unfreed_windows_and_open_epochs(void) {
     MPI_Win_lock(MPI_LOCK_EXCLUSIVE, right, 0, w[3].win);
     if (rank != 0) MPI_Win_post(group_of(left), 0, w[4].win);
     if (right != 0) MPI_Win_start(group_of(right), 0, w[4].win);
-    for (int i = 1; i < (right ? 5 : 4); i++) MPI_Put(&rank, 1, MPI_INT, right, 0, 1, MPI_INT, w[i].win);
+    for (int i = 1; i < (right ? 5 : 4); i++)
+        MPI_Put(&rank, 1, MPI_INT, right, 0, 1, MPI_INT, w[i].win);
     CHECK(MPI_Finalize() == MPI_SUCCESS && w[0].win == MPI_WIN_NULL);
 }
 

@@ -2,10 +2,10 @@
 
 #![allow(unsafe_code, non_snake_case)]
 
-/// Defines MPI functions that this library serves alone. A body returns a `Result`, whose error goes
-/// to the handler of the object after `on`.
+/// Defines MPI functions that this library serves alone. A body returns a `Result`, whose error
+/// goes to the handler of the object after `on`.
 ///
-/// MPICH's `mpi_f08` calls some of them by their `MPI_` names and the others by their `PMPI_` names,
+/// MPICH's `mpi_f08` calls some of them by their `MPI_` names and others by their `PMPI_` names,
 /// so there both are defined. Open MPI's Fortran uses `PMPI_` throughout, and reaches inside the
 /// host's windows, so it is left to the host.
 macro_rules! serve {

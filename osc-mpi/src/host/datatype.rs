@@ -69,7 +69,7 @@ impl Type {
     pub fn attribute(self, key: c_int) -> Result<Option<*mut c_void>> {
         let mut value: *mut c_void = ptr::null_mut();
         let place = (&raw mut value).cast();
-        // SAFETY: the handle is live, `place` has room for a pointer, and the call stores its answer.
+        // SAFETY: the handle is live, `place` holds a pointer, and the call stores its answer.
         let found = unsafe { output(|found| sys::PMPI_Type_get_attr(self.0, key, place, found)) }?;
         Ok((found != 0).then_some(value))
     }

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod general;
+mod memory;
 
 use std::ffi::c_int;
 use std::ptr;
@@ -63,7 +64,7 @@ impl Completion for () {
         (rank, displacement): (usize, usize),
     ) -> osc_core::Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { raw.issue(operation, shape, rank, displacement) }
+        unsafe { raw.issue(memory::anywhere(operation), shape, rank, displacement) }
     }
 }
 
@@ -76,7 +77,7 @@ impl Completion for Option<raw::Request> {
         (rank, displacement): (usize, usize),
     ) -> osc_core::Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { raw.request(operation, shape, rank, displacement) }.map(Some)
+        unsafe { raw.request(memory::anywhere(operation), shape, rank, displacement) }.map(Some)
     }
 }
 
@@ -139,15 +140,9 @@ pub fn compare_and_swap(
     ensure!(present, ERR_BUFFER, "a buffer is a null pointer");
 
     let (mut operands, size) = ([0u8; 2 * WIDEST], kernel.size());
-    for (from, to) in [expected, new].into_iter().zip(operands.chunks_exact_mut(size)) {
-        // SAFETY: by MPI's rules each buffer holds an element. A fixed size needs no call.
-        unsafe {
-            match size {
-                8 => ptr::copy_nonoverlapping(from, to.as_mut_ptr(), 8),
-                _ => ptr::copy_nonoverlapping(from, to.as_mut_ptr(), size),
-            }
-        }
-    }
+    let (first, rest) = operands.split_at_mut(size);
+    // SAFETY: by MPI's rules each buffer holds an element.
+    unsafe { memory::read(expected, first).and(memory::read(new, &mut rest[..size])) }?;
     let operation = Operation::get_accumulate(kernel, operands.as_ptr(), result);
     // SAFETY: the operands have been read on return, and the result is valid by MPI's rules.
     Ok(unsafe { <()>::start(&window.raw, operation, Shape::Contiguous(size), place) }?)
