@@ -84,8 +84,9 @@ fn link(lib: &Path, out: &Path) -> Result<()> {
     fs::create_dir(&links)?;
     for entry in fs::read_dir(lib)? {
         let name = entry?.file_name();
-        if LIBRARIES.iter().any(|ours| name.to_string_lossy().starts_with(&format!("lib{ours}.so")))
-        {
+        // Each of UCX's libraries looks for the others, and for its modules, beside its own link.
+        let parts = ["libucp.", "libucs.", "libuct.", "libucm.", "ucx"];
+        if parts.iter().any(|part| name.to_string_lossy().starts_with(part)) {
             os::unix::fs::symlink(lib.join(&name), links.join(&name))?;
         }
     }
