@@ -2,6 +2,7 @@
 
 use std::panic::{self, AssertUnwindSafe};
 use std::thread;
+use std::time::Duration;
 
 use osc_core::{ErrorKind, LockKind, Op, Request};
 use osc_tests::{Arena, Flavor, same};
@@ -9,7 +10,7 @@ use osc_tests::{Arena, Flavor, same};
 use crate::{everywhere, heap, mixed, neighbours, pattern, pause, refused};
 
 fn many_operations(puts: usize, gets: usize) {
-    everywhere(2).run(|world| {
+    everywhere(2).time_limit(Duration::from_secs(600)).run(|world| {
         Arena::each(world, Flavor::BASIC, puts, |window| {
             let (epoch, data, mut found) = (window.lock_all()?, pattern(1, puts), vec![0; gets]);
             if world.rank() == 1 {

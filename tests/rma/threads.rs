@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Barrier};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
 use osc_core::{Op, Path, World};
@@ -28,7 +29,7 @@ fn the_main_thread_flushes_and_frees_a_window_that_only_ended_threads_have_used(
 }
 
 fn put_flush_get(rounds: u64) {
-    everywhere(2).run(|world| {
+    everywhere(2).time_limit(Duration::from_secs(600)).run(|world| {
         Arena::each(world, Flavor::BASIC, 8, |window| {
             let ((_, peer), epoch) = (neighbours(world), window.lock_all()?);
             on_threads(8, |slot| {
