@@ -44,7 +44,7 @@ fn traffic(window: &Window<u64>, epoch: Option<&Epoch<u64>>, rng: &mut Rng) -> R
     })
 }
 
-/// Connects three workers to every rank. UCX 1.13 can abort a rank whose peer dies amid that.
+/// Connects three workers to every rank. UCX can crash a rank whose peer dies amid that.
 fn connect(world: &World) -> Result<()> {
     let window = world.dynamic::<u8>()?;
     let (offset, epoch, together) = (window.attach([0])?, window.lock_all()?, Barrier::new(3));
