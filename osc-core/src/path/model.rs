@@ -74,9 +74,16 @@ pub(crate) fn check(scene: u8, batch: &[u8]) -> Result<(), Flaw> {
     // SAFETY: both outlive the applier.
     let applier = unsafe { Applier::new(memory, control, &[], 0) };
 
+    let lent = applier.lendable(batch);
+    assert!(lent.is_none() || applier.check(batch, scene.holds).is_ok(), "a bad batch is answered");
     applier.check(batch, scene.holds)?;
     // Before the applier runs, so that a range outside the window is a panic and not a wild write.
     expected.predict(scene, batch);
+    if let Some(lent) = lent {
+        let start = lent.addr() - actual.memory.as_ptr().addr();
+        let memory = &actual.memory[start..][..lent.len()];
+        assert!(memory == &expected.reply[ENVELOPE..], "the memory lent is not the reply");
+    }
     // SAFETY: the batch has been accepted.
     unsafe { actual.observe(scene, &applier, batch) };
     assert!(actual.memory == expected.memory, "the memory differs from the model's");

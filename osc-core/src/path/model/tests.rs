@@ -157,3 +157,12 @@ fn a_batch_cannot_ask_for_an_endless_reply() {
     }
     assert_eq!(check(PLAIN, &batch), Err("a reply would be too long"));
 }
+
+#[test]
+fn a_lone_long_get_is_answered_from_the_window_only_if_it_lies_within() {
+    for (offset, fits) in [(0, true), (LEN - STRIPE, true), (LEN - STRIPE + 1, false)] {
+        let (rng, mut batch) = (&mut Rng::with_seed(0), Vec::new());
+        push(&mut batch, rng, Action::Get, Span::contiguous(offset, STRIPE), false);
+        assert_eq!(check(PLAIN, &batch).is_ok(), fits);
+    }
+}
