@@ -134,6 +134,12 @@ impl World {
         self.runtime().check()
     }
 
+    /// Serves other ranks' operations that have arrived, without waiting. It is never needed, but a
+    /// rank that spins on something else answers sooner if it calls this as it spins.
+    pub fn poll(&self) {
+        self.runtime().poll();
+    }
+
     /// What started the job: `pmix`, `pmi1`, `local`, `none`, or a [`Bootstrap`]'s own name.
     pub fn launcher(&self) -> &str {
         &self.runtime().launcher

@@ -8,8 +8,8 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -24,6 +24,8 @@ use crate::Result;
 use crate::error::error;
 
 const TICK: Duration = Duration::from_millis(1);
+/// A program that polls at least this often answers sooner than a thread that has to be woken.
+const POLL_GAP: Duration = Duration::from_micros(10);
 
 /// Work that a thread has begun and may never come back to. Neither method may wait.
 pub(crate) trait Chore: Send + Sync {
@@ -40,6 +42,8 @@ pub(super) struct Progress {
     ticking: CachePadded<AtomicBool>,
     /// Whether messages to the receive worker wake it.
     serving: CachePadded<AtomicBool>,
+    /// The program's own polls since the last tick. Threads may lose each other's counts.
+    polls: CachePadded<AtomicU32>,
     chores: Mutex<Vec<Arc<dyn Chore>>>,
     has_chores: AtomicBool,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -49,8 +53,8 @@ impl Progress {
     pub fn new() -> Result<Self> {
         let kick = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|why| error!(Resource, "cannot make an event descriptor: {why}"))?;
-        let (ticking, serving, chores, has_chores, thread) = Default::default();
-        Ok(Self { kick, ticking, serving, chores, has_chores, thread })
+        let (ticking, serving, polls, chores, has_chores, thread) = Default::default();
+        Ok(Self { kick, ticking, serving, polls, chores, has_chores, thread })
     }
 
     /// Makes the thread look at everything again.
@@ -100,6 +104,13 @@ impl Runtime {
         }
     }
 
+    /// Serves the receive worker once, for a program that spins outside the library.
+    pub fn poll(&self) {
+        self.hurry_chores();
+        self.pool.receiver().poll();
+        self.progress.polls.store(self.progress.polls.load(Relaxed).saturating_add(1), Relaxed);
+    }
+
     pub(super) fn start_progress(self: &Arc<Self>) -> Result<()> {
         let runtime = self.clone();
         let spawned = with_signals_blocked(|| {
@@ -112,18 +123,20 @@ impl Runtime {
 
     fn run_progress(&self) {
         let mut schedule = Schedule::new(Instant::now());
-        let mut next_tick = Instant::now();
+        let (mut next_tick, mut program_polls) = (Instant::now(), false);
         let mut events = Vec::with_capacity(1 + self.settings.max_workers);
         while !self.is_decided() {
             let now = Instant::now();
             self.check_liveness(&mut schedule, now);
             if now >= next_tick {
                 self.tick();
+                let since_last_tick = now - next_tick + TICK;
+                program_polls = POLL_GAP * self.progress.polls.swap(0, Relaxed) >= since_last_tick;
                 next_tick = now + TICK;
             }
             events.clear();
             events.push(PollFd::from_borrowed_fd(self.progress.kick.as_fd(), PollFlags::IN));
-            let Some(must_tick) = self.serve_and_arm(&mut events) else { continue };
+            let Some(must_tick) = self.serve_and_arm(&mut events, program_polls) else { continue };
             let wake = if self.keep_ticking(must_tick) { next_tick } else { schedule.next() };
             let timeout = wake.saturating_duration_since(Instant::now()).try_into().ok();
             let _ = rustix::event::poll(&mut events, timeout.as_ref());
@@ -148,8 +161,8 @@ impl Runtime {
 
     /// Serves the workers that nobody polls and adds their descriptors to `events`. Returns whether
     /// one of them needs another look after a tick, or `None` if one needs it at once.
-    fn serve_and_arm(&self, events: &mut Vec<PollFd<'_>>) -> Option<bool> {
-        let unattended = !self.someone_polls();
+    fn serve_and_arm(&self, events: &mut Vec<PollFd<'_>>, program_polls: bool) -> Option<bool> {
+        let unattended = !program_polls && !self.someone_polls();
         self.progress.serving.store(unattended, Relaxed);
         let slept_on = |worker: &&Worker| worker.sleepers.load(SeqCst) != 0;
         let receiver = unattended.then(|| self.pool.receiver());
