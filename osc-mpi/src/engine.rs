@@ -1,4 +1,4 @@
-//! The engine's life, which lies within the host's, and the progress that it owes the host.
+//! The engine's life, which lies within the host's, and the progress that each owes the other.
 
 #![allow(unsafe_code)]
 
@@ -20,7 +20,7 @@ static WORLD: Mutex<Option<World>> = Mutex::new(None);
 static PRIVATE: OnceLock<Comm> = OnceLock::new();
 
 /// One in this many calls that need not wait lets the host progress.
-const CALLS_PER_POKE: u32 = 256;
+const CALLS_PER_POKE: u32 = 1024;
 
 struct HostBootstrap {
     comm: Comm,
@@ -98,6 +98,17 @@ pub fn world() -> Result<osc_core::Group> {
     WORLD.lock().as_deref().cloned().ok_or_else(|| {
         error!(ERR_UNSUPPORTED_OPERATION, "osc-mpi needs MPI_Init, and serves no MPI session alone")
     })
+}
+
+/// For the host's calls that a program may spin on. The engine's own thread would serve as well,
+/// but it has to be woken, and then to find a core.
+#[inline]
+pub fn poke_engine() {
+    if Window::any_exists()
+        && let Some(Some(world)) = WORLD.try_lock().as_deref()
+    {
+        world.poll();
+    }
 }
 
 /// Lets the host's messages progress.

@@ -15,6 +15,7 @@ use osc_core::raw;
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use crate::engine;
 use crate::error::{self, Result};
 use crate::host::{Handle, check, output, sys};
 use crate::window::Win;
@@ -86,6 +87,7 @@ impl<'a> Requests<'a> {
     /// Completes those whose operations have ended, and says whether any of the engine's is left.
     #[inline]
     pub fn test(&mut self) -> bool {
+        engine::poke_engine();
         COUNT.load(Relaxed) != 0 && self.advance(raw::Request::test)
     }
 

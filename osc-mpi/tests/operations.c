@@ -36,7 +36,7 @@ static void *source, *result, *expected;
 /* Runs all operations, of which `cases` has those that the type must have beyond the last two.
  * `make` gives a value for a number `n`, and `same` compares `a` and `b`. */
 #define TEST(handle, type, cases, make, same) \
-    for (int op = 0; handle != MPI_DATATYPE_NULL && op < OPS; op++) { \
+    for (int op = 0; exists(handle) && op < OPS; op++) { \
         snprintf(context, sizeof context, "(%s, operation %d)", #handle, op); \
         type *memory = w.memory, *from = source, *old = result, *want = expected, a, b; \
         int allowed = 1; \
@@ -67,6 +67,13 @@ static void *source, *result, *expected;
         typedef struct { value v; index i; } pair; \
         TEST(handle, pair, LOCATION, ((pair){n / 2, 3 - n}), a.v == b.v && a.i == b.i) \
     }
+
+/* A host that lacks an optional type defines it as null, or with no size. */
+static int exists(MPI_Datatype type) {
+    int bytes = 0;
+    if (type != MPI_DATATYPE_NULL) MPI_Type_size(type, &bytes);
+    return bytes != 0;
+}
 
 /* The first element goes by MPI_Fetch_and_op, and the rest by MPI_Get_accumulate. */
 static int update(MPI_Datatype type, int extent, MPI_Op op) {

@@ -15,6 +15,7 @@ const FIRST: usize = 0x2100_0000;
 static WINDOWS: [AtomicPtr<Window>; 1 << 16] = [const { AtomicPtr::new(ptr::null_mut()) }; 1 << 16];
 /// Indices are taken in turn, so that a stale handle stays invalid for as long as it can.
 static NEXT: AtomicUsize = AtomicUsize::new(0);
+static LIVE: AtomicUsize = AtomicUsize::new(0);
 
 /// An `MPI_Win`, valid or not.
 #[derive(Clone, Copy)]
@@ -52,6 +53,7 @@ impl Win {
         for _ in 0..WINDOWS.len() {
             let index = NEXT.fetch_add(1, Relaxed) % WINDOWS.len();
             if WINDOWS[index].compare_exchange(ptr::null_mut(), window, AcqRel, Relaxed).is_ok() {
+                LIVE.fetch_add(1, Relaxed);
                 return Ok(Self(Handle::from_bits(FIRST + index)));
             }
         }
@@ -68,6 +70,7 @@ impl Win {
     pub(super) unsafe fn unregister(self) {
         let window = self.slot().map(|slot| slot.swap(ptr::null_mut(), AcqRel));
         if let Some(window) = window.filter(|window| !window.is_null()) {
+            LIVE.fetch_sub(1, Relaxed);
             // SAFETY: `register` made it from a box, and the caller vouches for its last use.
             drop(unsafe { Box::from_raw(window) });
         }
@@ -99,6 +102,11 @@ impl Win {
 }
 
 impl Window {
+    #[inline]
+    pub fn any_exists() -> bool {
+        LIVE.load(Relaxed) != 0
+    }
+
     /// Those not yet freed. No other thread may be in an MPI call.
     pub fn all<'a>() -> impl Iterator<Item = &'a Self> {
         let used = NEXT.load(Relaxed).min(WINDOWS.len());
