@@ -2,7 +2,7 @@
 
 use osc_core::{Op, World};
 
-fn main() -> osc_core::Result<()> {
+pub fn main() -> osc_core::Result<()> {
     let world = World::init()?; // under mpirun, mpiexec or srun, or alone as one rank
     let window = world.allocate::<u64>(1024)?; // zeroed, on every rank
     let next = (world.rank() + 1) % world.size();

@@ -15,6 +15,8 @@ fn on_two_nodes() -> Job {
 
 #[path = "../../examples/fence.rs"]
 mod fence;
+#[path = "../../examples/hello.rs"]
+mod hello;
 #[path = "../../examples/lock.rs"]
 mod lock;
 #[path = "../../examples/notify.rs"]
@@ -41,4 +43,13 @@ fn the_examples_print_the_right_results_under_a_launcher() {
 #[test]
 fn an_example_spawns_its_own_ranks() {
     run(Job::new(1).launcher(Launcher::None), spawn::main, "4 ranks drew the tickets [0, 1, 2, 3]");
+}
+
+#[test]
+fn the_first_example_of_the_readme_runs_under_a_launcher() {
+    let (_summary, code) = include_str!("../../examples/hello.rs").split_once("\n\n").unwrap();
+    let code = code.replace("pub fn main", "fn main");
+    let first = include_str!("../../README.md").split("```rust\n").nth(1).unwrap();
+    assert!(first.starts_with(&format!("{code}```")), "README.md differs from examples/hello.rs");
+    run(on_two_nodes(), || Ok(hello::main()?), "of 4 drew ticket 3");
 }

@@ -19,6 +19,8 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             write(to.cast(), read::<u64>(from.cast()));
         } else if len == 4 {
             write(to.cast(), read::<u32>(from.cast()));
+        } else if len == 16 {
+            write(to.cast(), read::<u128>(from.cast()));
         } else {
             rarely();
             copy_opaque(from, to, len);
@@ -80,4 +82,16 @@ pub(crate) unsafe fn read<T: Copy>(from: *const T) -> T {
 pub(crate) unsafe fn write<T: Copy>(to: *mut T, value: T) {
     // SAFETY: the caller's promise.
     unsafe { to.cast::<Unaligned<T>>().write_volatile(Unaligned(value)) }
+}
+
+/// Starts fetching the cache line of `address`, which need not be valid, in order to write it.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing that a program can see, and never faults.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
 }

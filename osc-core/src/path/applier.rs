@@ -14,6 +14,7 @@ use super::ticket::{LockKind, Ticket};
 use super::transfer::{Action, Position, Transfer};
 use crate::device::{Backlog, Owner};
 use crate::memory::kernel::Kernel;
+use crate::memory::racy;
 use crate::runtime::mailbox::Arrival;
 use crate::runtime::message::ENVELOPE;
 
@@ -104,6 +105,11 @@ impl Applier {
                 Record::Transfer { action, span, extent, .. } => {
                     require(extent.end <= len, "a range lies outside the window")?;
                     fetched += usize::from(action.fetches()) * span.bytes();
+                    if let (Memory::Fixed { base, .. }, Some(_)) = (&self.memory, action.kernel()) {
+                        // Each update's lock stalls the processor, so their cache misses would
+                        // otherwise come one after another.
+                        racy::prefetch(base.wrapping_add(span.offset));
+                    }
                 }
                 Record::Signal(Signal::Lock(kind)) => {
                     require(holds.replace(kind).is_none(), "a second lock")?

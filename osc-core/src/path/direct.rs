@@ -29,6 +29,8 @@ pub(crate) unsafe fn try_at_once(
             Action::Get => racy::copy(at, result, len),
             Action::Update(kernel) | Action::Fetch(kernel) => {
                 let Some((control, rank)) = control() else { return false };
+                // If both are in another core's cache, the element then travels while the lock does.
+                racy::prefetch(at);
                 let stripe = control.stripe(offset);
                 let count = if len == kernel.size() { 1 } else { len / kernel.size() };
                 if offset % STRIPE + len > STRIPE
