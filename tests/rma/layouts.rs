@@ -92,3 +92,31 @@ fn a_box_goes_between_arrays_of_different_shapes_and_back() {
         })
     });
 }
+
+#[test]
+fn a_strided_get_accumulate_returns_what_a_scope_put_and_added() {
+    everywhere(2).run(|world| {
+        Arena::each(world, Flavor::ALL, 6, |window| {
+            let ((_, peer), epoch) = (neighbours(world), window.lock_all()?);
+            let (row, column) = (Layout::contiguous(3), Layout::strided(3, 1, 2)?);
+            epoch.scope(|scope| {
+                scope.put_layout(&[1, 2, 3], &row, peer, window.at(0), &column)?;
+                scope.accumulate(Op::Sum, &[7], peer, window.at(5))
+            })?;
+            epoch.flush(peer)?;
+            let mut old = [0; 3];
+            epoch.get_accumulate_layout(
+                Op::Sum,
+                &[10; 3],
+                &mut old,
+                peer,
+                window.at(0),
+                &column,
+            )?;
+            same(&old, &[1, 2, 3])?;
+            epoch.unlock()?;
+            world.barrier()?;
+            same(&window.contents()?, &[11, 0, 12, 0, 13, 7])
+        })
+    });
+}

@@ -36,6 +36,12 @@ impl<'w, T: Element> Epoch<'w, T> {
         Self { raw, targets: slice::from_ref(target), first: target.rank(), element: PhantomData }
     }
 
+    /// A copy for as long as this one is borrowed, which saves its holder an indirection.
+    #[inline(always)]
+    pub(super) fn reborrow(&self) -> Epoch<'_, T> {
+        Epoch { ..*self }
+    }
+
     /// Copies `data` to `target`, starting at `offset`.
     #[doc(alias = "MPI_Put")]
     #[inline(always)]
@@ -272,6 +278,24 @@ impl<'w, T: Number> Epoch<'w, T> {
         unsafe {
             self.perform(operation, Shape::Contiguous(bytes(old)), target, offset, Completion::Now)
         }
+    }
+
+    /// [`get_accumulate`](Self::get_accumulate) of the target's elements that `layout` covers,
+    /// counting from `offset`. Both buffers hold them in a row.
+    pub fn get_accumulate_layout(
+        &self,
+        op: Op,
+        data: &[T],
+        old: &mut [T],
+        target: usize,
+        offset: usize,
+        layout: &Layout,
+    ) -> Result<()> {
+        let (row, old) = (Layout::contiguous(old.len()), &raw mut *old);
+        let (operation, shape) =
+            (fetching(op, data, old)?, Shape::Layouts(&layouts(old, &row, layout)?));
+        // SAFETY: the row is the buffers', which are borrowed until the operation is done with them.
+        unsafe { self.perform(operation, shape, target, offset, Completion::Now) }
     }
 
     /// Combines `value` into one element, and returns what that was before.

@@ -13,7 +13,7 @@ use crate::{Layout, Op, Result};
 ///
 /// Each method is [`Epoch`]'s of the same name. Those that return a value there store it here.
 pub struct Scope<'s, T: Element> {
-    epoch: &'s Epoch<'s, T>,
+    epoch: Epoch<'s, T>,
     tracker: Tracker<'s>,
     /// Keeps `'s` from being shortened to admit a buffer that ends before the scope does.
     invariant: PhantomData<fn(&'s ()) -> &'s ()>,
@@ -39,7 +39,8 @@ impl<T: Element> Epoch<'_, T> {
     /// ```
     #[inline(always)]
     pub fn scope<'s, R>(&'s self, issue: impl FnOnce(&Scope<'s, T>) -> Result<R>) -> Result<R> {
-        let scope = Scope { epoch: self, tracker: self.raw.tracker(), invariant: PhantomData };
+        let scope =
+            Scope { epoch: self.reborrow(), tracker: self.raw.tracker(), invariant: PhantomData };
         let issued = issue(&scope);
         let settled = self.raw.settle(&scope.tracker);
         issued.and_then(|value| settled.map(|()| value))
@@ -71,6 +72,19 @@ impl<'s, T: Element> Scope<'s, T> {
         unsafe { self.epoch.transfer(get_into(into), target, offset, self.completion()) }
     }
 
+    /// See [`Epoch::put_layout`].
+    pub fn put_layout(
+        &self,
+        data: &(impl Source<T> + ?Sized),
+        origin: &Layout,
+        target: usize,
+        offset: usize,
+        layout: &Layout,
+    ) -> Result<()> {
+        // Packing it is being done with it.
+        self.epoch.put_layout(data, origin, target, offset, layout)
+    }
+
     /// See [`Epoch::get_layout`].
     pub fn get_layout(
         &self,
@@ -93,6 +107,12 @@ impl<'s, T: Element> Scope<'s, T> {
 }
 
 impl<'s, T: Number> Scope<'s, T> {
+    /// See [`Epoch::accumulate`].
+    #[inline(always)]
+    pub fn accumulate(&self, op: Op, data: &[T], target: usize, offset: usize) -> Result<()> {
+        self.epoch.accumulate(op, data, target, offset)
+    }
+
     /// See [`Epoch::get_accumulate`].
     #[inline]
     pub fn get_accumulate(
@@ -151,6 +171,6 @@ impl<T: Element> Drop for Scope<'_, T> {
 
 impl<T: Element> fmt::Debug for Scope<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Scope").field("epoch", self.epoch).finish_non_exhaustive()
+        f.debug_struct("Scope").field("epoch", &self.epoch).finish_non_exhaustive()
     }
 }

@@ -96,7 +96,8 @@ impl<T: Element> Window<T> {
     /// returns the offset at which operations find it. No offset is ever given out twice.
     ///
     /// An operation must lie within one region. Only the target can check that, so for a put or an
-    /// accumulate it is the next flush, or the end of the epoch, that returns the error.
+    /// accumulate it is the next flush, or the end of the epoch, that returns the error. A
+    /// notification behind it arrives all the same.
     #[doc(alias = "MPI_Win_attach")]
     pub fn attach(&self, memory: impl Into<Vec<T>>) -> Result<usize, Refused<Vec<T>>> {
         let mut memory = memory.into();
