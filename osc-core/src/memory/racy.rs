@@ -16,14 +16,13 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller vouches for both ranges.
     unsafe {
         if len == 8 {
-            write(to.cast(), read::<u64>(from.cast()));
-        } else if len == 4 {
-            write(to.cast(), read::<u32>(from.cast()));
-        } else if len == 16 {
-            write(to.cast(), read::<u128>(from.cast()));
-        } else {
-            rarely();
-            copy_opaque(from, to, len);
+            return write(to.cast(), read::<u64>(from.cast()));
+        }
+        rarely();
+        match len {
+            4 => write(to.cast(), read::<u32>(from.cast())),
+            16 => write(to.cast(), read::<u128>(from.cast())),
+            _ => copy_opaque(from, to, len),
         }
     }
 }
@@ -71,6 +70,16 @@ struct Unaligned<T>(T);
 /// `from` is valid for reading, though it need not be aligned, and any bits are a `T`.
 #[inline(always)]
 pub(crate) unsafe fn read<T: Copy>(from: *const T) -> T {
+    // A volatile read of a packed value goes by way of the stack, which a word need not.
+    #[cfg(target_arch = "x86_64")]
+    if size_of::<T>() == 8 {
+        // SAFETY: the caller's promise, and a `T` is as long as the word.
+        unsafe {
+            let word: u64;
+            std::arch::asm!("mov {}, [{}]", lateout(reg) word, in(reg) from, options(nostack, readonly, preserves_flags));
+            return std::mem::transmute_copy(&word);
+        }
+    }
     // SAFETY: the caller's promise.
     unsafe { from.cast::<Unaligned<T>>().read_volatile().0 }
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{iter, ptr};
 
-use super::target::Target;
+use super::target::{Gate, Target};
 use super::{Layouts, Need, Operation, Window, pieces};
 use crate::error::{ensure, error};
 use crate::path::channel::Channel;
@@ -49,17 +49,21 @@ impl Window {
         displacement: usize,
         completion: Completion<'_, 'w>,
     ) -> Result<()> {
+        let put = Transfer::contiguous(Action::Put, source, ptr::null_mut(), displacement, len);
         // SAFETY: the caller's promise.
-        unsafe {
-            self.submit(
-                Action::Put,
-                (source, ptr::null_mut()),
-                len,
-                target,
-                displacement,
-                completion,
-            )
-        }
+        unsafe { self.append_short(put, target, completion) }.unwrap_or_else(|| {
+            // SAFETY: as above.
+            unsafe {
+                self.submit_any(
+                    Action::Put,
+                    (source, ptr::null_mut()),
+                    len,
+                    target,
+                    displacement,
+                    completion,
+                )
+            }
+        })
     }
 
     #[inline(never)]
@@ -90,6 +94,61 @@ impl Window {
         if len != action.granule() {
             check_elements(action, len)?;
         }
+        if let Action::Update(kernel) = action {
+            let update = Transfer::contiguous(
+                Action::Update(kernel),
+                buffers.0,
+                ptr::null_mut(),
+                displacement,
+                len,
+            );
+            // SAFETY: the caller's promise.
+            if let Some(appended) = unsafe { self.append_short(update, target, completion) } {
+                return appended;
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.submit_any(action, buffers, len, target, displacement, completion) }
+    }
+
+    /// The batched path's usual case, apart so that it needs few registers: a short update, with a
+    /// displacement for its offset, that a channel in use can take at once. Anything else is `None`.
+    #[inline(always)]
+    unsafe fn append_short(
+        &self,
+        mut update: Transfer,
+        target: &Target,
+        completion: Completion<'_, '_>,
+    ) -> Option<Result<()>> {
+        const SHORT: usize = 256;
+        let usual = target.path == Path::Batched
+            && target.gate() == Gate::OPEN
+            && (1..=SHORT).contains(&update.target.block)
+            && !self.dynamic
+            && !matches!(completion, Completion::Tracked(tracker) if tracker.at_once);
+        update.target.offset =
+            target.offset_of(update.target.offset, update.target.block).filter(|_| usual)?;
+        let channel = target.used_channel(self.worker_for(update.action))?;
+        self.runtime.stats.count_operation(Path::Batched);
+        // SAFETY: the update has been checked, and the caller vouches for its source.
+        Some(unsafe { channel.append(&update, None, None) })
+    }
+
+    #[inline(always)]
+    fn worker_for(&self, action: Action) -> usize {
+        if self.ordered && action.kernel().is_some() { 0 } else { self.runtime.thread_worker() }
+    }
+
+    #[inline(never)]
+    unsafe fn submit_any<'w>(
+        &'w self,
+        action: Action,
+        buffers: (*const u8, *mut u8),
+        len: usize,
+        target: &'w Target,
+        displacement: usize,
+        completion: Completion<'_, 'w>,
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.submit(action, buffers, len, target, displacement, completion) }
     }
@@ -167,11 +226,7 @@ impl Window {
             return transfers
                 .try_for_each(|transfer| unsafe { self.apply_directly(target, transfer) });
         }
-        let worker = if self.ordered && action.kernel().is_some() {
-            0
-        } else {
-            self.runtime.thread_worker()
-        };
+        let worker = self.worker_for(action);
         self.admit(target, if path == Path::Batched { Need::Ride(worker) } else { Need::Write })?;
         self.runtime.stats.count_operation(path);
         let channel = self.channel(target, worker);

@@ -230,6 +230,8 @@ fn ucx_defaults(one_node: bool) -> Vec<(&'static str, &'static CStr)> {
     ]);
     // Twice the fragment halves the cost of bulk data, and fewer buffers make a worker cheaper.
     defaults.extend([("MM_SEG_SIZE", c"16640"), ("MM_RX_BUFS_GROW", c"96")]);
+    // The queue that newer UCX has, which many threads take longer to fill.
+    defaults.push(("MM_FIFO_SIZE", c"256"));
     defaults
 }
 

@@ -172,6 +172,8 @@ impl Runtime {
                 (idle_since, yielding) = (None, false);
             }
             if !yielding && !polls.is_multiple_of(STRIDE) {
+                // The awaited thread may be this core's other hardware thread.
+                hint::spin_loop();
                 continue;
             }
             let now = Instant::now();

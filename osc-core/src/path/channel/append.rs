@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::bulk::BULK;
 use super::{Channel, Mark, Open};
 use crate::Result;
+use crate::memory::racy;
 use crate::path::batch::{self, OVERHEAD, Signal, Tail};
 use crate::path::reply::{Fetch, Outcome};
 use crate::path::transfer::{Position, Transfer};
@@ -39,6 +40,7 @@ impl Channel {
         if transfer.target.bytes() > self.room(&mut open)
             || !(open.is_begun() || self.try_begin(&mut open))
         {
+            racy::rarely();
             drop(open);
             // SAFETY: the caller's promise.
             return unsafe { self.append_in_parts(*transfer, whole, outcome) };
