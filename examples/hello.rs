@@ -2,6 +2,7 @@
 
 use osc_core::{Op, World};
 
+/// Runs on every rank.
 pub fn main() -> osc_core::Result<()> {
     let world = World::init()?; // under mpirun, mpiexec or srun, or alone as one rank
     let window = world.allocate::<u64>(1024)?; // zeroed, on every rank

@@ -48,7 +48,7 @@ fn an_example_spawns_its_own_ranks() {
 #[test]
 fn the_first_example_of_the_readme_runs_under_a_launcher() {
     let (_summary, code) = include_str!("../../examples/hello.rs").split_once("\n\n").unwrap();
-    let code = code.replace("pub fn main", "fn main");
+    let code = code.replace("/// Runs on every rank.\npub fn main", "fn main");
     let first = include_str!("../../README.md").split("```rust\n").nth(1).unwrap();
     assert!(first.starts_with(&format!("{code}```")), "README.md differs from examples/hello.rs");
     run(on_two_nodes(), || Ok(hello::main()?), "of 4 drew ticket 3");
