@@ -62,8 +62,6 @@ impl<'a> Launch<'a> {
         for name in CONFIG_VARIABLES {
             command.env_remove(name);
         }
-        // It is for the build. UCX would warn of it as a setting that it does not know.
-        command.env_remove("UCX_DIR");
         // Two `mpirun`s that start together race to make the same folder in TMPDIR. MPICH's
         // launcher can fail if it forwards the end of its input to a rank that has just exited.
         command.env("TMPDIR", folder.path()).stdin(Stdio::piped());

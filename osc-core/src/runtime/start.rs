@@ -232,6 +232,10 @@ fn ucx_defaults(one_node: bool) -> Vec<(&'static str, &'static CStr)> {
     defaults.extend([("MM_SEG_SIZE", c"16640"), ("MM_RX_BUFS_GROW", c"96")]);
     // The queue that newer UCX has, which many threads take longer to fill.
     defaults.push(("MM_FIFO_SIZE", c"256"));
+    // The build reads this one. UCX would warn of it, on standard output, as a misspelt setting.
+    if std::env::var_os("UCX_DIR").is_some() {
+        defaults.push(("WARN_UNUSED_ENV_VARS", c"n"));
+    }
     defaults
 }
 
