@@ -1,10 +1,10 @@
 //! Strided and indexed operations.
 
 use fastrand::Rng;
-use osc_core::{Layout, Op};
+use osc_core::{ErrorKind, Layout, Op, Request};
 use osc_tests::{Arena, Flavor, same, seed};
 
-use crate::{everywhere, mixed, neighbours, pattern};
+use crate::{everywhere, mixed, neighbours, pattern, refused};
 
 #[test]
 fn an_indexed_accumulate_from_a_non_zero_origin_offset_equals_the_plain_call() {
@@ -117,6 +117,37 @@ fn a_strided_get_accumulate_returns_what_a_scope_put_and_added() {
             epoch.unlock()?;
             world.barrier()?;
             same(&window.contents()?, &[11, 0, 12, 0, 13, 7])
+        })
+    });
+}
+
+#[test]
+fn accumulates_with_layouts_overlap_in_a_scope_and_as_requests() {
+    // Several batches each.
+    const ROWS: usize = 20_000;
+    mixed(3).run(|world| {
+        Arena::each(world, Flavor::BASIC, 3 * ROWS, |window| {
+            let ((_, peer), epoch, at) = (neighbours(world), window.lock_all()?, window.at(1));
+            let (evens, column) = (Layout::strided(ROWS, 1, 2)?, Layout::strided(ROWS, 1, 3)?);
+            let (spaced, mut old) = (pattern(0, 2 * ROWS), vec![0; ROWS]);
+            let times = |n| Vec::from_iter(spaced.iter().step_by(2).map(|value| n * value));
+            epoch.scope(|scope| {
+                scope.accumulate_layout(Op::Sum, &spaced, &evens, peer, at, &column)?;
+                scope.get_accumulate_layout(Op::Sum, &times(1), &mut old, peer, at, &column)
+            })?;
+            same(&old, &times(1))?;
+
+            let add =
+                |data| epoch.request_accumulate_layout(Op::Sum, data, &evens, peer, at, &column);
+            refused(add(times(1)), ErrorKind::Range, "outside a buffer");
+            let requests = [
+                add(spaced.clone())?,
+                epoch.request_get_accumulate_layout(Op::Sum, &times(1), old, peer, at, &column)?,
+            ];
+            same(&Request::wait_all(requests)?.concat(), &[&spaced[..], &times(3)].concat())?;
+            epoch.unlock()?;
+            world.barrier()?;
+            same(&window.contents()?, &Vec::from_iter(times(4).into_iter().flat_map(|n| [0, n, 0])))
         })
     });
 }

@@ -291,11 +291,10 @@ impl<'w, T: Number> Epoch<'w, T> {
         offset: usize,
         layout: &Layout,
     ) -> Result<()> {
-        let (row, old) = (Layout::contiguous(old.len()), &raw mut *old);
-        let (operation, shape) =
-            (fetching(op, data, old)?, Shape::Layouts(&layouts(old, &row, layout)?));
-        // SAFETY: the row is the buffers', which are borrowed until the operation is done with them.
-        unsafe { self.perform(operation, shape, target, offset, Completion::Now) }
+        fetching_layout(op, data, old, layout, |operation, shape| {
+            // SAFETY: the shape is the buffers', which are borrowed until the operation is done.
+            unsafe { self.perform(operation, shape, target, offset, Completion::Now) }
+        })
     }
 
     /// Combines `value` into one element, and returns what that was before.
@@ -357,6 +356,18 @@ pub(super) fn fetching<T: Number>(op: Op, data: &[T], old: *mut [T]) -> Result<O
         check_same_len(data, old)?;
     }
     Ok(Operation::get_accumulate(T::kernel(op)?, data.as_ptr().cast(), old.cast()))
+}
+
+/// Has `issue` carry out a get-accumulate whose buffers hold in a row what `layout` covers.
+pub(super) fn fetching_layout<T: Number, R>(
+    op: Op,
+    data: &[T],
+    old: *mut [T],
+    layout: &Layout,
+    issue: impl FnOnce(Operation, Shape<'_>) -> Result<R>,
+) -> Result<R> {
+    let row = Layout::contiguous(old.len());
+    issue(fetching(op, data, old)?, Shape::Layouts(&layouts(old, &row, layout)?))
 }
 
 impl<T> fmt::Debug for Epoch<'_, T> {

@@ -1,7 +1,7 @@
 //! Operations that overlap, on buffers that they own.
 
 use super::buffer::{bytes, layouts};
-use super::epoch::fetching;
+use super::epoch::{fetching, fetching_layout};
 use super::{Element, Epoch, Number, OwnedBuffer};
 use crate::raw::{self, Operation, Shape};
 use crate::{Layout, Op, Refused, Result};
@@ -173,6 +173,24 @@ impl<T: Number> Epoch<'_, T> {
         })
     }
 
+    /// Starts an [`accumulate_layout`](Self::accumulate_layout).
+    pub fn request_accumulate_layout(
+        &self,
+        op: Op,
+        data: Vec<T>,
+        origin: &Layout,
+        target: usize,
+        offset: usize,
+        layout: &Layout,
+    ) -> Started<Vec<T>> {
+        own(data, |data: *mut [T]| {
+            let operation = Operation::accumulate(T::kernel(op)?, data.cast());
+            let shape = Shape::Layouts(&layouts(data, origin, layout)?);
+            // SAFETY: the layout lies in the buffer.
+            unsafe { self.request(operation, shape, target, offset) }
+        })
+    }
+
     /// Starts a [`get_accumulate`](Self::get_accumulate). `data` is read at once.
     #[doc(alias = "MPI_Rget_accumulate")]
     pub fn request_get_accumulate(
@@ -186,6 +204,24 @@ impl<T: Number> Epoch<'_, T> {
         // SAFETY: the shape is that of both buffers.
         own(old, |old| unsafe {
             self.request(fetching(op, data, old)?, Shape::Contiguous(bytes(old)), target, offset)
+        })
+    }
+
+    /// Starts a [`get_accumulate_layout`](Self::get_accumulate_layout). `data` is read at once.
+    pub fn request_get_accumulate_layout(
+        &self,
+        op: Op,
+        data: &[T],
+        old: Vec<T>,
+        target: usize,
+        offset: usize,
+        layout: &Layout,
+    ) -> Started<Vec<T>> {
+        own(old, |old| {
+            // SAFETY: the shape is that of both buffers.
+            fetching_layout(op, data, old, layout, |operation, shape| unsafe {
+                self.request(operation, shape, target, offset)
+            })
         })
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::buffer::{bytes, get_into, layouts, put_from};
-use super::epoch::fetching;
+use super::epoch::{fetching, fetching_layout};
 use super::{Destination, Element, Epoch, Number, Source};
 use crate::raw::{Completion, Shape, Tracker};
 use crate::{Layout, Op, Result};
@@ -113,6 +113,19 @@ impl<'s, T: Number> Scope<'s, T> {
         self.epoch.accumulate(op, data, target, offset)
     }
 
+    /// See [`Epoch::accumulate_layout`].
+    pub fn accumulate_layout(
+        &self,
+        op: Op,
+        data: &[T],
+        origin: &Layout,
+        target: usize,
+        offset: usize,
+        layout: &Layout,
+    ) -> Result<()> {
+        self.epoch.accumulate_layout(op, data, origin, target, offset, layout)
+    }
+
     /// See [`Epoch::get_accumulate`].
     #[inline]
     pub fn get_accumulate(
@@ -126,6 +139,22 @@ impl<'s, T: Number> Scope<'s, T> {
         let (operation, shape) = (fetching(op, data, old)?, Shape::Contiguous(bytes(old)));
         // SAFETY: `data` is read at once, and `old` is borrowed until the scope has settled.
         unsafe { self.epoch.perform(operation, shape, target, offset, self.completion()) }
+    }
+
+    /// See [`Epoch::get_accumulate_layout`].
+    pub fn get_accumulate_layout(
+        &self,
+        op: Op,
+        data: &[T],
+        old: &'s mut [T],
+        target: usize,
+        offset: usize,
+        layout: &Layout,
+    ) -> Result<()> {
+        fetching_layout(op, data, old, layout, |operation, shape| {
+            // SAFETY: `data` is read at once, and `old` is borrowed until the scope has settled.
+            unsafe { self.epoch.perform(operation, shape, target, offset, self.completion()) }
+        })
     }
 
     /// See [`Epoch::fetch_op`].
