@@ -185,6 +185,25 @@ fn every_kind_of_epoch_ends_with_the_bytes_in_device_memory() {
 }
 
 #[test]
+fn a_device_window_has_owning_and_unchecked_locks() {
+    on_every_gpu(Job::new(2).paths([Path::Batched]), |world, device| {
+        let (window, (_, peer)) = (world.allocate_device::<u64>(device, 3)?, neighbours(world));
+        assert_eq!(window.path(peer)?, Path::Batched);
+        // SAFETY: no rank takes an exclusive lock.
+        unsafe {
+            window.lock_unchecked(peer, LockKind::Shared)?.put(&[1], peer, 0)?;
+            window.lock_all_unchecked()?.put(&[2], peer, 1)?;
+        }
+        let epoch = window.into_lock_all()?;
+        let put = move || epoch.put_notify(&[3], peer, 2, 0).map(|()| epoch);
+        let epoch = std::thread::spawn(put).join().unwrap()?;
+        assert!(epoch.window().wait_notify(0, 1, None)?);
+        assert_eq!(epoch.unlock()?.free()?.unwrap().to_vec()?, [1, 2, 3]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_target_that_never_calls_the_library_is_served_by_its_progress_thread() {
     on_every_gpu(Job::new(2).paths([Path::Batched]), |world, device| {
         let window = world.allocate_device(device, LONG)?;

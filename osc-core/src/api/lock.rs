@@ -1,12 +1,11 @@
 //! Passive-target epochs: the guards of locks.
 
 use std::marker::PhantomData;
-use std::mem::{self, ManuallyDrop};
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::{Arc, MutexGuard};
 
 use super::epoch::deref_to_epoch;
-
 use super::{Element, Epoch, Window};
 use crate::raw::How;
 use crate::raw::target::Target;
@@ -30,13 +29,14 @@ pub struct LockAll<'w, T: Element> {
     epoch: Epoch<'w, T>,
 }
 
-/// A [`LockAll`] that owns its window, to keep in a struct or share through an `Arc`.
+/// A [`LockAll`] that owns its window, to keep in a struct or share through an `Arc`. With the
+/// `device` feature, `W` may be a device window.
 #[derive(Debug)]
 #[must_use = "dropping it unlocks at once"]
-pub struct OwnedLockAll<T: Element> {
+pub struct OwnedLockAll<T: Element, W = Window<T>> {
     /// Borrows from the `Arc` in `window`, so it is declared, and dropped, first.
     lock: LockAll<'static, T>,
-    window: Window<T>,
+    window: W,
 }
 
 deref_to_epoch!(Lock);
@@ -97,13 +97,8 @@ impl<T: Element> Window<T> {
 
     /// [`lock_all`](Self::lock_all), with a guard that owns the window.
     pub fn into_lock_all(self) -> Result<OwnedLockAll<T>, Refused<Self>> {
-        if let Err(error) = self.raw.lock_all() {
-            return Err(Refused::new(error, self));
-        }
-        // SAFETY: the `Arc` is stored beside the borrow and outlives it, and no method of an epoch
-        // returns anything that lives longer than the borrow of the epoch itself.
-        let raw = unsafe { &*Arc::as_ptr(&self.raw) };
-        Ok(OwnedLockAll { lock: LockAll { epoch: Epoch::on_all(raw) }, window: self })
+        // SAFETY: a window keeps itself.
+        unsafe { OwnedLockAll::new(self, |window| window) }
     }
 
     #[inline]
@@ -155,24 +150,36 @@ impl<T: Element> Drop for LockAll<'_, T> {
     }
 }
 
-impl<T: Element> OwnedLockAll<T> {
-    /// The window, for its local view and its notifications.
-    pub fn window(&self) -> &Window<T> {
+impl<T: Element, W> OwnedLockAll<T, W> {
+    /// # Safety
+    ///
+    /// `window` keeps the one that `inner` gives until it is dropped or borrowed mutably.
+    pub(crate) unsafe fn new(window: W, inner: fn(&W) -> &Window<T>) -> Result<Self, Refused<W>> {
+        // SAFETY: the `Arc` is stored beside the borrow and outlives it, and no method of an epoch
+        // returns anything that lives longer than the borrow of the epoch itself.
+        let raw = unsafe { &*Arc::as_ptr(&inner(&window).raw) };
+        match raw.lock_all() {
+            Ok(()) => Ok(Self { lock: LockAll { epoch: Epoch::on_all(raw) }, window }),
+            Err(error) => Err(Refused::new(error, window)),
+        }
+    }
+
+    /// The window, for its own elements and its notifications.
+    pub fn window(&self) -> &W {
         &self.window
     }
 
     /// Completes all threads' operations, unlocks, and gives the window back.
-    pub fn unlock(self) -> Result<Window<T>, Refused<Window<T>>> {
+    pub fn unlock(self) -> Result<W, Refused<W>> {
         let Self { lock, window } = self;
-        mem::forget(lock);
-        match window.raw.unlock_all() {
+        match lock.unlock() {
             Ok(()) => Ok(window),
             Err(error) => Err(Refused::new(error, window)),
         }
     }
 }
 
-impl<T: Element> Deref for OwnedLockAll<T> {
+impl<T: Element, W> Deref for OwnedLockAll<T, W> {
     type Target = Epoch<'static, T>;
 
     #[inline(always)]

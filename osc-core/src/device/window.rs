@@ -9,8 +9,8 @@ use crate::error::error;
 use crate::path::regions::Keeper;
 use crate::raw::Flavor;
 use crate::{
-    Access, Element, Exposure, Fence, Group, Lock, LockAll, LockKind, Refused, Result, Window,
-    WindowBuilder,
+    Access, Element, Exposure, Fence, Group, Lock, LockAll, LockKind, OwnedLockAll, Path, Refused,
+    Result, Window, WindowBuilder,
 };
 
 /// A [`Window`] whose part on this rank is in a GPU's memory. Its epochs have every operation, and
@@ -155,6 +155,11 @@ impl<T: Element> DeviceWindow<T> {
         self.window.len(target)
     }
 
+    /// See [`Window::path`].
+    pub fn path(&self, target: usize) -> Result<Path> {
+        self.window.path(target)
+    }
+
     /// See [`Window::lock`].
     pub fn lock(&self, target: usize, kind: LockKind) -> Result<Lock<'_, T>> {
         self.window.lock(target, kind)
@@ -165,9 +170,35 @@ impl<T: Element> DeviceWindow<T> {
         self.window.try_lock(target, kind)
     }
 
+    /// See [`Window::lock_unchecked`].
+    ///
+    /// # Safety
+    ///
+    /// As there.
+    pub unsafe fn lock_unchecked(&self, target: usize, kind: LockKind) -> Result<Lock<'_, T>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.window.lock_unchecked(target, kind) }
+    }
+
     /// See [`Window::lock_all`].
     pub fn lock_all(&self) -> Result<LockAll<'_, T>> {
         self.window.lock_all()
+    }
+
+    /// See [`Window::lock_all_unchecked`].
+    ///
+    /// # Safety
+    ///
+    /// As there.
+    pub unsafe fn lock_all_unchecked(&self) -> Result<LockAll<'_, T>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.window.lock_all_unchecked() }
+    }
+
+    /// See [`Window::into_lock_all`].
+    pub fn into_lock_all(self) -> Result<OwnedLockAll<T, Self>, Refused<Self>> {
+        // SAFETY: it owns that window.
+        unsafe { OwnedLockAll::new(self, |this| &this.window) }
     }
 
     /// See [`Window::fence`].
