@@ -53,8 +53,9 @@ mod ucp;
 mod wire;
 
 pub use api::{
-    Access, Builder, Destination, Element, Epoch, Exposure, Fence, Group, Lock, LockAll, Number,
+    Access, Destination, Element, Epoch, Exposure, Fence, Group, Lock, LockAll, Number,
     OwnedBuffer, OwnedLockAll, Request, Scope, Source, View, Window, WindowBuilder, World,
+    WorldBuilder,
 };
 pub use bootstrap::{Bootstrap, JobStatus, Spawner, is_launched};
 pub use bytemuck;

@@ -19,6 +19,7 @@ mod raw;
 mod requests;
 mod settings;
 mod threads;
+mod traits;
 
 use std::fmt::Debug;
 use std::thread;

@@ -9,7 +9,6 @@ use bytemuck::{Pod, Zeroable};
 use super::element::describe;
 use super::{Element, Number, Window, WindowBuilder};
 use crate::error::error;
-
 use crate::sync::collective::{Call, Kind};
 use crate::sync::team::Team;
 use crate::{Op, Refused, Result, wire};

@@ -13,7 +13,6 @@ mod lock;
 mod misuse;
 mod request;
 mod scope;
-
 mod view;
 mod window;
 mod world;
@@ -31,4 +30,4 @@ pub use request::Request;
 pub use scope::Scope;
 pub use view::View;
 pub use window::Window;
-pub use world::{Builder, World};
+pub use world::{World, WorldBuilder};

@@ -22,7 +22,6 @@ use crate::{LockKind, Path, Refused, Result, raw};
 #[doc(alias = "MPI_Win")]
 pub struct Window<T> {
     pub(super) raw: Arc<raw::Window>,
-
     group: Group,
     /// The offset of the next region to be attached.
     next_region: AtomicUsize,

@@ -26,7 +26,7 @@ pub struct World {
 /// The options of [`World::builder`]. Those that an `OSC_*` variable also has override it.
 #[derive(Default)]
 #[must_use]
-pub struct Builder {
+pub struct WorldBuilder {
     bootstrap: Option<Box<dyn Bootstrap>>,
     path: Option<Option<Path>>,
     stats: Option<bool>,
@@ -34,7 +34,7 @@ pub struct Builder {
     kernels: &'static [Kernel],
 }
 
-impl Builder {
+impl WorldBuilder {
     /// Finds the other ranks through `bootstrap`, and leaves the launcher alone.
     pub fn bootstrap(mut self, bootstrap: impl Bootstrap + 'static) -> Self {
         self.bootstrap = Some(Box::new(bootstrap));
@@ -105,8 +105,8 @@ impl World {
     }
 
     /// [`init`](Self::init) with options.
-    pub fn builder() -> Builder {
-        Builder::default()
+    pub fn builder() -> WorldBuilder {
+        WorldBuilder::default()
     }
 
     /// Completes all operations, runs the clean-up callbacks and shuts down, on all ranks together.
@@ -155,7 +155,7 @@ impl World {
         self.runtime().transport(self.group.team.world_rank(rank)?)
     }
 
-    /// What this rank has done so far, if [`Builder::stats`] or `OSC_STATS` asked for counts.
+    /// What this rank has done so far, if [`WorldBuilder::stats`] or `OSC_STATS` asked for counts.
     pub fn stats(&self) -> Option<Stats> {
         self.runtime().stats()
     }
@@ -185,9 +185,9 @@ impl fmt::Debug for World {
     }
 }
 
-impl fmt::Debug for Builder {
+impl fmt::Debug for WorldBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder")
+        f.debug_struct("WorldBuilder")
             .field("path", &self.path)
             .field("stats", &self.stats)
             .finish_non_exhaustive()

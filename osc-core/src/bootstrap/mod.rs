@@ -34,6 +34,24 @@ pub trait Bootstrap: Send {
     }
 }
 
+impl<B: Bootstrap + ?Sized> Bootstrap for Box<B> {
+    fn rank(&self) -> usize {
+        (**self).rank()
+    }
+
+    fn size(&self) -> usize {
+        (**self).size()
+    }
+
+    fn all_gather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        (**self).all_gather(mine)
+    }
+
+    fn name(&self) -> &str {
+        (**self).name()
+    }
+}
+
 /// A job of one rank.
 struct Alone;
 

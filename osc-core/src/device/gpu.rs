@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::fmt::{self, Display};
+use std::hash::{Hash, Hasher};
 
 use super::driver::{self, Calls, Driver, Permit, Status, succeeded};
 use crate::error::{ensure, error};
@@ -95,6 +96,12 @@ impl PartialEq for Device {
 }
 
 impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.backend(), self.ordinal).hash(state);
+    }
+}
 
 impl Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -111,7 +111,7 @@ impl Kernel {
     }
 
     /// A language binding's own operation on elements of `size` bytes, to be entry `index` of the
-    /// table that every rank gives to [`Builder::kernels`](crate::Builder::kernels).
+    /// table that every rank gives to [`WorldBuilder::kernels`](crate::WorldBuilder::kernels).
     ///
     /// # Safety
     ///
