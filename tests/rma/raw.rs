@@ -1,17 +1,19 @@
 //! The raw window, and the rest of what language bindings use.
 
+use std::cell::Cell;
 use std::num::NonZeroU8;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
 use osc_core::ErrorKind::{Argument, Attach, Range, Sync};
 use osc_core::LockKind::{Exclusive, Shared};
 use osc_core::raw::{Assertions, Flavor, Kernel, Layouts, Operation, Scalar, Shape, Window};
-use osc_core::{Error, Group, Layout, Op, World};
-use osc_tests::{Job, Launcher, on_threads, same};
+use osc_core::{Error, Group, Layout, Op, Path, World};
+use osc_tests::{Job, Launcher, Transport, on_threads, same};
 
 use crate::{mixed, neighbours, pause, refused};
 
@@ -237,7 +239,7 @@ fn a_custom_kernel_gets_whole_elements_across_stripes_and_batches() {
         same(&contents(&window)?[1..], &[3, 3, 6].repeat(COUNT))?;
         Ok(world.finalize().map_err(Error::from)?)
     };
-    mixed(3).paths([None::<osc_core::Path>]).launch(body, |outcome| outcome.assert_success());
+    mixed(3).paths([None::<Path>]).launch(body, |outcome| outcome.assert_success());
 }
 
 #[test]
@@ -253,6 +255,38 @@ fn accumulates_to_different_blocks_run_at_the_same_time() {
         Ok(world.finalize().map_err(Error::from)?)
     };
     Job::new(1).launcher(Launcher::None).launch(body, |outcome| outcome.assert_success());
+}
+
+#[test]
+fn a_thread_that_polls_applies_other_ranks_operations_itself() {
+    thread_local!(static APPLIED: Cell<bool> = const { Cell::new(false) });
+    // SAFETY: it touches no element.
+    static NOTE: [Kernel; 1] =
+        [unsafe { Kernel::custom(0, NonZeroU8::MIN, |_, _, _| APPLIED.set(true)) }];
+
+    let body = || {
+        let world = World::builder().kernels(&NOTE).init()?;
+        let window = allocate(&world, 1, 1)?;
+        window.lock_all()?;
+        world.barrier()?;
+        if world.rank() == 0 {
+            // The progress thread may get to any one of them first.
+            while !window.test_notify(0, 1)? {
+                accumulate(&window, &NOTE[0], &[0], 1, 0)?;
+                window.flush(1)?;
+            }
+        } else {
+            APPLIED.set(false);
+            while !APPLIED.get() {
+                world.poll();
+            }
+            window.notify(0, 0)?;
+        }
+        window.unlock_all()?;
+        Ok(world.finalize().map_err(Error::from)?)
+    };
+    let job = Job::new(2).transports([Transport::Shm, Transport::Tcp]).paths([Path::Batched]);
+    job.time_limit(Duration::from_secs(30)).launch(body, |outcome| outcome.assert_success());
 }
 
 #[test]

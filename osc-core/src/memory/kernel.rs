@@ -178,6 +178,12 @@ unsafe fn each<T: Copy>(
     }
 }
 
+#[cfg(all(target_arch = "x86_64", not(test)))]
+use std::is_x86_feature_detected as has_feature;
+
+#[cfg(all(target_arch = "x86_64", test))]
+use tests::has_feature;
+
 #[inline(never)]
 unsafe fn each_of_many<T: Copy, F: Fn(T, T) -> T>(
     target: *mut T,
@@ -197,7 +203,7 @@ unsafe fn each_of_many<T: Copy, F: Fn(T, T) -> T>(
                     }
                 }
             }
-            if true $(&& is_x86_feature_detected!($feature))* {
+            if true $(&& has_feature!($feature))* {
                 // SAFETY: the caller's promise, and the processor has the features.
                 return unsafe { run(target, operand, count, combine) };
             }
@@ -329,7 +335,82 @@ static TABLE: [&Row; 12] = [
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
     use super::*;
+
+    thread_local! {
+        /// The start of the names of the features that this thread's processor seems to lack.
+        pub(super) static HIDDEN: Cell<&'static str> = const { Cell::new("none") };
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    macro_rules! has_feature_unless_hidden {
+        ($feature:tt) => {
+            is_x86_feature_detected!($feature) && !$feature.starts_with(tests::HIDDEN.get())
+        };
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub(super) use has_feature_unless_hidden as has_feature;
+
+    /// Elements of `kernel`'s, which are often zero, small or extreme. Floats include NaNs.
+    fn elements(kernel: &Kernel, count: usize, rng: &mut fastrand::Rng) -> Vec<u8> {
+        let mut bytes = vec![0; count * kernel.size()];
+        for element in bytes.chunks_mut(kernel.size()) {
+            match rng.u8(..8) {
+                0 => {}
+                1 => element[0] = rng.u8(..3),
+                2 => element.fill(0xff),
+                _ => rng.fill(element),
+            }
+        }
+        bytes
+    }
+
+    /// Makes all NaNs alike. Which one a sum or a product gives is the compiler's choice.
+    fn without_payloads(row: usize, bytes: &[u8]) -> Vec<u8> {
+        let width = match row {
+            _ if [Scalar::F32 as usize, Scalar::ComplexF32 as usize].contains(&row) => 4,
+            _ if [Scalar::F64 as usize, Scalar::ComplexF64 as usize].contains(&row) => 8,
+            _ => return bytes.to_vec(),
+        };
+        let is_nan = |bytes: &[u8]| match width {
+            4 => bytemuck::pod_read_unaligned::<f32>(bytes).is_nan(),
+            _ => bytemuck::pod_read_unaligned::<f64>(bytes).is_nan(),
+        };
+        let nan = &[0xff; 8][..width];
+        bytes.chunks(width).flat_map(|it| if is_nan(it) { nan } else { it }).copied().collect()
+    }
+
+    /// Only an optimised build vectorises, so `ci/test --long` runs this with `--release` too.
+    #[test]
+    fn each_width_of_vectors_gives_what_one_element_at_a_time_does() {
+        let rng = &mut fastrand::Rng::with_seed(1);
+        for hidden in ["none", "avx512", "avx"] {
+            HIDDEN.set(hidden);
+            for kernel in TABLE.into_iter().flatten().flatten().filter(|it| it.operands == 1) {
+                for count in [2, 3, 17, 64, 333, 1031] {
+                    // Neither side is aligned, and the target has an element to spare at each end.
+                    let (size, skew) = (kernel.size(), rng.usize(..kernel.size()));
+                    let mut bulk = [vec![0; skew], elements(kernel, count + 2, rng)].concat();
+                    let operand = [vec![0], elements(kernel, count, rng)].concat();
+                    let mut singly = bulk[skew..].to_vec();
+                    kernel.combine(&mut bulk[skew + size..], &operand[1..]);
+                    for (target, operand) in
+                        singly[size..].chunks_mut(size).zip(operand[1..].chunks(size))
+                    {
+                        kernel.combine(target, operand);
+                    }
+                    let row = usize::from(kernel.id) / COLUMNS;
+                    assert!(
+                        without_payloads(row, &bulk[skew..]) == without_payloads(row, &singly),
+                        "{count} elements of {kernel:?}, with {hidden} hidden"
+                    );
+                }
+            }
+        }
+    }
 
     #[test]
     fn every_kernel_is_found_again_by_its_id() {

@@ -62,3 +62,63 @@ pub(crate) fn pass(
     }
     Ok(!mismatch)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    /// Answers at once, and notes whom its rank sends to and hears from.
+    #[derive(Default)]
+    struct Log {
+        sent: RefCell<Vec<usize>>,
+        heard: RefCell<Vec<usize>>,
+    }
+
+    impl Courier for Log {
+        fn send(&self, _: usize, to: usize, _: Note<&[u8]>) -> Result<()> {
+            self.sent.borrow_mut().push(to);
+            Ok(())
+        }
+
+        fn receive(&self, _: usize, from: usize) -> Result<Note<Vec<u8>>> {
+            self.heard.borrow_mut().push(from);
+            Ok(Note { signature: 0, mismatch: false, bytes: Vec::new() })
+        }
+    }
+
+    fn steps(rank: usize, size: usize) -> (Vec<usize>, Vec<usize>) {
+        let log = Log::default();
+        assert!(pass((rank, size), 0, &log, &mut ()).unwrap());
+        (log.sent.take(), log.heard.take())
+    }
+
+    #[test]
+    fn a_rank_sends_and_receives_one_message_for_each_doubling_of_the_ranks() {
+        let cases = [(1, 0), (2, 1), (3, 2), (8, 3), (9, 4), (1000, 10), (1_000_000, 20)];
+        for (size, messages) in cases {
+            for rank in [0, size / 2, size - 1] {
+                let (sent, heard) = steps(rank, size);
+                assert_eq!([sent.len(), heard.len()], [messages; 2], "rank {rank} of {size}");
+            }
+        }
+    }
+
+    #[test]
+    fn those_messages_bring_every_rank_word_of_every_other() {
+        for size in 1..=128 {
+            let all: Vec<_> = (0..size).map(|rank| steps(rank, size)).collect();
+            let mut known: Vec<u128> = (0..size).map(|rank| 1 << rank).collect();
+            for round in 0..all[0].1.len() {
+                let hear = |rank: usize| {
+                    let from = all[rank].1[round];
+                    assert_eq!(all[from].0[round], rank, "round {round} of {size} ranks");
+                    known[rank] | known[from]
+                };
+                known = (0..size).map(hear).collect();
+            }
+            assert!(known.iter().all(|ranks| ranks.count_ones() as usize == size), "{size} ranks");
+        }
+    }
+}
