@@ -33,6 +33,10 @@ pub enum Launcher {
     Mpich,
     /// conda-forge's MPICH 5, over PMI-1.
     Mpich5,
+    /// `srun --mpi=pmix`, on the cluster that `ci/launchers` starts.
+    SlurmPmix,
+    /// `srun --mpi=pmi2`, likewise.
+    SlurmPmi2,
     /// [`osc_core::Spawner`], the one launcher that lets the others go on when a rank dies.
     Spawner,
     /// Nothing: the job's one rank is an ordinary process.
@@ -67,17 +71,27 @@ impl Launcher {
             Self::OpenMpi5 => Some(peers.join("ompi5/bin/mpirun")),
             Self::Mpich => Some("/usr/bin/mpiexec.mpich".into()),
             Self::Mpich5 => Some(peers.join("mpich5/bin/mpiexec")),
+            Self::SlurmPmix | Self::SlurmPmi2 => Some("/usr/bin/srun".into()),
             Self::Spawner | Self::None => None,
         }
     }
 
-    /// The command, up to the program of the ranks, if the launcher is an MPI's.
+    /// The command, up to the program of the ranks, if the launcher is a program.
     pub(crate) fn mpirun(self, ranks: usize) -> Option<Command> {
         let program = self.program()?;
         assert!(program.exists(), "{} is missing: ci/test installs it", program.display());
-        if matches!(self, Self::Mpich | Self::Mpich5) {
+        let options = match self {
+            Self::Mpich | Self::Mpich5 => Some(["-iface", "lo"]),
+            Self::SlurmPmix => Some(["--mpi", "pmix"]),
+            Self::SlurmPmi2 => Some(["--mpi", "pmi2"]),
+            _ => None,
+        };
+        if let Some(options) = options {
+            // Without that cluster, `srun` would find whichever one this machine belongs to.
+            let is_safe = options[0] != "--mpi" || env::var_os("OSC_HOSTS_DIR").is_some();
+            assert!(is_safe, "this test runs only under ci/launchers");
             let mut command = Command::new(program);
-            command.args(["-iface", "lo", "-n", &ranks.to_string()]);
+            command.args(options).args(["-n", &ranks.to_string()]);
             return Some(command);
         }
 

@@ -31,6 +31,16 @@ macro_rules! under {
 
 under!(open_mpi: OpenMpi, open_mpi_5: OpenMpi5, mpich: Mpich, mpich_5: Mpich5, spawner: Spawner);
 
+mod slurm {
+    use super::Launcher::{SlurmPmi2, SlurmPmix};
+
+    #[test]
+    #[ignore = "needs the cluster of ci/launchers"]
+    fn starts_and_finalizes_100_times() {
+        [SlurmPmix, SlurmPmi2].into_iter().for_each(super::starts_and_finalizes_100_times);
+    }
+}
+
 /// A job under `launcher`, unless that is one from conda-forge and is not installed.
 fn job(ranks: usize, launcher: Launcher) -> Option<Job> {
     if matches!(launcher, Launcher::OpenMpi5 | Launcher::Mpich5) && !launcher.is_installed() {
@@ -42,12 +52,19 @@ fn job(ranks: usize, launcher: Launcher) -> Option<Job> {
 }
 
 fn cycle_100_times(size: usize) -> Result<()> {
-    for _ in 0..100 {
+    for turn in 1..=100 {
         let world = World::init()?;
         assert_eq!((world.rank(), world.size()), (rank(), size));
-        world.barrier()?;
-        world.finalize().map_err(osc_core::Error::from)?;
+        use_and_finalize(world, turn)?;
     }
+    Ok(())
+}
+
+fn use_and_finalize(world: World, value: u8) -> Result<()> {
+    let window = world.allocate(1)?;
+    window.lock_all()?.put(&[value], (world.rank() + 1) % world.size(), 0)?;
+    world.finalize().map_err(osc_core::Error::from)?;
+    assert_eq!(window.local().load(0)?, value);
     Ok(())
 }
 
@@ -76,6 +93,15 @@ fn fails_the_job_if_a_world_is_dropped(launcher: Launcher) {
     job.grace(Duration::ZERO).launch(body, |outcome| {
         assert!(outcome.ranks[1].finished);
         assert!(!outcome.status.success());
+    });
+}
+
+#[test]
+fn a_job_under_mpirun_loads_no_mpi_library() {
+    Job::new(2).launcher(Launcher::OpenMpi).run(|_| {
+        let maps = fs::read_to_string("/proc/self/maps")?;
+        assert!(maps.contains("/libpmix.so") && !maps.contains("/libmpi"), "{maps}");
+        Ok(())
     });
 }
 
@@ -122,12 +148,12 @@ impl Bootstrap for ThroughFiles {
 fn a_programs_own_bootstrap_starts_100_times_and_the_launcher_is_left_alone() {
     let body = || {
         let rounds = Arc::default();
-        for _ in 0..100 {
-            let bootstrap = ThroughFiles { rounds: Arc::clone(&rounds) };
+        for turn in 1..=100 {
+            let bootstrap: Box<dyn Bootstrap> =
+                Box::new(ThroughFiles { rounds: Arc::clone(&rounds) });
             let world = World::builder().bootstrap(bootstrap).init()?;
             assert_eq!((world.rank(), world.size()), (1 - rank(), 2));
-            world.barrier()?;
-            world.finalize().map_err(osc_core::Error::from)?;
+            use_and_finalize(world, turn)?;
         }
         Ok(())
     };
