@@ -63,6 +63,21 @@ static void info_has_the_hints_in_force(MPI_Win win) {
     CHECK(hint_is(win, "alloc_shared_noncontig", "false") && hint_is(win, "colour", NULL));
 }
 
+static void a_shared_window_reports_the_layout_hint_last_given(void) {
+    MPI_Info info;
+    MPI_Win win;
+    void *memory;
+    MPI_Info_create(&info);
+    MPI_Info_set(info, "alloc_shared_noncontig", "true");
+    MPI_Win_allocate_shared(8, 1, info, MPI_COMM_SELF, &memory, &win);
+    CHECK(hint_is(win, "alloc_shared_noncontig", "true"));
+    MPI_Info_set(info, "alloc_shared_noncontig", "false");
+    MPI_Win_set_info(win, info);
+    CHECK(hint_is(win, "alloc_shared_noncontig", "false"));
+    MPI_Info_free(&info);
+    MPI_Win_free(&win);
+}
+
 static int count_deletion(MPI_Win win, int key, void *value, void *step) {
     (void)key;
     CHECK(*(MPI_Aint *)attribute(win, MPI_WIN_SIZE) == 8);
@@ -114,6 +129,7 @@ int main(void) {
     start(MPI_THREAD_SINGLE);
     for (enum flavor flavor = 0; flavor < FLAVORS; flavor++) it_describes_itself(flavor);
     attributes_are_deleted_once_even_after_their_key();
+    a_shared_window_reports_the_layout_hint_last_given();
     struct window w = open_window(ALLOCATE, 8);
     a_long_name_is_cut(w.win);
     info_has_the_hints_in_force(w.win);

@@ -68,13 +68,16 @@ static void shared_parts_are_contiguous_unless_told_otherwise(const char *noncon
     MPI_Info_set(info, "alloc_shared_noncontig", noncontiguous);
     MPI_Win win;
     MPI_Aint bytes;
-    char *mine, *first;
+    char *mine, *first, *empty;
     int unit;
     MPI_Win_allocate_shared(rank ? 3 : 0, 1, info, MPI_COMM_WORLD, &mine, &win);
     MPI_Info_free(&info);
     MPI_Win_shared_query(win, MPI_PROC_NULL, &bytes, &unit, &first);
     CHECK(bytes == 3 && unit == 1);
-    if (rank > 1) CHECK((mine == first + 3 * (rank - 1)) == !strcmp(noncontiguous, "false"));
+    int contiguous = !strcmp(noncontiguous, "false");
+    if (rank > 1) CHECK((mine == first + 3 * (rank - 1)) == contiguous);
+    MPI_Win_shared_query(win, 0, &bytes, &unit, &empty);
+    CHECK(bytes == 0 && empty == (contiguous ? first : NULL) && (rank || mine == empty));
     if (rank == 1) memcpy(mine, "abc", 3);
     MPI_Win_fence(0, win);
     CHECK(!memcmp(first, "abc", 3));

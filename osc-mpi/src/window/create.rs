@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::ffi::c_int;
-use std::ptr;
 
 use osc_core::raw::Flavor;
 use parking_lot::Mutex;
@@ -10,7 +9,7 @@ use parking_lot::Mutex;
 use super::attributes::Facts;
 use super::epochs::Locks;
 use super::hints::Hints;
-use super::{Win, Window};
+use super::{Part, Win, Window};
 use crate::engine;
 use crate::error::{Error, Result, ensure, error};
 use crate::host::{Comm, Info, OwnedGroup, sys};
@@ -85,7 +84,7 @@ impl Win {
         }
         let base = match memory {
             Memory::Program(base) => base,
-            _ => raw.memory(raw.rank())?.map_or(ptr::null_mut(), |base| base.as_ptr()),
+            _ => Part::of(&raw, raw.rank(), &hints)?.base,
         };
         let window = Window {
             locks: Locks::new(raw.size()),

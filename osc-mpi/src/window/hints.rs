@@ -24,27 +24,28 @@ const HINTS: [(&CStr, &CStr); 7] = [
 pub struct Hints {
     /// Whether the accumulates of different threads keep their order.
     pub(super) ordered: bool,
+    /// Whether the window is shared, and each part starts where the one before ends.
     pub(super) contiguous: bool,
+    shared: bool,
     values: Mutex<[CString; HINTS.len()]>,
 }
 
 impl Hints {
     pub(super) fn new(info: Info, shared: bool) -> Result<Self> {
         let says = |key, value| -> Result<_> { Ok(info.get(key)?.as_deref() == Some(value)) };
-        let (ordered, contiguous) = (!says(ORDERING, c"none")?, !says(NONCONTIGUOUS, c"true")?);
-        let values = HINTS.map(|(key, default)| match key {
-            _ if key == ORDERING && !ordered => c"none".into(),
-            _ if key == NONCONTIGUOUS && shared && !contiguous => c"true".into(),
-            _ => default.into(),
-        });
-        let hints = Self { ordered, contiguous, values: Mutex::new(values) };
+        let ordered = !says(ORDERING, c"none")?;
+        let contiguous = shared && !says(NONCONTIGUOUS, c"true")?;
+        let values = HINTS
+            .map(|(key, value)| if key == ORDERING && !ordered { c"none" } else { value }.into());
+        let hints = Self { ordered, contiguous, shared, values: Mutex::new(values) };
         hints.set(info).map(|()| hints)
     }
 
-    /// Takes the hints that can still apply. The layout cannot change, nor can order be regained.
+    /// Notes the hints that are for this kind of window. Order, once given up, cannot be regained.
     pub fn set(&self, info: Info) -> Result<()> {
         for ((key, _), value) in HINTS.into_iter().zip(&mut *self.values.lock()) {
-            let fixed = key == NONCONTIGUOUS || (key == ORDERING && !self.ordered);
+            let fixed =
+                (key == NONCONTIGUOUS && !self.shared) || (key == ORDERING && !self.ordered);
             if let Some(given) = info.get(key)?.filter(|_| !fixed) {
                 *value = given;
             }

@@ -40,6 +40,17 @@ pub struct Part {
     pub unit: usize,
 }
 
+impl Part {
+    /// An empty part is at null, unless it has a place among contiguous ones.
+    fn of(raw: &raw::Window, rank: usize, hints: &hints::Hints) -> Result<Self> {
+        let (len, unit) = (raw.len(rank)?, raw.unit(rank)?);
+        Ok(match raw.memory(rank)?.filter(|_| len != 0 || hints.contiguous) {
+            Some(memory) => Self { base: memory.as_ptr(), size: len, unit },
+            None => Self { base: std::ptr::null_mut(), size: 0, unit },
+        })
+    }
+}
+
 impl Window {
     /// Checks that `rank` is a member's.
     #[inline]
@@ -73,9 +84,7 @@ impl Window {
     }
 
     fn part(&self, rank: usize) -> Result<Part> {
-        let (memory, unit) = (self.raw.memory(rank)?, self.raw.unit(rank)?);
-        let size = if memory.is_some() { self.raw.len(rank)? } else { 0 };
-        Ok(Part { base: memory.map_or(std::ptr::null_mut(), |it| it.as_ptr()), size, unit })
+        Part::of(&self.raw, rank, &self.hints)
     }
 
     fn is_shared(&self) -> bool {
