@@ -122,6 +122,40 @@ static void addresses_count_from_bottom(void) {
     close_window(&w);
 }
 
+static void one_operation_reaches_several_regions(void) {
+    enum { REGIONS = 3, INTS = 30000, ALL = REGIONS * INTS };
+    static int memory[ALL], mine[ALL], old[ALL];
+    MPI_Win win;
+    MPI_Aint at;
+    MPI_Datatype outer;
+    MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &win);
+    for (int i = 0; i < REGIONS; i++) MPI_Win_attach(win, memory + i * INTS, INTS * sizeof(int));
+    for (int i = 0; i < ALL; i++) mine[i] = i + 1;
+    MPI_Get_address(memory, &at);
+    MPI_Sendrecv_replace(&at, 1, MPI_AINT, left, 0, right, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Win_fence(0, win);
+    MPI_Put(mine, ALL, MPI_INT, right, at, ALL, MPI_INT, win);
+    MPI_Win_fence(0, win);
+    CHECK(!memcmp(memory, mine, sizeof mine));
+
+    MPI_Win_detach(win, memory + INTS);
+    MPI_Type_vector(2, 1, 2 * INTS, MPI_INT, &outer);
+    MPI_Type_commit(&outer);
+    MPI_Win_fence(0, win);
+    MPI_Get_accumulate(mine, 2, MPI_INT, old, 2, MPI_INT, right, at, 1, outer, MPI_SUM, win);
+    MPI_Win_fence(0, win);
+    CHECK(old[0] == 1 && old[1] == 2 * INTS + 1 && memory[0] == 2 && memory[2 * INTS] == old[1] + 2);
+
+    MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, win);
+    MPI_Win_lock_all(0, win);
+    MPI_Put(old, ALL, MPI_INT, right, at, ALL, MPI_INT, win);
+    FAILS(MPI_ERR_RMA_RANGE, MPI_Win_unlock_all(win));
+    MPI_Type_free(&outer);
+    MPI_Win_free(&win);
+    CHECK(!memcmp(memory + INTS, mine + INTS, INTS * sizeof(int)));
+}
+
 static void nothing_moves_to_nobody_or_with_no_count(void) {
     struct window w = open_window(ALLOCATE, sizeof(int));
     int one = 1, got = 7;
@@ -268,6 +302,7 @@ int main(void) {
         a_lock_on_shared_memory_guards_loads_and_stores();
     }
     addresses_count_from_bottom();
+    one_operation_reaches_several_regions();
     nothing_moves_to_nobody_or_with_no_count();
     the_side_that_is_written_may_be_longer();
 #if MPI_VERSION >= 4

@@ -11,7 +11,7 @@ use super::direct;
 use super::regions::Regions;
 use super::reply::Miss;
 use super::ticket::{LockKind, Ticket};
-use super::transfer::{Action, Position, Transfer};
+use super::transfer::{Action, Position, Span, Transfer};
 use crate::device::{Backlog, Owner};
 use crate::memory::kernel::Kernel;
 use crate::memory::racy;
@@ -170,9 +170,12 @@ impl Applier {
             Some(None) => return false,
             regions => regions.flatten(),
         };
-        let base_for = |extent: &Range<usize>| match self.memory {
+        let base_for = |span: Span, extent: &Range<usize>| match self.memory {
             Memory::Fixed { base, .. } => Some(base),
-            _ => regions.as_ref()?.base_for(extent),
+            _ => {
+                let regions = regions.as_ref()?;
+                regions.base_for(extent).or_else(|| regions.base_across(span, extent))
+            }
         };
         let mut rest = &batch[cursor.record..];
         while !rest.is_empty() {
@@ -190,7 +193,7 @@ impl Applier {
                         result: reply.as_mut_ptr().wrapping_add(fetch_at),
                         result_stride: span.block as isize,
                     };
-                    match base_for(&extent) {
+                    match base_for(span, &extent) {
                         // SAFETY: the span is in this memory, and both buffers hold it, packed.
                         Some(base) => unsafe { self.transfer(&transfer, base, cursor, fetch_at) },
                         None => match self.device() {

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::transfer::Span;
 use crate::error::{ensure, error};
 use crate::{Result, device};
 
@@ -43,7 +44,7 @@ impl Regions {
             let end = start.checked_add(len.max(1)).filter(|&end| end <= isize::MAX as usize);
             end.ok_or_else(|| error!(Range, "a region of {len} bytes cannot start at {start:#x}"))
         };
-        let address = memory.addr();
+        let address = memory.expose_provenance();
         let in_window =
             self.by_offset.range(..end(offset)?).next_back().map(|(&at, it)| (at, it.len.max(1)));
         let in_memory =
@@ -77,5 +78,29 @@ impl Regions {
     pub fn base_for(&self, extent: &Range<usize>) -> Option<*mut u8> {
         let (&offset, region) = self.by_offset.range(..=extent.start).next_back()?;
         (extent.end <= offset + region.len).then(|| region.memory.wrapping_sub(offset))
+    }
+
+    /// As [`base_for`](Self::base_for), for a `span` within `extent` that lies in several regions,
+    /// each attached at its own address. What is between its blocks need not be attached.
+    #[cold]
+    pub fn base_across(&self, span: Span, extent: &Range<usize>) -> Option<*mut u8> {
+        let start = |index| span.offset.wrapping_add_signed(span.stride * index as isize);
+        let blocks = (0..span.count).map(start).map(|start| start..start + span.block);
+        // The operation's ends are checked too, so that no part of a plain overrun is carried out.
+        let ends = [extent.start..extent.start + 1, extent.end - 1..extent.end];
+        let held = ends.into_iter().chain(blocks).all(|bytes| self.has_addresses(bytes));
+        held.then(|| std::ptr::with_exposed_provenance_mut(0))
+    }
+
+    fn has_addresses(&self, mut bytes: Range<usize>) -> bool {
+        while !bytes.is_empty() {
+            match self.by_offset.range(..=bytes.start).next_back() {
+                Some((&at, it)) if at == it.memory.addr() && bytes.start < at + it.len => {
+                    bytes.start = at + it.len;
+                }
+                _ => return false,
+            }
+        }
+        true
     }
 }

@@ -142,6 +142,8 @@ impl Window {
 
     /// Adds `len` bytes at `memory` to a dynamic window, at byte `offset` of this rank's part.
     ///
+    /// An operation must lie within one region, or in several whose offsets are their addresses.
+    ///
     /// # Safety
     ///
     /// Until it is detached, the window freed or the world finalized, the memory stays valid and
