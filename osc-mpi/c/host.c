@@ -23,6 +23,7 @@ HANDLE(MPI_Group, GROUP_NULL);
 HANDLE(MPI_Info, INFO_NULL);
 HANDLE(MPI_Op, MAX);
 HANDLE(MPI_Win, WIN_NULL);
+MPI_Status *const OSC_STATUSES_IGNORE = MPI_STATUSES_IGNORE;
 
 const struct osc_named_op osc_named_ops[] = {
     {MPI_SUM, Sum},       {MPI_PROD, Product},  {MPI_MIN, Min},         {MPI_MAX, Max},

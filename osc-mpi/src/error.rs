@@ -96,10 +96,16 @@ impl Handler for Comm {
 /// `handler` first.
 #[inline(always)]
 pub fn guard(call: &str, handler: impl Handler, body: impl FnOnce() -> Result<()>) -> c_int {
-    match panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| Err(panicked())) {
+    match catch(body) {
         Ok(()) => sys::SUCCESS,
         Err(error) => raise(call, handler, error),
     }
+}
+
+/// Turns a panic in `body` into an error.
+#[inline(always)]
+pub fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| Err(panicked()))
 }
 
 #[cold]
@@ -107,9 +113,10 @@ fn panicked() -> Error {
     error!(ERR_INTERN, "osc-mpi panicked, which is a bug")
 }
 
+/// Gives an error of `call` to `handler`, and returns its code.
 #[cold]
 #[inline(never)]
-fn raise(call: &str, handler: impl Handler, error: Error) -> c_int {
+pub fn raise(call: &str, handler: impl Handler, error: Error) -> c_int {
     let error = Error::new(error.class(), format_args!("{call}: {}", error.message()));
     let _ = LAST.try_with(|last| last.replace(Some(*error.0.clone())));
     handler.invoke(&error);

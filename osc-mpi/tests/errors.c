@@ -100,6 +100,56 @@ static void a_dynamic_window_refuses_what_is_not_attached(void) {
     close_untouched(&w);
 }
 
+static int handled, last_handled;
+
+static void count_error(MPI_Win *win, int *code, ...) {
+    (void)win;
+    handled++, last_handled = *code;
+}
+
+enum way { WAITALL, WAITSOME, TESTALL, TESTSOME, STATUSES_IGNORED, AFTER_A_LOOK, WAYS };
+
+static void a_failed_request_is_reported_by_the_call_that_frees_it(enum way way) {
+    struct window w = open_window(DYNAMIC, sizeof(int));
+    MPI_Errhandler handler;
+    MPI_Win_create_errhandler(count_error, &handler);
+    MPI_Win_set_errhandler(w.win, handler);
+    MPI_Errhandler_free(&handler);
+    MPI_Request requests[3] = {MPI_REQUEST_NULL};
+    int values[2];
+    if (rank == 0) {
+        MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, w.win);
+        MPI_Rget(&values[0], 1, MPI_INT, 1, w.at, 1, MPI_INT, w.win, &requests[1]);
+        /* If the target's refusal comes at once, the call itself reports it. */
+        while (MPI_Rget(&values[1], 1, MPI_INT, 1, w.at + 4, 1, MPI_INT, w.win, &requests[2])) {}
+    }
+    handled = 0;
+    while (rank == 0 && requests[2] != MPI_REQUEST_NULL) {
+        MPI_Status statuses[3] = {{.MPI_ERROR = -1}, {.MPI_ERROR = -1}, {.MPI_ERROR = -1}};
+        int code = MPI_SUCCESS, flag = 0, done = 3, indices[3] = {0, 1, 2};
+        MPI_Status *volatile ignored = MPI_STATUSES_IGNORE;
+        while (way == AFTER_A_LOOK && !flag) MPI_Request_get_status(requests[2], &flag, statuses);
+        CHECK(handled == 0);
+        switch (way) {
+        case WAITSOME: code = MPI_Waitsome(3, requests, &done, indices, statuses); break;
+        case TESTSOME: code = MPI_Testsome(3, requests, &done, indices, statuses); break;
+        case TESTALL: code = MPI_Testall(3, requests, &flag, statuses); break;
+        case STATUSES_IGNORED: code = MPI_Waitall(3, requests, ignored), done = 0; break;
+        default: code = MPI_Waitall(3, requests, statuses);
+        }
+        int freed = requests[2] == MPI_REQUEST_NULL;
+        CHECK(code == (freed ? MPI_ERR_IN_STATUS : MPI_SUCCESS) && handled == freed);
+        for (int i = 0; freed && i < done; i++)
+            FAILS(indices[i] == 2 ? MPI_ERR_RMA_RANGE : MPI_SUCCESS, statuses[i].MPI_ERROR);
+    }
+    if (rank == 0) {
+        FAILS(MPI_ERR_RMA_RANGE, last_handled);
+        CHECK(MPI_Wait(&requests[1], MPI_STATUS_IGNORE) == MPI_SUCCESS);
+        CHECK(MPI_Win_unlock(1, w.win) == MPI_SUCCESS);
+    }
+    close_window(&w);
+}
+
 static void errors_without_a_window_go_to_a_communicator(void) {
     struct window w = lenient(ALLOCATE);
     MPI_Win freed = w.win, win;
@@ -138,6 +188,8 @@ int main(int argc, char **argv) {
     calls_need_the_right_epoch();
     operations_check_their_arguments();
     a_dynamic_window_refuses_what_is_not_attached();
+    for (enum way way = 0; way < WAYS; way++)
+        a_failed_request_is_reported_by_the_call_that_frees_it(way);
     the_error_string_gives_the_reason();
     errors_without_a_window_go_to_a_communicator();
     return MPI_Finalize();

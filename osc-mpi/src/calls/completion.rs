@@ -7,12 +7,13 @@ use crate::host::hidden;
 use crate::host::sys::{self, MPI_Request, MPI_Status};
 use crate::request::Requests;
 
-/// Defines calls that are the host's, after `test` or `wait` on `count` requests.
+/// Defines calls that are the host's, after `test` or `wait` on `count` requests. After `=>` is
+/// the method of [`Requests`] that makes the code, with its further arguments.
 macro_rules! after {
     ($(
         $(#[$meta:meta])*
         $step:ident($handles:ident, $count:expr):
-        $name:ident = $host:ident($($arg:ident: $type:ty),*);
+        $name:ident = $host:ident($($arg:ident: $type:ty),*) => $code:ident($($more:ident),*);
     )*) => {
         wrap! {$(
             $(#[$meta])*
@@ -21,7 +22,7 @@ macro_rules! after {
                 unsafe {
                     let mut given = Requests::new(stringify!($name), $handles, $count);
                     given.$step();
-                    given.code(hidden!($host($($arg),*)))
+                    given.$code(hidden!($host($($arg),*)), $($more),*)
                 }
             }
         )*}
@@ -29,33 +30,37 @@ macro_rules! after {
 }
 
 after! {
-    wait(request, 1): MPI_Wait = PMPI_Wait(request: *mut MPI_Request, status: *mut MPI_Status);
+    wait(request, 1): MPI_Wait = PMPI_Wait(request: *mut MPI_Request, status: *mut MPI_Status)
+        => code();
     wait(requests, count): MPI_Waitall = PMPI_Waitall(
-        count: c_int, requests: *mut MPI_Request, statuses: *mut MPI_Status);
-    wait(request, 1): MPI_Request_free = PMPI_Request_free(request: *mut MPI_Request);
+        count: c_int, requests: *mut MPI_Request, statuses: *mut MPI_Status)
+        => code_of_all(statuses);
+    wait(request, 1): MPI_Request_free = PMPI_Request_free(request: *mut MPI_Request) => code();
 
     test(request, 1): MPI_Test = PMPI_Test(
-        request: *mut MPI_Request, flag: *mut c_int, status: *mut MPI_Status);
+        request: *mut MPI_Request, flag: *mut c_int, status: *mut MPI_Status) => code();
     test(requests, count): MPI_Testall = PMPI_Testall(
-        count: c_int, requests: *mut MPI_Request, flag: *mut c_int, statuses: *mut MPI_Status);
+        count: c_int, requests: *mut MPI_Request, flag: *mut c_int, statuses: *mut MPI_Status)
+        => code_of_all(statuses);
     test(requests, count): MPI_Testany = PMPI_Testany(
         count: c_int, requests: *mut MPI_Request, index: *mut c_int, flag: *mut c_int,
-        status: *mut MPI_Status);
+        status: *mut MPI_Status) => code();
     test(requests, count): MPI_Testsome = PMPI_Testsome(
         count: c_int, requests: *mut MPI_Request, done: *mut c_int, indices: *mut c_int,
-        statuses: *mut MPI_Status);
+        statuses: *mut MPI_Status) => code_of_some(done, indices, statuses);
 
     #[cfg(mpi_4_1)]
     test(requests, count): MPI_Request_get_status_all = PMPI_Request_get_status_all(
-        count: c_int, requests: *const MPI_Request, flag: *mut c_int, statuses: *mut MPI_Status);
+        count: c_int, requests: *const MPI_Request, flag: *mut c_int, statuses: *mut MPI_Status)
+        => code();
     #[cfg(mpi_4_1)]
     test(requests, count): MPI_Request_get_status_any = PMPI_Request_get_status_any(
         count: c_int, requests: *const MPI_Request, index: *mut c_int, flag: *mut c_int,
-        status: *mut MPI_Status);
+        status: *mut MPI_Status) => code();
     #[cfg(mpi_4_1)]
     test(requests, count): MPI_Request_get_status_some = PMPI_Request_get_status_some(
         count: c_int, requests: *const MPI_Request, done: *mut c_int, indices: *mut c_int,
-        statuses: *mut MPI_Status);
+        statuses: *mut MPI_Status) => code();
 }
 
 wrap! {
@@ -96,11 +101,12 @@ wrap! {
             while given.test() {
                 let code = hidden!(PMPI_Testsome(count, requests, done, indices, statuses));
                 if code != sys::SUCCESS || *done != 0 {
-                    return given.code(code);
+                    return given.code_of_some(code, done, indices, statuses);
                 }
                 std::thread::yield_now();
             }
-            given.code(hidden!(PMPI_Waitsome(count, requests, done, indices, statuses)))
+            let code = hidden!(PMPI_Waitsome(count, requests, done, indices, statuses));
+            given.code_of_some(code, done, indices, statuses)
         }
     }
 }

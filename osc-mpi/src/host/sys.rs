@@ -21,4 +21,5 @@ unsafe extern "C" {
     pub safe static OSC_INFO_NULL: MPI_Info;
     pub safe static OSC_MAX: MPI_Op;
     pub safe static OSC_WIN_NULL: MPI_Win;
+    pub safe static OSC_STATUSES_IGNORE: *mut MPI_Status;
 }
