@@ -12,11 +12,12 @@ const INSTALL_MPI: &str = "install the package libopenmpi-dev or libmpich-dev (D
     set MPICC to the C compiler wrapper of Open MPI or MPICH";
 
 /// What the host may have, and the text in its bindings that shows it.
-const FEATURES: [(&str, &str); 4] = [
+const FEATURES: [(&str, &str); 5] = [
     ("mpich", "pub type MPI_Win = ::core::ffi::c_int"),
     ("large_counts", "fn PMPI_Put_c"),
     ("mpi_4_1", "fn PMPI_Request_get_status_all"),
     ("mpi_5", "fn PMPI_Win_toint"),
+    ("stateful_handlers", "fn PMPIX_Win_create_errhandler_x"),
 ];
 
 fn main() -> Result<()> {
@@ -47,7 +48,7 @@ fn generate(includes: &[&str]) -> Result<()> {
     let bindings = bindgen::builder()
         .header("c/host.h")
         .clang_args(includes.iter().map(|folder| format!("-I{folder}")))
-        .allowlist_function("PMPI_.*|osc_.*")
+        .allowlist_function("PMPI_.*|PMPIX_Win_.*|osc_.*")
         .allowlist_type("osc_.*")
         .allowlist_var("osc_.*")
         .rustified_enum("osc_class|osc_op")

@@ -6,7 +6,7 @@ use crate::engine;
 use crate::error::{self, Error};
 use crate::host::{Comm, hidden, sys};
 use crate::window::attributes::Key;
-use crate::window::handlers;
+use crate::window::handlers::{self, Function};
 
 fn start_engine(call: &str, host_code: c_int) -> c_int {
     if host_code == sys::SUCCESS {
@@ -62,7 +62,7 @@ wrap! {
         unsafe {
             let code = hidden!(PMPI_Win_create_errhandler(function, handler));
             if code == sys::SUCCESS {
-                handlers::adopt(*handler, function);
+                handlers::adopt(*handler, function.map(Function::Standard));
             }
             code
         }

@@ -53,6 +53,8 @@ macro_rules! profiled {
 mod communication;
 mod completion;
 mod environment;
+#[cfg(mpich)]
+mod fortran;
 mod properties;
 mod synchronization;
 mod windows;

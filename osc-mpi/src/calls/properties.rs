@@ -2,9 +2,16 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
-use crate::error::{Error, Handler, ensure};
+use crate::error::{Error, Handler, Result, ensure};
 use crate::host::{Group, Info, Out, sys};
 use crate::window::Win;
+use crate::window::attributes::Value;
+
+pub(super) fn give_attribute<T>(found: Option<T>, value: Out<T>, flag: Out<c_int>) -> Result<()> {
+    let (value, flag) = (value.place("attribute_val")?, flag.place("flag")?);
+    flag.write(found.map(|found| value.write(found)).is_some().into());
+    Ok(())
+}
 
 serve! {
     fn MPI_Win_get_group(win: Win, group: Out<Group>) on win {
@@ -41,14 +48,11 @@ serve! {
     }
 
     fn MPI_Win_set_attr(win: Win, key: c_int, value: *mut c_void) on win {
-        win.get()?.attributes.set(win, key, value)
+        win.get()?.attributes.set(win, key, Value::Pointer(value))
     }
 
     fn MPI_Win_get_attr(win: Win, key: c_int, value: Out<*mut c_void>, flag: Out<c_int>) on win {
-        let found = win.get()?.attribute(key)?;
-        let (value, flag) = (value.place("attribute_val")?, flag.place("flag")?);
-        flag.write(found.map(|found| value.write(found)).is_some().into());
-        Ok(())
+        give_attribute(win.get()?.attribute(key)?, value, flag)
     }
 
     fn MPI_Win_delete_attr(win: Win, key: c_int) on win {

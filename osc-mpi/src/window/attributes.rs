@@ -19,6 +19,29 @@ pub struct Key {
     number: c_int,
     delete: sys::MPI_Win_delete_attr_function,
     state: *mut c_void,
+    #[cfg(mpich)]
+    proxy: std::sync::OnceLock<Proxy>,
+}
+
+/// Calls a delete callback by the conventions of its language, given its window, its key, the
+/// [kind](Value::kind) of the value, the value and the state.
+#[cfg(mpich)]
+pub type Proxy = unsafe extern "C" fn(
+    sys::MPI_Win_delete_attr_function,
+    sys::MPI_Win,
+    c_int,
+    c_int,
+    *mut c_void,
+    *mut c_void,
+) -> c_int;
+
+/// What an attribute holds.
+#[derive(Clone)]
+pub enum Value {
+    Pointer(*mut c_void),
+    /// Set from Fortran. C is given its address.
+    #[cfg(mpich)]
+    Integer(Arc<isize>),
 }
 
 // SAFETY: the state is only handed back to the program.
@@ -37,12 +60,27 @@ pub struct Facts {
 
 /// The program's own attributes, oldest first.
 #[derive(Default)]
-pub struct Attributes(Mutex<Vec<(Arc<Key>, *mut c_void)>>);
+pub struct Attributes(Mutex<Vec<(Arc<Key>, Value)>>);
 
 impl Key {
     /// Takes charge of a key that the host has made.
     pub fn adopt(number: c_int, delete: sys::MPI_Win_delete_attr_function, state: *mut c_void) {
-        KEYS.lock().insert(number, Arc::new(Self { number, delete, state }));
+        let key = Self {
+            number,
+            delete,
+            state,
+            #[cfg(mpich)]
+            proxy: Default::default(),
+        };
+        KEYS.lock().insert(number, Arc::new(key));
+    }
+
+    /// Has a new key's callback called through `proxy`, if it is a key for windows.
+    #[cfg(mpich)]
+    pub fn set_proxy(number: c_int, proxy: Proxy) {
+        if let Some(key) = KEYS.lock().get(&number) {
+            let _ = key.proxy.set(proxy);
+        }
     }
 
     /// Gives up the program's reference, and says whether the key was in this library's charge.
@@ -56,9 +94,17 @@ impl Key {
         key.ok_or_else(|| error!(ERR_KEYVAL, "{number} is not a key from MPI_Win_create_keyval"))
     }
 
-    fn delete(&self, win: Win, value: *mut c_void) -> Result<()> {
-        // SAFETY: the program gave the callback for this.
-        match self.delete.map(|delete| unsafe { delete(win.0, self.number, value, self.state) }) {
+    fn delete(&self, win: Win, value: &Value) -> Result<()> {
+        // SAFETY: the program gave the callback for this, and its binding the proxy.
+        let code = self.delete.map(|delete| unsafe {
+            #[cfg(mpich)]
+            if let Some(proxy) = self.proxy.get() {
+                let bits = ptr::with_exposed_provenance_mut(value.for_fortran() as usize);
+                return proxy(self.delete, win.0, self.number, value.kind(), bits, self.state);
+            }
+            delete(win.0, self.number, value.for_c(), self.state)
+        });
+        match code {
             None | Some(sys::SUCCESS) => Ok(()),
             Some(code) => Err(Error::new(code, "an attribute's delete callback failed")),
         }
@@ -69,6 +115,30 @@ impl Drop for Key {
     fn drop(&mut self) {
         // SAFETY: the host made the key, and nothing has it any more.
         let _ = check(unsafe { hidden!(PMPI_Win_free_keyval(&raw mut self.number)) });
+    }
+}
+
+impl Value {
+    fn for_c(&self) -> *mut c_void {
+        match self {
+            Self::Pointer(pointer) => *pointer,
+            #[cfg(mpich)]
+            Self::Integer(integer) => Arc::as_ptr(integer).cast_mut().cast(),
+        }
+    }
+
+    #[cfg(mpich)]
+    fn for_fortran(&self) -> isize {
+        match self {
+            Self::Pointer(pointer) => pointer.expose_provenance() as isize,
+            Self::Integer(integer) => **integer,
+        }
+    }
+
+    /// MPICH's number for the variant.
+    #[cfg(mpich)]
+    fn kind(&self) -> c_int {
+        matches!(self, Self::Integer(_)).into()
     }
 }
 
@@ -90,14 +160,27 @@ impl Window {
             sys::WIN_DISP_UNIT => address(&self.facts.unit),
             sys::WIN_CREATE_FLAVOR => address(&self.facts.flavor),
             sys::WIN_MODEL => address(&self.facts.model),
-            _ => return Ok(self.attributes.find(key)?.1),
+            _ => return Ok(self.attributes.find(key)?.1.map(|value| value.for_c())),
+        }))
+    }
+
+    /// Fortran is given values, never their addresses. Each of its predefined keys follows C's.
+    #[cfg(mpich)]
+    pub fn fortran_attribute(&self, key: c_int) -> Result<Option<isize>> {
+        Ok(Some(match key.wrapping_sub(1) {
+            sys::WIN_BASE => self.facts.base.expose_provenance() as isize,
+            sys::WIN_SIZE => self.facts.size,
+            sys::WIN_DISP_UNIT => self.facts.unit as isize,
+            sys::WIN_CREATE_FLAVOR => self.facts.flavor as isize,
+            sys::WIN_MODEL => self.facts.model as isize,
+            _ => return Ok(self.attributes.find(key)?.1.map(|value| value.for_fortran())),
         }))
     }
 }
 
 // No lock is held during a callback, which may use the window's attributes itself.
 impl Attributes {
-    pub fn set(&self, win: Win, key: c_int, value: *mut c_void) -> Result<()> {
+    pub fn set(&self, win: Win, key: c_int, value: Value) -> Result<()> {
         let key = Key::find(key)?;
         self.delete(win, key.number)?;
         self.0.lock().push((key, value));
@@ -107,7 +190,7 @@ impl Attributes {
     /// If the callback fails, the attribute stays.
     pub fn delete(&self, win: Win, number: c_int) -> Result<()> {
         if let (key, Some(value)) = self.find(number)? {
-            key.delete(win, value)?;
+            key.delete(win, &value)?;
             self.0.lock().retain(|(key, _)| key.number != number);
         }
         Ok(())
@@ -116,12 +199,12 @@ impl Attributes {
     /// Deletes them all, newest first, and returns the first failure.
     pub(super) fn clear(&self, win: Win) -> Result<()> {
         let newest = || self.0.lock().pop();
-        let deleted = std::iter::from_fn(newest).map(|(key, value)| key.delete(win, value));
+        let deleted = std::iter::from_fn(newest).map(|(key, value)| key.delete(win, &value));
         deleted.fold(Ok(()), Result::and)
     }
 
     /// A key that the program has freed still finds the attributes that have it.
-    fn find(&self, number: c_int) -> Result<(Arc<Key>, Option<*mut c_void>)> {
+    fn find(&self, number: c_int) -> Result<(Arc<Key>, Option<Value>)> {
         let found = self.0.lock().iter().find(|(key, _)| key.number == number).cloned();
         found.map_or_else(|| Ok((Key::find(number)?, None)), |(key, value)| Ok((key, Some(value))))
     }

@@ -14,10 +14,19 @@ use super::Win;
 use crate::error::{Error, Result, ensure};
 use crate::host::{Comm, Handle, hidden, sys};
 
+/// What the program has made a handler of.
+#[derive(Clone, Copy)]
+pub enum Function {
+    Standard(unsafe extern "C" fn(*mut sys::MPI_Win, *mut c_int, ...)),
+    /// MPICH's own form, with the address of its state.
+    #[cfg(stateful_handlers)]
+    Stateful(unsafe extern "C" fn(sys::MPI_Win, c_int, *mut std::ffi::c_void), usize),
+}
+
 #[derive(Default)]
 struct Entry {
     /// The program's function, unless the handler is predefined.
-    function: sys::MPI_Win_errhandler_function,
+    function: Option<Function>,
     /// The references that the host does not know of.
     extra: usize,
 }
@@ -25,7 +34,7 @@ struct Entry {
 static HANDLERS: Mutex<BTreeMap<usize, Entry>> = Mutex::new(BTreeMap::new());
 
 /// Notes the function of a handler that the host has made.
-pub fn adopt(handler: sys::MPI_Errhandler, function: sys::MPI_Win_errhandler_function) {
+pub fn adopt(handler: sys::MPI_Errhandler, function: Option<Function>) {
     HANDLERS.lock().insert(handler.bits(), Entry { function, extra: 0 });
 }
 
@@ -48,7 +57,7 @@ fn retain(handler: sys::MPI_Errhandler) -> sys::MPI_Errhandler {
     handler
 }
 
-fn function(handler: sys::MPI_Errhandler) -> sys::MPI_Win_errhandler_function {
+fn function(handler: sys::MPI_Errhandler) -> Option<Function> {
     HANDLERS.lock().get(&handler.bits())?.function
 }
 
@@ -83,7 +92,12 @@ impl Slot {
         let (handler, mut code) = (*self.0.lock(), error.class());
         match function(handler) {
             // SAFETY: the program gave the function for this.
-            Some(function) => unsafe { function(&mut win.0, &mut code) },
+            Some(Function::Standard(function)) => unsafe { function(&mut win.0, &mut code) },
+            #[cfg(stateful_handlers)]
+            // SAFETY: as above. The host keeps the state for as long as the handler.
+            Some(Function::Stateful(function, state)) => unsafe {
+                function(win.0, code, std::ptr::with_exposed_provenance_mut(state))
+            },
             None if handler == sys::OSC_ERRORS_RETURN => {}
             None => {
                 error.print();

@@ -1,10 +1,38 @@
 ! One-sided calls through mpi_f08. Whoever serves them, they must not be split between the two.
-program bindings
+module callbacks
   use mpi_f08
   implicit none
+  integer(MPI_ADDRESS_KIND) :: deleted = 0
+  integer :: raised = MPI_SUCCESS, deleted_key
+  ! Not checked: Open MPI 4.1 passes a wrong handle.
+  type(MPI_Win) :: deleted_from
+contains
+  subroutine add_deleted(win, key, value, weight, error)
+    type(MPI_Win) :: win
+    integer :: key, error
+    integer(MPI_ADDRESS_KIND) :: value, weight
+    deleted = deleted + weight * value
+    deleted_from = win
+    deleted_key = key
+    error = MPI_SUCCESS
+  end subroutine add_deleted
+
+  subroutine note_error(win, code)
+    type(MPI_Win) :: win
+    integer :: code
+    if (win /= MPI_WIN_NULL) raised = code
+  end subroutine note_error
+end module callbacks
+
+program bindings
+  use callbacks
+  implicit none
   integer, asynchronous :: memory(2), back
-  integer :: rank, ranks, right
+  integer :: rank, ranks, right, key
   integer(MPI_ADDRESS_KIND), parameter :: bytes = 8, first = 0
+  integer(MPI_ADDRESS_KIND) :: value, weight = 2
+  logical :: found
+  type(MPI_Errhandler) :: handler
   type(MPI_Win) :: win
   type(MPI_Request) :: request
 
@@ -23,6 +51,21 @@ program bindings
   call MPI_Wait(request, MPI_STATUS_IGNORE)
   if (back /= rank) error stop "get"
   call MPI_Win_unlock_all(win)
+
+  call MPI_Win_get_attr(win, MPI_WIN_SIZE, value, found)
+  if (.not. found .or. value /= bytes) error stop "size"
+  call MPI_Win_create_keyval(MPI_WIN_NULL_COPY_FN, add_deleted, key, weight)
+  call MPI_Win_set_attr(win, key, 100 * bytes)
+  call MPI_Win_set_attr(win, key, -bytes)
+  call MPI_Win_get_attr(win, key, value, found)
+  if (.not. found .or. value /= -bytes .or. deleted /= 200 * bytes) error stop "attribute"
+  if (deleted_key /= key) error stop "key"
+  call MPI_Win_create_errhandler(note_error, handler)
+  call MPI_Win_set_errhandler(win, handler)
+  call MPI_Errhandler_free(handler)
+  call MPI_Win_call_errhandler(win, MPI_ERR_OTHER)
+  if (raised /= MPI_ERR_OTHER) error stop "handler"
   call MPI_Win_free(win)
+  if (deleted /= 198 * bytes) error stop "deletion"
   call MPI_Finalize()
 end program bindings

@@ -1,0 +1,62 @@
+//! The functions outside the standard through which MPICH's Fortran bindings reach a window's
+//! attributes and make its error handlers.
+
+use std::ffi::{c_int, c_void};
+
+use crate::error::guard;
+use crate::host::{self, Out};
+use crate::window::Win;
+use crate::window::attributes::{Key, Proxy, Value};
+
+/// A window's attributes have one kind in Fortran, the address-sized integer.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn MPII_Win_set_attr(win: Win, key: c_int, value: isize, _kind: c_int) -> c_int {
+    let set = || win.get()?.attributes.set(win, key, Value::Integer(value.into()));
+    guard("MPI_Win_set_attr", win, set)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn MPII_Win_get_attr(
+    win: Win,
+    key: c_int,
+    value: Out<isize>,
+    flag: Out<c_int>,
+    _kind: c_int,
+) -> c_int {
+    guard("MPI_Win_get_attr", win, || {
+        super::properties::give_attribute(win.get()?.fortran_attribute(key)?, value, flag)
+    })
+}
+
+/// Follows the making of any key whose callbacks are not C's.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn MPII_Keyval_set_proxy(key: c_int, copy: *const c_void, delete: Option<Proxy>) {
+    if let Some(delete) = delete {
+        Key::set_proxy(key, delete);
+    }
+    let this: unsafe extern "C" fn(_, _, _) = MPII_Keyval_set_proxy;
+    let hidden = host::find_hidden(c"MPII_Keyval_set_proxy").expose_provenance();
+    // SAFETY: the host's function has this one's signature, and the arguments are the binding's own.
+    unsafe { host::retarget(this, hidden)(key, copy, delete) }
+}
+
+#[cfg(stateful_handlers)]
+wrap! {
+    fn MPIX_Win_create_errhandler_x(
+        function: host::sys::MPIX_Win_errhandler_function_x,
+        destructor: host::sys::MPIX_Destructor_function, state: *mut c_void,
+        handler: *mut host::sys::MPI_Errhandler
+    ) {
+        use crate::window::handlers::{self, Function};
+        // SAFETY: the arguments are the program's own, and on success there is a handler.
+        unsafe {
+            let code =
+                host::hidden!(PMPIX_Win_create_errhandler_x(function, destructor, state, handler));
+            if code == host::sys::SUCCESS {
+                let state = state.expose_provenance();
+                handlers::adopt(*handler, function.map(|it| Function::Stateful(it, state)));
+            }
+            code
+        }
+    }
+}
