@@ -96,8 +96,14 @@ static void attributes_are_deleted_once_even_after_their_key(void) {
     MPI_Win_delete_attr(w.win, key);
     CHECK(attribute(w.win, key) == NULL && deleted[1] == 1);
     MPI_Win_set_attr(w.win, key, &deleted[2]);
+    int copy = key, other;
     MPI_Win_free_keyval(&key);
     CHECK(key == MPI_KEYVAL_INVALID && deleted[2] == 0);
+    /* A second free must not let the host give the number out again. */
+    MPI_Win_free_keyval(&(int){copy});
+    MPI_Win_create_keyval(MPI_WIN_NULL_COPY_FN, MPI_WIN_NULL_DELETE_FN, &other, NULL);
+    CHECK(other != copy);
+    MPI_Win_free_keyval(&other);
     close_window(&w);
     CHECK(deleted[0] == 1 && deleted[1] == 1 && deleted[2] == 1);
 }

@@ -11,8 +11,8 @@ use super::{Win, Window};
 use crate::error::{Error, Result, error};
 use crate::host::{check, hidden, sys};
 
-/// The keys that the program has made and not freed.
-static KEYS: Mutex<BTreeMap<c_int, Arc<Key>>> = Mutex::new(BTreeMap::new());
+/// Every key that lives, with the program's reference until it frees that.
+static KEYS: Mutex<BTreeMap<c_int, Option<Arc<Key>>>> = Mutex::new(BTreeMap::new());
 
 /// It lives until the program has freed it and no attribute has it.
 pub struct Key {
@@ -72,25 +72,26 @@ impl Key {
             #[cfg(mpich)]
             proxy: Default::default(),
         };
-        KEYS.lock().insert(number, Arc::new(key));
+        KEYS.lock().insert(number, Some(Arc::new(key)));
     }
 
     /// Has a new key's callback called through `proxy`, if it is a key for windows.
     #[cfg(mpich)]
     pub fn set_proxy(number: c_int, proxy: Proxy) {
-        if let Some(key) = KEYS.lock().get(&number) {
+        if let Some(Some(key)) = KEYS.lock().get(&number) {
             let _ = key.proxy.set(proxy);
         }
     }
 
-    /// Gives up the program's reference, and says whether the key was in this library's charge.
+    /// Gives up the program's reference, and says whether the key is in this library's charge.
+    /// While attributes keep it alive, freeing it again does nothing.
     pub fn release(number: c_int) -> bool {
-        let key = KEYS.lock().remove(&number);
+        let key = KEYS.lock().get_mut(&number).map(Option::take);
         key.is_some()
     }
 
     fn find(number: c_int) -> Result<Arc<Self>> {
-        let key = KEYS.lock().get(&number).cloned();
+        let key = KEYS.lock().get(&number).cloned().flatten();
         key.ok_or_else(|| error!(ERR_KEYVAL, "{number} is not a key from MPI_Win_create_keyval"))
     }
 
@@ -113,6 +114,7 @@ impl Key {
 
 impl Drop for Key {
     fn drop(&mut self) {
+        KEYS.lock().remove(&self.number);
         // SAFETY: the host made the key, and nothing has it any more.
         let _ = check(unsafe { hidden!(PMPI_Win_free_keyval(&raw mut self.number)) });
     }
