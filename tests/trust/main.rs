@@ -5,6 +5,7 @@ mod beside_mpi;
 mod dead_peers;
 mod ends;
 mod exposure;
+mod first_contact;
 mod hosts;
 mod lifecycle;
 mod lost_data;

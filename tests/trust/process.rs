@@ -57,7 +57,12 @@ pub fn until(mut condition: impl FnMut() -> bool) {
 /// A barrier that needs no `World`. Each `name` serves once.
 pub fn meet(name: &str, ranks: usize) {
     arrive(name);
-    until(|| (0..ranks).all(|rank| mark(name, rank).exists()));
+    (0..ranks).for_each(|rank| wait_for(name, rank));
+}
+
+/// Waits until `rank` has called [`arrive`].
+pub fn wait_for(name: &str, rank: usize) {
+    until(|| mark(name, rank).exists());
 }
 
 /// This rank's part in [`meet`], without the wait.

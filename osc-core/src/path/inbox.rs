@@ -64,7 +64,7 @@ impl Inbox {
         batch: &[u8],
     ) -> bool {
         stream.loan.take_if(|loan| port.is_over(*loan));
-        if stream.loan.is_some() || !port.knows(envelope.from) {
+        if stream.loan.is_some() {
             return false;
         }
         if let Some(memory) = self.applier.lendable(batch) {

@@ -116,7 +116,7 @@ impl Channel {
 
     fn enqueue(&self, port: &Port, start: impl FnOnce(Endpoint, &mut State) -> Started) {
         let (peer, mut state) = (Address::receiver(self.route.rank), self.native.state.lock());
-        let started = port.endpoint(peer).map(|endpoint| start(endpoint, &mut state));
+        let started = port.endpoint(self.route.rank).map(|endpoint| start(endpoint, &mut state));
         let request = match started {
             Some(Ok(None)) if !self.runtime.has_lost_connection() => return,
             Some(Ok(request)) => request,

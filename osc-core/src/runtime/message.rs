@@ -44,7 +44,7 @@ pub(crate) const ENVELOPE: usize = size_of::<Envelope>();
 pub(crate) mod system {
     use super::Token;
 
-    /// A worker's address, sent before anything else from a worker that peers do not know.
+    /// A piece of a worker's greeting: `ticket` is its address's length, `sequence` the offset.
     pub const HELLO: Token = 0;
     /// A piece of a collective's message.
     pub const LETTER: Token = 1;

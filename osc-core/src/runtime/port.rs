@@ -6,6 +6,8 @@
 
 #![allow(unsafe_code)]
 
+mod greeting;
+
 use std::cell::{Cell, RefCell};
 use std::ptr::NonNull;
 use std::rc::Rc;
@@ -13,19 +15,17 @@ use std::sync::Arc;
 use std::{fmt, mem};
 
 use rustc_hash::FxHashMap;
-use rustix::event::EventfdFlags;
 
+use self::greeting::{Greeting, Link};
 use super::message::{Address, ENVELOPE, Envelope, Resumed, Subscriber, Token, system};
 use super::{Cause, Runtime};
 use crate::ucp::{self, Endpoint, Status};
 use crate::{Result, wire};
 
 pub(crate) struct Port {
-    index: u32,
-    /// `None` for a peer that could not be reached.
-    links: RefCell<FxHashMap<Address, Option<Endpoint>>>,
-    /// The addresses that other ranks' workers have introduced themselves with.
-    introduced: RefCell<FxHashMap<Address, Vec<u8>>>,
+    own: Address,
+    links: RefCell<FxHashMap<Address, Link>>,
+    greetings: RefCell<FxHashMap<Address, Greeting>>,
     sending: RefCell<Vec<(ucp::Request, Vec<u8>, Loan)>>,
     loans: Cell<u64>,
     subscribers: RefCell<FxHashMap<Token, Arc<dyn Subscriber>>>,
@@ -50,9 +50,9 @@ unsafe impl Send for OwnedPort {}
 impl OwnedPort {
     pub fn new(runtime: Arc<Runtime>, index: usize, ucp: ucp::Worker) -> Result<Self> {
         let port = Rc::new(Port {
-            index: index as u32,
+            own: Address { rank: runtime.topology.rank as u32, worker: index as u32 },
             links: Default::default(),
-            introduced: Default::default(),
+            greetings: Default::default(),
             sending: Default::default(),
             loans: Default::default(),
             subscribers: Default::default(),
@@ -158,25 +158,70 @@ impl Port {
         message: &mut Vec<u8>,
         lent: Option<*const [u8]>,
     ) -> Option<Loan> {
-        envelope.from = Address { rank: self.runtime.topology.rank as u32, worker: self.index };
+        envelope.from = self.own;
         message[..ENVELOPE].copy_from_slice(bytemuck::bytes_of(&envelope));
+        let link = self.links.borrow().get(&to).copied();
+        // SAFETY: the caller's promise.
+        unsafe {
+            match link {
+                Some(Link::Open(endpoint)) => self.transmit(to, endpoint, message, lent),
+                _ => self.send_first(to, message, lent),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`send_lending`](Self::send_lending).
+    #[cold]
+    unsafe fn send_first(
+        &self,
+        to: Address,
+        message: &mut Vec<u8>,
+        lent: Option<*const [u8]>,
+    ) -> Option<Loan> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if to != self.own {
+                self.hold(to, message, lent);
+            } else if let Some(endpoint) = self.endpoint(to.rank as usize) {
+                return self.transmit(to, endpoint, message, lent);
+            }
+        }
+        message.truncate(ENVELOPE);
+        None
+    }
+
+    /// Hands UCX a message whose envelope is filled in.
+    ///
+    /// # Safety
+    ///
+    /// As for [`send_lending`](Self::send_lending), and `endpoint` is this port's.
+    #[inline(always)]
+    unsafe fn transmit(
+        &self,
+        to: Address,
+        endpoint: Endpoint,
+        message: &mut Vec<u8>,
+        lent: Option<*const [u8]>,
+    ) -> Option<Loan> {
         // SAFETY: this port's worker is locked. If UCX still needs the message, `sending` keeps it,
         // and the caller vouches for what is lent.
-        let started = self.endpoint(to).map(|endpoint| unsafe {
+        let started = unsafe {
             match lent {
                 None => endpoint.send(message),
                 Some(lent) => endpoint.send_joined(message, lent),
             }
-        });
+        };
         match started {
-            Some(Ok(Some(request))) => {
+            Ok(Some(request)) => {
                 let (loan, bytes) = (Loan(self.loans.get()), mem::replace(message, self.buffer()));
                 self.loans.set(loan.0 + 1);
                 self.sending.borrow_mut().push((request, bytes, loan));
                 return lent.and(Some(loan));
             }
-            Some(Err(status)) => self.lost(to, status),
-            Some(Ok(None)) | None => {}
+            Err(status) => self.lost(to, status),
+            Ok(None) => {}
         }
         message.truncate(ENVELOPE);
         None
@@ -195,55 +240,22 @@ impl Port {
         self.recycle(message);
     }
 
-    /// Whether a message can be sent to `address` yet.
+    /// The endpoint to the receive worker of `rank`, which may not have been greeted.
     #[inline]
-    pub fn knows(&self, address: Address) -> bool {
-        address.worker == 0 || self.introduced.borrow().contains_key(&address)
-    }
-
-    #[inline]
-    pub fn endpoint(&self, to: Address) -> Option<Endpoint> {
-        let known = self.links.borrow().get(&to).copied();
-        known.unwrap_or_else(|| self.connect(to))
+    pub fn endpoint(&self, rank: usize) -> Option<Endpoint> {
+        let known = self.links.borrow().get(&Address::receiver(rank)).copied();
+        known.unwrap_or_else(|| self.connect_to_receiver(rank)).endpoint()
     }
 
     pub(super) fn transport(&self, rank: usize) -> Option<String> {
-        // A new endpoint must be used at once, so that UCX pairs it before any message. Otherwise
-        // the peer's handler connects back amid its reading, which crashes UCX 1.13 over TCP.
-        self.post(rank, system::NUDGE, &[]);
         // SAFETY: this port's worker is locked.
-        unsafe { self.endpoint(Address::receiver(rank))?.transport() }
+        unsafe { self.endpoint(rank)?.transport() }
     }
 
     /// Notes that the connection to `peer` does not work.
     #[cold]
     pub fn lost(&self, peer: Address, why: impl fmt::Display) {
         self.runtime.suspect(peer.rank as usize, why.to_string());
-    }
-
-    #[cold]
-    fn connect(&self, to: Address) -> Option<Endpoint> {
-        let (topology, rank) = (&self.runtime.topology, to.rank as usize);
-        let address = match to.worker {
-            0 => topology.peers[rank].address.clone(),
-            _ => self.introduced.borrow().get(&to)?.clone(),
-        };
-        // UCX 1.13 aborts the process if it cannot open a socket for an endpoint.
-        if rustix::event::eventfd(0, EventfdFlags::CLOEXEC).is_err() {
-            self.runtime.fail(topology.rank, Cause::Exhausted, "");
-            return None;
-        }
-        // SAFETY: the address is one that a rank of this job got from UCX; see `OwnedPort::new`.
-        let made = unsafe { self.ucp.connect(&address, NonNull::from(self)) };
-        let endpoint = made.inspect_err(|&status| self.lost(to, status)).ok();
-        self.links.borrow_mut().insert(to, endpoint);
-        if self.index != 0 {
-            match self.ucp.address(topology.reach(rank)) {
-                Ok(address) => self.post(rank, system::HELLO, &[&address]),
-                Err(error) => self.lost(to, error),
-            }
-        }
-        endpoint
     }
 
     /// Reaps finished sends and resumes the watched subscribers.
@@ -260,8 +272,12 @@ impl Port {
         });
         let mut at = 0;
         while let Some(token) = self.watched_at(at) {
-            match self.subscribers.borrow().get(&token).map_or(Resumed::Done, |it| it.resume(self))
-            {
+            let resumed = match self.subscribers.borrow().get(&token) {
+                Some(subscriber) => subscriber.resume(self),
+                None if token == system::HELLO => self.resume_greetings(),
+                None => Resumed::Done,
+            };
+            match resumed {
                 Resumed::Done => {
                     self.watched.borrow_mut().swap_remove(at);
                     advanced = true;
@@ -291,7 +307,9 @@ impl ucp::Listener for Port {
         }
         match envelope.to {
             system::HELLO => {
-                drop(self.introduced.borrow_mut().insert(envelope.from, message.into()))
+                if self.hear_greeting(envelope, message).is_none() {
+                    runtime.fail(rank, Cause::Garbled, "a malformed greeting");
+                }
             }
             system::LETTER => {
                 if runtime.mailbox.accept(message).is_none() {
@@ -310,8 +328,8 @@ impl ucp::Listener for Port {
     }
 
     fn disconnected(&self, endpoint: Endpoint, status: Status) {
-        if let Some((&peer, _)) = self.links.borrow().iter().find(|link| *link.1 == Some(endpoint))
-        {
+        let links = self.links.borrow();
+        if let Some((&peer, _)) = links.iter().find(|link| link.1.endpoint() == Some(endpoint)) {
             self.lost(peer, status);
         }
     }
@@ -321,6 +339,7 @@ impl Drop for Port {
     fn drop(&mut self) {
         // Requests and keys go before the worker, buffers after it. The worker closes its endpoints.
         self.subscribers.get_mut().drain().for_each(|(_, subscriber)| subscriber.leave());
+        self.greetings.get_mut().clear();
         self.spare.get_mut().extend(self.sending.get_mut().drain(..).map(|send| send.1));
     }
 }
