@@ -110,7 +110,7 @@ fn every_call_names_the_victim(job: Job, death: Death) {
         });
         assert!(start.elapsed() < LAST_MOMENTS + SOON, "it took {:?}", start.elapsed());
         assert_blames(&error_of(world.finalize()), VICTIM, death.words());
-        // One that left now might be amid a first connection, which can crash UCX at the other.
+        // On the native path, one that left amid a first connection could crash UCX at the other.
         meet("over", 3);
         Ok(())
     };

@@ -7,7 +7,7 @@ use std::{process, thread};
 
 use fastrand::Rng;
 use osc_core::{Epoch, LockKind, Op, Path, Result, Window, World};
-use osc_tests::{Transport, rank, seed};
+use osc_tests::{Config, Transport, rank, seed};
 
 use crate::process::{Process, meet};
 use crate::verdicts::{SOON, assert_blames, assert_survived, error_of, mortal_job, scattered_job};
@@ -44,7 +44,8 @@ fn traffic(window: &Window<u64>, epoch: Option<&Epoch<u64>>, rng: &mut Rng) -> R
     })
 }
 
-/// Connects three workers to every rank. UCX can crash a rank whose peer dies amid that.
+/// Connects three workers to every rank. If a native operation did, a death amid that could crash
+/// UCX at the other end.
 fn connect(world: &World) -> Result<()> {
     let window = world.dynamic::<u8>()?;
     let (offset, epoch, together) = (window.attach([0])?, window.lock_all()?, Barrier::new(3));
@@ -106,7 +107,9 @@ fn every_survivor_names_a_rank_that_dies_at_a_random_moment() {
         let life = Duration::from_micros(rng.u64(..300_000));
         let body = || {
             let world = World::init()?;
-            connect(&world)?;
+            if Config::current().path == Some(Path::Native) {
+                connect(&world)?;
+            }
             meet("started", ranks);
             let start = Instant::now();
             if rank() == victim {
