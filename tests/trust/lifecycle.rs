@@ -7,7 +7,7 @@ use std::{fs, mem, process, thread};
 use osc_core::{Error, ErrorKind, Op, World};
 use osc_tests::{Job, Launcher, Outcome, Transport};
 
-use crate::process::{descriptors, mappings, meet};
+use crate::process::{descriptors, heap, mappings, meet};
 use crate::verdicts::{assert_blames, assert_quiet_success, assert_survived, error_of, mortal_job};
 
 #[test]
@@ -53,7 +53,7 @@ fn a_dropped_world_does_not_wait_in_a_callback_that_is_collective() {
 }
 
 #[test]
-fn a_hundred_worlds_that_are_used_leave_no_descriptor_mapping_or_thread() {
+fn a_hundred_worlds_that_are_used_leave_no_descriptor_mapping_thread_or_heap() {
     let cycle = || {
         let world = World::init()?;
         let (window, other) = (world.allocate::<u64>(1)?, 1 - world.rank());
@@ -69,10 +69,13 @@ fn a_hundred_worlds_that_are_used_leave_no_descriptor_mapping_or_thread() {
     };
     let body = || {
         (0..10).try_for_each(|_| cycle())?;
-        let before = held();
+        let (before, heap_before) = (held(), heap());
         (10..100).try_for_each(|_| cycle())?;
         let after = held();
         assert!(before.iter().zip(after).all(|(b, a)| a < b + 20), "{before:?} became {after:?}");
+        // PMIx keeps 4 KB of each start-up. A context of UCX's takes 20 KB.
+        let growth = heap().saturating_sub(heap_before);
+        assert!(growth < 90 * 12_000, "the heap grew by {growth} bytes");
         Ok(())
     };
     Job::new(2).transports([Transport::Shm, Transport::Tcp]).launch(body, assert_quiet_success);
