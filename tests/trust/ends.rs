@@ -1,10 +1,11 @@
 //! Windows and jobs end cleanly, however often and in whatever order.
 
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use osc_core::{Error, ErrorKind, LockKind, Op, Result, World};
-use osc_tests::{Job, Transport, seed};
+use osc_core::{Bootstrap, Error, ErrorKind, LockKind, Op, Result, Window, World};
+use osc_tests::{Job, Launcher, Outcome, Transport, seed};
 
 use crate::process::{Process, descriptors, heap, mappings};
 use crate::verdicts::{
@@ -139,4 +140,62 @@ fn a_rank_that_gives_up_after_that_refusal_does_not_leave_the_others_hanging() {
     };
     let job = mortal_job(3).transports([Transport::Mixed]);
     job.launch(body, |outcome| assert!(outcome.ranks.iter().all(|rank| rank.finished)));
+}
+
+#[test]
+fn finalize_that_is_refused_after_its_callbacks_works_after_the_unlock() {
+    let body = || {
+        let mut world = World::init()?;
+        let (window, (keep, kept)) = (world.allocate::<u8>(1)?, mpsc::channel());
+        // The refused call must leave these usable too.
+        let others = [world.allocate::<u8>(1)?, world.allocate(1)?];
+        if world.rank() == 0 {
+            world.on_finalize(move || keep.send(window.into_lock_all().unwrap()).unwrap());
+            let error;
+            (error, world) = world.finalize().unwrap_err().into_parts();
+            assert_says(&error, ErrorKind::Sync, "a lock_all epoch is open");
+            kept.recv()?.unlock()?;
+            others.iter().try_for_each(|window| window.lock_all()?.put(&[1], 1, 0))?;
+        }
+        Ok(world.finalize().map_err(Error::from)?)
+    };
+    let job = Job::new(2).transports([Transport::Shm, Transport::Tcp]);
+    job.time_limit(Duration::from_secs(30)).launch(body, assert_quiet_success);
+}
+
+/// A job of one rank, which tries to open epochs in the last step of finalize.
+struct Latecomer(Arc<OnceLock<Window<u8>>>);
+
+impl Bootstrap for Latecomer {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn size(&self) -> usize {
+        1
+    }
+
+    fn all_gather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        if let Some(window) = self.0.get() {
+            let newer = window.group().allocate::<u8>(1)?;
+            for window in [window, &newer] {
+                assert_says(&error_of(window.lock_all()), ErrorKind::Sync, "is not allowed now");
+                let lock = window.lock(0, LockKind::Shared);
+                assert_says(&error_of(lock), ErrorKind::Sync, "is not allowed now");
+            }
+        }
+        Ok(vec![mine.to_vec()])
+    }
+}
+
+/// By then its target may have finished, and freed the memory that the kernel would copy to.
+#[test]
+fn no_epoch_opens_once_finalize_is_past_its_callbacks() {
+    let body = || {
+        let window = Arc::new(OnceLock::new());
+        let world = World::builder().bootstrap(Latecomer(window.clone())).init()?;
+        window.set(world.create(vec![0])?).unwrap();
+        Ok(world.finalize().map_err(Error::from)?)
+    };
+    Job::new(1).launcher(Launcher::None).launch(body, Outcome::assert_success);
 }

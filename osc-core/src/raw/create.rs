@@ -156,6 +156,7 @@ impl Window {
             opened: Vec::new(),
             exposure_abandoned: false,
             fence_guarded: false,
+            sealed: None,
         };
         let window = Arc::new_cyclic(|this| Self {
             targets,

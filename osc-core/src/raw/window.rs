@@ -63,6 +63,15 @@ pub(super) struct Books {
     pub exposure_abandoned: bool,
     /// Whether a typed guard of the fence epoch is alive, through which operations may come.
     pub fence_guarded: bool,
+    /// While finalize keeps epochs from opening, the access that there was before.
+    pub sealed: Option<Access>,
+}
+
+impl Books {
+    fn check_idle(&self) -> Result<()> {
+        self.epochs.check_only_fence("finalize")?;
+        if self.fence_guarded { Err(self.epochs.forbid("finalize")) } else { Ok(()) }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -268,9 +277,20 @@ impl Window {
 
 impl Resource for Window {
     fn check_idle(&self) -> Result<()> {
-        let books = self.settled_books()?;
-        books.epochs.check_only_fence("finalize")?;
-        if books.fence_guarded { Err(books.epochs.forbid("finalize")) } else { Ok(()) }
+        self.settled_books()?.check_idle()
+    }
+
+    fn seal(&self) -> Result<()> {
+        let mut books = BooksGuard(self.books.lock(), &self.summary);
+        books.check_idle()?;
+        books.sealed = Some(mem::replace(&mut books.epochs.access, Access::Changing));
+        self.close_gates(&mut books);
+        Ok(())
+    }
+
+    fn unseal(&self) {
+        let mut books = BooksGuard(self.books.lock(), &self.summary);
+        books.epochs.access = books.sealed.take().unwrap_or(books.epochs.access);
     }
 
     fn finish(&self) -> Result<()> {

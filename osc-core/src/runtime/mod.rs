@@ -17,10 +17,7 @@ pub(crate) mod topology;
 pub(crate) mod wait;
 pub(crate) mod worker;
 
-use std::sync::Arc;
-
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
 pub(crate) use failure::Cause;
 pub(crate) use progress::Chore;
@@ -47,8 +44,7 @@ pub(crate) struct Runtime {
     progress: progress::Progress,
     liveness: liveness::Liveness,
     fate: failure::Fate,
-    resources: Mutex<FxHashMap<message::Token, Arc<dyn Resource>>>,
-    cleanups: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
+    shutdown: shutdown::Shutdown,
 }
 
 impl Runtime {

@@ -3,10 +3,13 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once, Weak};
 use std::{mem, process, thread};
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 use super::message::Token;
 use super::{Cause, Runtime};
@@ -17,6 +20,12 @@ pub(crate) trait Resource: Send + Sync {
     /// Refuses if the resource is in use, so that finalizing now would be a mistake.
     fn check_idle(&self) -> Result<()>;
 
+    /// As [`check_idle`](Self::check_idle), and keeps it idle until [`unseal`](Self::unseal).
+    /// Neither waits.
+    fn seal(&self) -> Result<()>;
+
+    fn unseal(&self);
+
     /// Completes this rank's operations.
     fn finish(&self) -> Result<()>;
 
@@ -24,33 +33,59 @@ pub(crate) trait Resource: Send + Sync {
     fn close(&self);
 }
 
+#[derive(Default)]
+pub(super) struct Shutdown {
+    resources: Mutex<Resources>,
+    cleanups: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
+    /// Whether all ranks have met in finalize, which a rank that is refused later must not repeat.
+    met: AtomicBool,
+}
+
+#[derive(Default)]
+struct Resources {
+    by_token: FxHashMap<Token, Arc<dyn Resource>>,
+    sealed: bool,
+}
+
 impl Runtime {
     pub fn keep(&self, token: Token, resource: Arc<dyn Resource>) {
-        self.resources.lock().insert(token, resource);
+        let mut resources = self.shutdown.resources.lock();
+        if resources.sealed {
+            // It is new, and so idle.
+            let _ = resource.seal();
+        }
+        resources.by_token.insert(token, resource);
     }
 
     pub fn release(&self, token: Token) {
-        let _resource = self.resources.lock().remove(&token);
+        let _resource = self.shutdown.resources.lock().by_token.remove(&token);
     }
 
     pub fn on_finalize(&self, cleanup: Box<dyn FnOnce() + Send>) {
-        self.cleanups.lock().push(cleanup);
+        self.shutdown.cleanups.lock().push(cleanup);
     }
 
     /// Shuts down, together with all other ranks, for which `barrier` waits. After a refusal the
     /// runtime works as before.
     pub fn finalize(&self, barrier: impl Fn() -> Result<()>) -> Result<()> {
         self.check()?;
-        let resources = || self.resources.lock().values().cloned().collect::<Vec<_>>();
+        let resources =
+            || Vec::from_iter(self.shutdown.resources.lock().by_token.values().cloned());
+        let check_idle = || resources().iter().try_for_each(|resource| resource.check_idle());
         let quiesce = || {
-            resources().iter().try_for_each(|resource| resource.check_idle())?;
             resources().iter().try_for_each(|resource| resource.finish())?;
             barrier()
         };
-        quiesce()?;
+        check_idle()?;
+        if !self.shutdown.met.load(Relaxed) {
+            quiesce()?;
+            self.shutdown.met.store(true, Relaxed);
+        }
         self.run_cleanups();
-        // The callbacks may have communicated.
-        quiesce()?;
+        // The callbacks may have communicated. No thread may from here on: its target could be done
+        // first, and free the memory that the kernel then copies to.
+        check_idle()?;
+        self.seal().and_then(|()| quiesce()).inspect_err(|_| self.unseal())?;
         // Only the bootstrap can say that every rank is past its last use of UCX.
         self.begin_closing();
         self.bootstrap.lock().all_gather(&[])?;
@@ -60,6 +95,18 @@ impl Runtime {
             let _ = io::stderr().write_all(line.as_bytes());
         }
         Ok(())
+    }
+
+    fn seal(&self) -> Result<()> {
+        let mut resources = self.shutdown.resources.lock();
+        resources.sealed = true;
+        resources.by_token.values().try_for_each(|resource| resource.seal())
+    }
+
+    fn unseal(&self) {
+        let mut resources = self.shutdown.resources.lock();
+        resources.sealed = false;
+        resources.by_token.values().for_each(|resource| resource.unseal());
     }
 
     /// Shuts down alone, which ends the job, unless the runtime has ended already.
@@ -75,14 +122,14 @@ impl Runtime {
 
     /// Runs the callbacks newest first, those that they register included.
     fn run_cleanups(&self) {
-        let newest = || self.cleanups.lock().pop();
+        let newest = || self.shutdown.cleanups.lock().pop();
         while let Some(cleanup) = newest() {
             cleanup();
         }
     }
 
     pub(super) fn close_resources(&self, failed: bool) {
-        let resources = mem::take(&mut *self.resources.lock());
+        let resources = mem::take(&mut self.shutdown.resources.lock().by_token);
         resources.values().for_each(|resource| resource.close());
         if failed {
             // A peer that has not heard yet may still have the kernel write to this memory.

@@ -107,8 +107,7 @@ impl Runtime {
             progress,
             liveness: Default::default(),
             fate: Default::default(),
-            resources: Default::default(),
-            cleanups: Default::default(),
+            shutdown: Default::default(),
             #[cfg(feature = "device")]
             staging: Default::default(),
             settings,

@@ -20,7 +20,7 @@ pub(crate) enum Access {
         used: bool,
     },
     Started,
-    /// Some thread is in a call that opens or closes an epoch on all targets.
+    /// Some thread is in a call that opens or closes an epoch on all targets, or in finalize.
     Changing,
     Freed,
 }
@@ -212,7 +212,9 @@ impl Epochs {
             Access::LockAll { .. } => "a lock_all epoch is open".into(),
             Access::Fence { .. } => "a fence epoch is open".into(),
             Access::Started => format!("an epoch is started on ranks {:?}", self.held),
-            Access::Changing => "another thread is opening or closing an epoch".into(),
+            Access::Changing => {
+                "another thread is opening or closing an epoch, or finalizing".into()
+            }
             Access::Freed => "the window has been freed".into(),
         }
     }
