@@ -35,6 +35,8 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 pub fn new(win: Win, mut operation: Option<raw::Request>) -> Result<sys::MPI_Request> {
     let done = operation.as_mut().map_or(Ok(true), raw::Request::test)?;
     let Some(operation) = operation.filter(|_| !done) else {
+        // The host need not progress in a wait for a request that is complete.
+        engine::poke_host_sometimes();
         let (nobody, comm) = (sys::PROC_NULL, sys::OSC_COMM_SELF);
         // A receive from nobody is the cheapest request that is complete.
         // SAFETY: there is no buffer, and the call stores its answer.

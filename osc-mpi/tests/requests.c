@@ -83,7 +83,7 @@ static void a_rank_blocked_in_the_host_serves_operations(void) {
     close_window(&w);
 }
 
-enum blocking { IN_FENCE, ON_FLUSH, ON_SYNC, BLOCKINGS };
+enum blocking { IN_FENCE, ON_FLUSH, ON_SYNC, ON_REQUESTS, BLOCKINGS };
 
 /* Rank 1's synchronous send ends only once rank 0's host has matched it. */
 static void a_rank_blocked_here_lets_messages_progress(enum blocking how) {
@@ -100,6 +100,12 @@ static void a_rank_blocked_here_lets_messages_progress(enum blocking how) {
     while (rank == 0 && how == ON_FLUSH && !seen) {
         MPI_Fetch_and_op(NULL, &seen, MPI_INT, 0, 0, MPI_NO_OP, w.win);
         MPI_Win_flush(0, w.win);
+    }
+    while (rank == 0 && how == ON_REQUESTS && !seen) {
+        MPI_Request get;
+        MPI_Rget_accumulate(NULL, 0, MPI_INT, &seen, 1, MPI_INT, 0, 0, 1, MPI_INT, MPI_NO_OP, w.win,
+                            &get);
+        MPI_Wait(&get, MPI_STATUS_IGNORE);
     }
     while (rank == 0 && how == ON_SYNC && !*(volatile int *)w.memory) MPI_Win_sync(w.win);
     MPI_Win_unlock_all(w.win);
