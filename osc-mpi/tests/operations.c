@@ -163,10 +163,18 @@ static void the_gap_in_a_pair_is_not_written(void) {
     MPI_Win_fence(0, w.win);
     MPI_Accumulate(mine, 2, MPI_SHORT_INT, right, 0, 1, strided, MPI_MAXLOC, w.win);
     MPI_Put(mine, 1, MPI_SHORT_INT, right, sizeof *mine, 1, MPI_SHORT_INT, w.win);
-    MPI_Type_free(&strided);
     MPI_Win_fence(0, w.win);
     CHECK(memory[0].index == 6 && memory[1].value == 5 && memory[2].value == 7);
     CHECK(memory[0].gap == 0 && memory[1].gap == 0 && memory[2].gap == 0);
+
+    struct { short value, gap; int index; } old[3] = {{0, 9, 0}, {0, 9, 0}, {0, 9, 0}};
+    MPI_Win_fence(0, w.win);
+    MPI_Get_accumulate(mine, 2, MPI_SHORT_INT, old, 1, strided, right, sizeof *mine, 2,
+                       MPI_SHORT_INT, MPI_MINLOC, w.win);
+    MPI_Type_free(&strided);
+    MPI_Win_fence(0, w.win);
+    CHECK(old[0].value == 5 && old[1].value == 0 && old[2].value == 7 && old[2].index == 8);
+    CHECK(old[0].gap == 9 && old[1].gap == 9 && old[2].gap == 9);
 }
 
 int main(void) {

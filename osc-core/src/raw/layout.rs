@@ -121,6 +121,15 @@ impl Layout {
         isize::try_from(offset as i128 + self.shift).ok()
     }
 
+    /// The offset and the length of each block, in order. Blocks that touch may come as one.
+    pub fn blocks(&self) -> impl Iterator<Item = (isize, usize)> {
+        self.runs.iter().flat_map(|run| {
+            let first = run.offset.wrapping_add(self.shift as isize);
+            let start = move |index| first.wrapping_add(run.stride.wrapping_mul(index as isize));
+            (0..run.count).map(move |index| (start(index), run.block))
+        })
+    }
+
     /// Its first `len` elements, or all if it has no more.
     pub fn prefix(&self, len: usize) -> Result<Self> {
         let mut prefix = Self::default();
@@ -257,11 +266,7 @@ mod tests {
     use super::*;
 
     fn elements(layout: &Layout) -> Vec<isize> {
-        let blocks = layout.runs.iter().flat_map(|run| {
-            (0..run.count as isize).map(move |index| (run.offset + index * run.stride, run.block))
-        });
-        let shift = layout.shift as isize;
-        blocks.flat_map(|(start, len)| (start + shift..).take(len)).collect()
+        layout.blocks().flat_map(|(start, len)| (start..).take(len)).collect()
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::ptr;
 use osc_core::Layout;
 use osc_core::raw::{Kernel, Layouts, Operation, Shape};
 
-use super::{Access, Buffer, Completion, Items, Target};
+use super::{Access, Buffer, Completion, Items, Target, memory};
 use crate::datatype::{Datatype, Grain, Op, Predefined};
 use crate::error::{Result, ensure, error};
 use crate::host::sys;
@@ -65,6 +65,25 @@ fn find_op(handle: sys::MPI_Op) -> Result<Op> {
     op.ok_or_else(|| error!(ERR_OP, "one-sided calls take only predefined operations"))
 }
 
+/// Stores the members of each `MPI_SHORT_INT` in `pairs` in the next element of `layout`.
+///
+/// # Safety
+///
+/// `buffer` is valid for `layout`.
+unsafe fn store_short_ints(pairs: &[u8], buffer: *mut u8, layout: &Layout) -> Result<()> {
+    const INDEX: usize = size_of::<i32>();
+    const PAIR: usize = 2 * INDEX;
+    let offsets = layout.blocks().flat_map(|(start, len)| (start..).step_by(PAIR).take(len / PAIR));
+    for (pair, at) in pairs.chunks(PAIR).zip(offsets.map(|offset| buffer.wrapping_offset(offset))) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            memory::write(&pair[..size_of::<i16>()], at)?;
+            memory::write(&pair[INDEX..], at.wrapping_add(INDEX))?;
+        }
+    }
+    Ok(())
+}
+
 impl Route<'_> {
     /// As in a send and a receive, the side that is written may have room for more than it gets.
     fn transfer<C: Completion>(
@@ -105,6 +124,20 @@ impl Route<'_> {
         let fetched = result.map(|result| result.first(read.len(), grain)).transpose()?;
         let layouts = Layouts::new(&read, written.as_ref().unwrap_or(&read))
             .with_result(fetched.as_ref().unwrap_or(&read));
+        if let (Some(kernel), Some(fetched)) = (kernel, &fetched)
+            && target.datatype.element.is_some_and(|element| element.has_gap())
+        {
+            // The engine fetches whole elements, and the result's gaps are not its to write.
+            let (mut pairs, packed) = (vec![0; read.len()], Layout::contiguous(read.len()));
+            let operation = Operation::get_accumulate(kernel, from, pairs.as_mut_ptr());
+            let shape = Shape::Layouts(&layouts.with_result(&packed));
+            // SAFETY: as above, and the operation is done with `pairs` when the call returns.
+            unsafe {
+                raw.execute(memory::anywhere(operation), shape, place.0, place.1)?;
+                store_short_ints(&pairs, to, fetched)?;
+            }
+            return Ok(C::default());
+        }
         // SAFETY: as above.
         Ok(unsafe { C::start(raw, operation, Shape::Layouts(&layouts), place) }?)
     }

@@ -32,3 +32,20 @@ pub unsafe fn read(from: *const u8, to: &mut [u8]) -> Result<()> {
     }
     Ok(())
 }
+
+/// Stores `from` in one of the origin's buffers.
+///
+/// # Safety
+///
+/// `to` is valid for as many bytes.
+pub unsafe fn write(from: &[u8], to: *mut u8) -> Result<()> {
+    #[cfg(feature = "device")]
+    if osc_core::device::classify(to)?.device().is_some() {
+        // SAFETY: the caller's promise.
+        return unsafe { osc_core::device::DeviceSlice::from_raw_parts_mut(to, from.len()) }
+            .write(0, from);
+    }
+    // SAFETY: the caller's promise.
+    unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) };
+    Ok(())
+}
