@@ -50,11 +50,11 @@ macro_rules! profiled {
     };
 }
 
+#[cfg(mpich)]
+mod bindings;
 mod communication;
 mod completion;
 mod environment;
-#[cfg(mpich)]
-mod fortran;
 mod properties;
 mod synchronization;
 mod windows;

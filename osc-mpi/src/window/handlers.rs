@@ -14,10 +14,18 @@ use super::Win;
 use crate::error::{Error, Result, ensure};
 use crate::host::{Comm, Handle, hidden, sys};
 
+type Callback = unsafe extern "C" fn(*mut sys::MPI_Win, *mut c_int, ...);
+
+/// Calls a C++ handler, given MPICH's number for the kind of object, the object and the code.
+#[cfg(mpich)]
+pub type Proxy = unsafe extern "C" fn(c_int, *mut sys::MPI_Win, *mut c_int, Callback);
+
 /// What the program has made a handler of.
 #[derive(Clone, Copy)]
 pub enum Function {
-    Standard(unsafe extern "C" fn(*mut sys::MPI_Win, *mut c_int, ...)),
+    Standard(Callback),
+    #[cfg(mpich)]
+    Proxied(Callback, Proxy),
     /// MPICH's own form, with the address of its state.
     #[cfg(stateful_handlers)]
     Stateful(unsafe extern "C" fn(sys::MPI_Win, c_int, *mut std::ffi::c_void), usize),
@@ -36,6 +44,16 @@ static HANDLERS: Mutex<BTreeMap<usize, Entry>> = Mutex::new(BTreeMap::new());
 /// Notes the function of a handler that the host has made.
 pub fn adopt(handler: sys::MPI_Errhandler, function: Option<Function>) {
     HANDLERS.lock().insert(handler.bits(), Entry { function, extra: 0 });
+}
+
+/// Has a new handler's function called through `proxy`, if it is a handler for windows.
+#[cfg(mpich)]
+pub fn set_proxy(handler: sys::MPI_Errhandler, proxy: Proxy) {
+    if let Some(entry) = HANDLERS.lock().get_mut(&handler.bits())
+        && let Some(Function::Standard(function)) = entry.function
+    {
+        entry.function = Some(Function::Proxied(function, proxy));
+    }
 }
 
 /// Gives up one reference, and returns the host's code.
@@ -93,6 +111,12 @@ impl Slot {
         match function(handler) {
             // SAFETY: the program gave the function for this.
             Some(Function::Standard(function)) => unsafe { function(&mut win.0, &mut code) },
+            #[cfg(mpich)]
+            Some(Function::Proxied(function, proxy)) => {
+                const WINDOW: c_int = 2;
+                // SAFETY: as above, and its binding gave the proxy.
+                unsafe { proxy(WINDOW, &mut win.0, &mut code, function) }
+            }
             #[cfg(stateful_handlers)]
             // SAFETY: as above. The host keeps the state for as long as the handler.
             Some(Function::Stateful(function, state)) => unsafe {

@@ -1,5 +1,5 @@
-//! The functions outside the standard through which MPICH's Fortran bindings reach a window's
-//! attributes and make its error handlers.
+//! The functions outside the standard through which MPICH's Fortran and C++ bindings reach a
+//! window's attributes and make its error handlers.
 
 use std::ffi::{c_int, c_void};
 
@@ -7,6 +7,7 @@ use crate::error::guard;
 use crate::host::{self, Out};
 use crate::window::Win;
 use crate::window::attributes::{Key, Proxy, Value};
+use crate::window::handlers;
 
 /// A window's attributes have one kind in Fortran, the address-sized integer.
 #[unsafe(no_mangle)]
@@ -40,6 +41,19 @@ unsafe extern "C" fn MPII_Keyval_set_proxy(key: c_int, copy: *const c_void, dele
     unsafe { host::retarget(this, hidden)(key, copy, delete) }
 }
 
+/// Follows the making of any error handler in C++.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn MPII_Errhandler_set_cxx(
+    handler: host::sys::MPI_Errhandler,
+    proxy: handlers::Proxy,
+) {
+    handlers::set_proxy(handler, proxy);
+    let this: unsafe extern "C" fn(_, _) = MPII_Errhandler_set_cxx;
+    let hidden = host::find_hidden(c"MPII_Errhandler_set_cxx").expose_provenance();
+    // SAFETY: the host's function has this one's signature, and the arguments are the binding's own.
+    unsafe { host::retarget(this, hidden)(handler, proxy) }
+}
+
 #[cfg(stateful_handlers)]
 wrap! {
     fn MPIX_Win_create_errhandler_x(
@@ -47,14 +61,14 @@ wrap! {
         destructor: host::sys::MPIX_Destructor_function, state: *mut c_void,
         handler: *mut host::sys::MPI_Errhandler
     ) {
-        use crate::window::handlers::{self, Function};
         // SAFETY: the arguments are the program's own, and on success there is a handler.
         unsafe {
             let code =
                 host::hidden!(PMPIX_Win_create_errhandler_x(function, destructor, state, handler));
             if code == host::sys::SUCCESS {
                 let state = state.expose_provenance();
-                handlers::adopt(*handler, function.map(|it| Function::Stateful(it, state)));
+                let function = function.map(|it| handlers::Function::Stateful(it, state));
+                handlers::adopt(*handler, function);
             }
             code
         }
