@@ -7,10 +7,12 @@ use loom::cell::Cell;
 
 use super::explore;
 use crate::path::ledger::{Ledger, Open};
+use crate::path::tray::Tray;
 use crate::shim::{AtomicU64, Mutex};
 
 /// A channel whose operations are numbers, each of which fetches a `true` into `results`.
 struct Channel {
+    tray: Tray<2>,
     ledger: Ledger<Vec<usize>, usize>,
     /// The batches in flight, each with its ticket.
     wire: Mutex<Vec<(u32, Vec<usize>)>>,
@@ -22,26 +24,33 @@ struct Channel {
 impl Channel {
     fn new() -> Self {
         let (wire, results, issued) = Default::default();
-        Self { ledger: Ledger::new(Vec::new()), wire, results, issued }
+        Self { tray: Tray::new(), ledger: Ledger::new(Vec::new()), wire, results, issued }
     }
 
-    fn issue_all(&self) {
-        for operation in 0..self.results.len() {
-            let mut open = self.ledger.lock();
-            if !open.is_begun() {
-                open.begin();
+    fn lock(&self) -> Open<'_, Vec<usize>, usize> {
+        let mut open = self.ledger.lock();
+        self.tray.empty(|entries| entries.for_each(|entry| record(&mut open, entry[0] as usize)));
+        open
+    }
+
+    fn issue_under_lock(&self) {
+        self.issue_all(|operation| record(&mut self.lock(), operation));
+    }
+
+    fn issue_by_tray(&self) {
+        self.issue_all(|operation| {
+            if !self.tray.add([operation as u64; 3]) {
+                let _open = self.lock();
+                self.tray.renew();
             }
-            let (batch, fetches) = open.parts();
-            batch.push(operation);
-            fetches.push(operation);
-            drop(open);
+        });
+    }
+
+    fn issue_all(&self, issue: impl Fn(usize)) {
+        for operation in 0..self.results.len() {
+            issue(operation);
             self.issued.store(operation as u64 + 1, Release);
         }
-    }
-
-    fn transmit(&self, open: &mut Open<'_, Vec<usize>, usize>) {
-        assert!(open.is_begun());
-        open.send(|batch, ticket| self.wire.lock().push((ticket, mem::take(batch))));
     }
 
     /// Acknowledges the newest batch in flight, since replies may overtake each other.
@@ -56,7 +65,11 @@ impl Channel {
 
     fn flush(&self) {
         let issued = self.issued.load(Acquire) as usize;
-        self.ledger.ensure_sent(self.ledger.begun(), |open| self.transmit(open));
+        if (!self.tray.is_empty() || self.ledger.has_unsent())
+            && let Some(mut open) = Some(self.lock()).filter(Open::is_begun)
+        {
+            open.send(|batch, ticket| self.wire.lock().push((ticket, mem::take(batch))));
+        }
         let mark = self.ledger.sent();
         self.poll();
         while !self.ledger.is_complete(mark) {
@@ -67,8 +80,23 @@ impl Channel {
     }
 }
 
+fn record(open: &mut Open<'_, Vec<usize>, usize>, operation: usize) {
+    if !open.is_begun() {
+        open.begin();
+    }
+    let (batch, fetches) = open.parts();
+    batch.push(operation);
+    fetches.push(operation);
+}
+
 #[test]
 fn two_flushers_are_both_right_while_a_third_thread_issues() {
-    let threads = [Channel::issue_all, Channel::flush, Channel::flush];
+    let threads = [Channel::issue_under_lock, Channel::flush, Channel::flush];
+    explore(2, Channel::new, &threads, Channel::flush);
+}
+
+#[test]
+fn two_flushers_are_both_right_while_a_third_thread_fills_its_tray() {
+    let threads = [Channel::issue_by_tray, Channel::flush, Channel::flush];
     explore(2, Channel::new, &threads, Channel::flush);
 }

@@ -1,7 +1,7 @@
 //! The format of a batch: records one after another, each a [`Head`], the extensions that its flags
 //! name, and its operands, packed.
 
-use std::mem::offset_of;
+use std::mem::{self, offset_of};
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
@@ -119,15 +119,11 @@ pub(crate) unsafe fn push_transfer(
 #[inline(always)]
 pub(crate) fn push_head(batch: &mut Vec<u8>, transfer: &Transfer, whole: Option<&Range<usize>>) {
     let Transfer { action, target, .. } = *transfer;
-    let (code, kernel) = kind_of(action);
     let head = Head {
-        code,
         flags: u8::from(target.count != 1) * STRIDED + u8::from(whole.is_some()) * PART,
-        kernel,
         block: target.block as u32,
-        offset: target.offset as u64,
+        ..Kind::of(action).head(target.offset)
     };
-
     batch.extend_from_slice(bytes_of(&head));
     if target.count != 1 {
         batch.extend_from_slice(bytes_of(&Steps {
@@ -168,8 +164,7 @@ pub(crate) struct Tail {
     /// Where its head is in the batch, and where its bytes end in the window.
     at: usize,
     end: usize,
-    /// Its code and kernel. No action has the default.
-    kind: (u8, u16),
+    kind: Kind,
 }
 
 impl Tail {
@@ -177,8 +172,8 @@ impl Tail {
     #[inline(always)]
     pub fn of(batch: &[u8], transfer: &Transfer) -> Self {
         let Transfer { action, target, .. } = *transfer;
-        let kind =
-            if target.count == 1 && action.operands() < 2 { kind_of(action) } else { (0, 0) };
+        let can_grow = target.count == 1 && action.operands() < 2;
+        let kind = if can_grow { Kind::of(action) } else { Kind::default() };
         Self { at: batch.len(), end: target.offset + target.block, kind }
     }
 
@@ -190,26 +185,94 @@ impl Tail {
     #[inline(always)]
     pub unsafe fn try_extend(&mut self, batch: &mut Vec<u8>, transfer: &Transfer) -> bool {
         let Transfer { action, target, .. } = *transfer;
-        if self.end != target.offset || self.kind != kind_of(action) || target.count != 1 {
+        if self.end != target.offset || self.kind != Kind::of(action) || target.count != 1 {
             return false;
         }
-        let block = &mut batch[self.at + offset_of!(Head, block)..][..size_of::<u32>()];
-        let longer = bytemuck::pod_read_unaligned::<u32>(block) + target.block as u32;
-        block.copy_from_slice(bytes_of(&longer));
-        self.end += target.block;
+        self.grow(batch, target.block);
         // SAFETY: the caller's promise.
         unsafe { push_operands(batch, transfer) };
         true
     }
+
+    /// Appends `words` to `batch`, each as part of the record before it if it continues that.
+    #[inline]
+    pub fn push_words(&mut self, batch: &mut Vec<u8>, words: impl Iterator<Item = Word>) {
+        // In locals, these stay in registers.
+        let (mut tail, mut bytes, mut end) = (*self, mem::take(batch), self.end);
+        for Word { kind, offset, operand } in words {
+            if (kind, offset) != (tail.kind, end) {
+                tail.grow(&mut bytes, end - tail.end);
+                tail = Self { at: bytes.len(), end: offset, kind };
+                bytes.extend_from_slice(bytes_of(&kind.head(offset)));
+            }
+            bytes.extend_from_slice(bytes_of(&operand));
+            end = offset + Word::LEN;
+        }
+        tail.grow(&mut bytes, end - tail.end);
+        (*self, *batch) = (tail, bytes);
+    }
+
+    /// Makes this record's block `len` bytes longer.
+    #[inline(always)]
+    fn grow(&mut self, batch: &mut [u8], len: usize) {
+        let block = &mut batch[self.at + offset_of!(Head, block)..][..size_of::<u32>()];
+        let longer = bytemuck::pod_read_unaligned::<u32>(block).wrapping_add(len as u32);
+        block.copy_from_slice(bytes_of(&longer));
+        self.end += len;
+    }
 }
 
-#[inline(always)]
-fn kind_of(action: Action) -> (u8, u16) {
-    match action {
-        Action::Put => (code::PUT, 0),
-        Action::Get => (code::GET, 0),
-        Action::Update(kernel) => (code::UPDATE, kernel.id),
-        Action::Fetch(kernel) => (code::FETCH, kernel.id),
+/// A put or an accumulate of [`Word::LEN`] bytes, with its operand.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Word {
+    pub kind: Kind,
+    pub offset: usize,
+    pub operand: u64,
+}
+
+impl Word {
+    pub const LEN: usize = size_of::<u64>();
+}
+
+/// An action's code and kernel, in a form that compares at once. No action has the default.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub(crate) struct Kind(u64);
+
+impl Kind {
+    #[inline(always)]
+    fn of(action: Action) -> Self {
+        let (code, kernel) = match action {
+            Action::Put => (code::PUT, 0),
+            Action::Get => (code::GET, 0),
+            Action::Update(kernel) => (code::UPDATE, kernel.id),
+            Action::Fetch(kernel) => (code::FETCH, kernel.id),
+        };
+        Self(u64::from(code) | u64::from(kernel) << 16)
+    }
+
+    /// The kind of `action` on `len` bytes, if that is a [`Word`].
+    #[inline(always)]
+    pub fn of_word(action: Action, len: usize) -> Option<Self> {
+        let fits = match action {
+            Action::Put => true,
+            Action::Update(kernel) => kernel.size() == Word::LEN && kernel.operands == 1,
+            Action::Get | Action::Fetch(_) => false,
+        };
+        (len == Word::LEN && fits).then(|| Self::of(action))
+    }
+
+    #[inline(always)]
+    pub fn is_put(self) -> bool {
+        self == Self::of(Action::Put)
+    }
+
+    /// The head of an empty record of this kind.
+    #[inline(always)]
+    fn head(self, offset: usize) -> Head {
+        let (code, kernel) = (self.0 as u8, (self.0 >> 16) as u16);
+        Head { code, kernel, offset: offset as u64, ..Default::default() }
     }
 }
 

@@ -70,15 +70,10 @@ impl<B, F> Ledger<B, F> {
         self.complete.load(Acquire) >= number
     }
 
-    /// Calls `send` if batch `number` is still open.
+    /// Whether an operation that happened before this call may be in a batch that is still open.
     #[inline]
-    pub fn ensure_sent(&self, number: u64, send: impl FnOnce(&mut Open<'_, B, F>)) {
-        if self.sent() < number {
-            let mut open = self.lock();
-            if self.sent() < number {
-                send(&mut open);
-            }
-        }
+    pub fn has_unsent(&self) -> bool {
+        self.begun() > self.sent()
     }
 
     /// Completes the batch in flight whose number has `ticket` for its low half, if `finish`

@@ -20,5 +20,6 @@ mod reply;
 mod shortcut;
 pub(crate) mod ticket;
 pub(crate) mod transfer;
+pub(crate) mod tray;
 
 pub(crate) use reply::Outcome;

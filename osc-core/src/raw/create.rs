@@ -15,6 +15,7 @@ use crate::device::{Owner, Remote};
 use crate::error::{ensure, error};
 use crate::memory::segment::{Segment, SharedFile};
 use crate::path::applier::{Applier, Memory};
+use crate::path::batch::Word;
 use crate::path::channel::Route;
 use crate::path::control::Control;
 use crate::path::inbox::Inbox;
@@ -340,16 +341,20 @@ fn make_target(
         has_shortcut,
         device: on_device.then(|| Remote::of(runtime, world_rank, key, own)).flatten(),
     };
+    let (len, unit) = (offer.len as usize, offer.unit as usize);
+    let last_word = len.checked_sub(Word::LEN);
+    let takes_words = path == Path::Batched && !matches!(flavor, Flavor::Dynamic);
     Ok(Target {
         limits: Default::default(),
         gate: Default::default(),
         origin: runtime.topology.rank as u32,
-        unit: offer.unit as usize,
-        len: offer.len as usize,
+        unit,
+        len,
         memory,
         control: mapped.map(|mapped| mapped.0).filter(|_| direct || rank == team.rank),
         rank,
         path,
+        word_limit: last_word.filter(|_| takes_words).map_or(0, |last| last / unit + 1),
         route: Arc::new(route),
         channels: Default::default(),
     })

@@ -10,9 +10,12 @@ use std::{iter, ptr};
 use super::target::{Gate, Target};
 use super::{Layouts, Need, Operation, Window, pieces};
 use crate::error::{ensure, error};
+use crate::memory::racy;
+use crate::path::batch::{Kind, Word};
 use crate::path::channel::Channel;
 use crate::path::transfer::{Action, Position, Transfer};
 use crate::path::{Outcome, direct};
+use crate::runtime::pool::Seat;
 use crate::runtime::wait::Wait;
 use crate::{Path, Result};
 
@@ -39,7 +42,37 @@ pub(crate) struct Tracker<'w> {
     at_once: bool,
 }
 
+impl Completion<'_, '_> {
+    /// Whether an operation may wait in an open batch.
+    #[inline(always)]
+    pub(super) fn may_buffer(self) -> bool {
+        !matches!(self, Self::Tracked(tracker) if tracker.at_once)
+    }
+}
+
 impl Window {
+    /// The batched path's commonest case, whose arguments all fit in registers: a word that a
+    /// channel in use can take at once. Anything else is `None`.
+    #[inline(never)]
+    pub(super) unsafe fn append_word(
+        &self,
+        kind: Kind,
+        source: *const u8,
+        target: &Target,
+        displacement: usize,
+    ) -> Option<Result<()>> {
+        if displacement >= target.word_limit || target.gate() != Gate::OPEN {
+            return None;
+        }
+        let Seat { worker, is_owner } = self.seat_for(!kind.is_put());
+        let channel = target.used_channel(worker)?;
+        // SAFETY: the caller vouches for the source.
+        let operand = unsafe { racy::read(source.cast()) };
+        let word = Word { kind, offset: displacement * target.unit, operand };
+        self.runtime.stats.count_operation(Path::Batched);
+        Some(if is_owner { channel.append_own_word(word) } else { channel.append_word(word) })
+    }
+
     #[inline(never)]
     pub(super) unsafe fn submit_put<'w>(
         &'w self,
@@ -111,7 +144,7 @@ impl Window {
         unsafe { self.submit_any(action, buffers, len, target, displacement, completion) }
     }
 
-    /// The batched path's usual case, apart so that it needs few registers: a short update, with a
+    /// The batched path's next case, apart so that it needs few registers: a short update, with a
     /// displacement for its offset, that a channel in use can take at once. Anything else is `None`.
     #[inline(always)]
     unsafe fn append_short(
@@ -125,18 +158,19 @@ impl Window {
             && target.gate() == Gate::OPEN
             && (1..=SHORT).contains(&update.target.block)
             && !self.dynamic
-            && !matches!(completion, Completion::Tracked(tracker) if tracker.at_once);
+            && completion.may_buffer();
         update.target.offset =
             target.offset_of(update.target.offset, update.target.block).filter(|_| usual)?;
-        let channel = target.used_channel(self.worker_for(update.action))?;
+        let channel =
+            target.used_channel(self.seat_for(update.action.kernel().is_some()).worker)?;
         self.runtime.stats.count_operation(Path::Batched);
         // SAFETY: the update has been checked, and the caller vouches for its source.
         Some(unsafe { channel.append(&update, None, None) })
     }
 
     #[inline(always)]
-    fn worker_for(&self, action: Action) -> usize {
-        if self.ordered && action.kernel().is_some() { 0 } else { self.runtime.thread_worker() }
+    fn seat_for(&self, is_atomic: bool) -> Seat {
+        self.runtime.seat(self.ordered && is_atomic)
     }
 
     #[inline(never)]
@@ -226,7 +260,7 @@ impl Window {
             return transfers
                 .try_for_each(|transfer| unsafe { self.apply_directly(target, transfer) });
         }
-        let worker = self.worker_for(action);
+        let worker = self.seat_for(action.kernel().is_some()).worker;
         self.admit(target, if path == Path::Batched { Need::Ride(worker) } else { Need::Write })?;
         self.runtime.stats.count_operation(path);
         let channel = self.channel(target, worker);

@@ -6,6 +6,7 @@ use super::layout::Layout;
 use super::target::Target;
 use super::{Completion, Kernel, Window};
 use crate::Result;
+use crate::path::batch::Kind;
 use crate::path::direct;
 use crate::path::transfer::Action;
 
@@ -193,6 +194,12 @@ impl Window {
             }
         }
         crate::memory::racy::rarely();
+        if let Some(kind) = Kind::of_word(action, len).filter(|_| completion.may_buffer())
+            // SAFETY: the caller's promise.
+            && let Some(appended) = unsafe { self.append_word(kind, source, target, displacement) }
+        {
+            return appended;
+        }
         // The arguments go one by one, so that none has to be in memory on the way above.
         // SAFETY: the caller's promise.
         unsafe {

@@ -51,6 +51,8 @@ pub(crate) struct Target {
     /// In the window's group.
     pub(super) rank: usize,
     pub(super) path: Path,
+    /// A word at a displacement below this is in bounds, and goes into a batch as it is.
+    pub(super) word_limit: usize,
     pub(crate) route: Arc<Route>,
     pub(super) channels: OnceLock<Channels>,
 }

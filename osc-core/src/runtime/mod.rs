@@ -7,7 +7,7 @@ mod liveness;
 pub(crate) mod mailbox;
 pub(crate) mod message;
 pub(crate) mod node;
-mod pool;
+pub(crate) mod pool;
 pub(crate) mod port;
 mod progress;
 mod shutdown;

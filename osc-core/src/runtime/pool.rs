@@ -16,12 +16,20 @@ use super::port::OwnedPort;
 use super::worker::Worker;
 use crate::{Result, ucp};
 
+/// A thread's place in the pool.
+#[derive(Clone, Copy)]
+pub(crate) struct Seat {
+    pub worker: usize,
+    /// True for one thread of each worker. The others share it.
+    pub is_owner: bool,
+}
+
 pub(crate) struct Pool {
     receiver: CachePadded<Worker>,
     /// Workers 1 and up, made in order.
     others: Box<[OnceLock<Box<CachePadded<Worker>>>]>,
     /// Each thread's worker. A new thread inherits the slot, and so the worker, of one that ended.
-    slots: ThreadLocal<CachePadded<usize>>,
+    slots: ThreadLocal<CachePadded<Seat>>,
     /// Counts the threads that had to share a worker, to spread them evenly.
     sharers: AtomicUsize,
     /// `None` once the runtime has ended. Held while a worker is made.
@@ -42,7 +50,7 @@ impl Pool {
             spare: Mutex::new(eventfd(0, EventfdFlags::CLOEXEC).ok()),
         };
         if !thread_is_ending() {
-            pool.slots.get_or(|| CachePadded::new(0));
+            pool.slots.get_or(|| CachePadded::new(Seat { worker: 0, is_owner: true }));
         }
         pool
     }
@@ -81,18 +89,22 @@ impl Pool {
 }
 
 impl Runtime {
-    /// The index of the calling thread's worker. This is the one thread-local lookup that an
-    /// operation may make.
+    /// The calling thread's seat, at its own worker or `at_receiver`. This is the one thread-local
+    /// lookup that an operation may make.
     #[inline(always)]
-    pub fn thread_worker(self: &Arc<Self>) -> usize {
+    pub fn seat(self: &Arc<Self>, at_receiver: bool) -> Seat {
         self.stats.count_lookup();
-        self.pool.slots.get().map_or_else(|| self.assign_worker(), |slot| **slot)
+        match self.pool.slots.get() {
+            Some(seat) if !at_receiver || seat.worker == 0 => **seat,
+            _ if at_receiver => Seat { worker: 0, is_owner: false },
+            _ => self.assign_worker(),
+        }
     }
 
     #[cold]
-    fn assign_worker(self: &Arc<Self>) -> usize {
+    fn assign_worker(self: &Arc<Self>) -> Seat {
         if thread_is_ending() {
-            return 0;
+            return Seat { worker: 0, is_owner: false };
         }
         **self.pool.slots.get_or(|| {
             let made = self.make_worker().unwrap_or_else(|error| {
@@ -100,7 +112,7 @@ impl Runtime {
                 None
             });
             let shared = || (self.pool.sharers.fetch_add(1, Relaxed) + 1) % self.pool.len();
-            CachePadded::new(made.unwrap_or_else(shared))
+            CachePadded::new(Seat { worker: made.unwrap_or_else(shared), is_owner: made.is_some() })
         })
     }
 

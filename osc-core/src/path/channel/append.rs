@@ -1,5 +1,6 @@
 //! Adding operations and signals to a channel's open batch.
 
+use std::iter;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -7,7 +8,7 @@ use super::bulk::BULK;
 use super::{Channel, Mark, Open};
 use crate::Result;
 use crate::memory::racy;
-use crate::path::batch::{self, OVERHEAD, Signal, Tail};
+use crate::path::batch::{self, OVERHEAD, PLAIN_HEAD, Signal, Tail, Word};
 use crate::path::reply::{Fetch, Outcome};
 use crate::path::transfer::{Position, Transfer};
 
@@ -18,6 +19,57 @@ const IN_FLIGHT: u64 = 32;
 const INDIVISIBLE: usize = 512;
 
 impl Channel {
+    /// Adds a word without taking a lock. Only the worker's own thread calls this.
+    #[inline(always)]
+    pub fn append_own_word(&self, word: Word) -> Result<()> {
+        if self.tray.add(bytemuck::cast(word)) { Ok(()) } else { self.renew_tray() }
+    }
+
+    /// Adds a word for a thread that shares the worker.
+    #[inline(never)]
+    pub fn append_word(&self, word: Word) -> Result<()> {
+        self.record_words(&mut self.open_batch()?, iter::once(word));
+        Ok(())
+    }
+
+    /// Each trayful waits for room and has the progress thread's attention, as a new batch does.
+    #[cold]
+    fn renew_tray(&self) -> Result<()> {
+        let mut open = self.lock();
+        self.tray.renew();
+        self.enlist(&mut open);
+        drop(open);
+        self.wait_for_flight()
+    }
+
+    /// Locks the open batch, which then holds or follows all that has been issued.
+    #[inline(always)]
+    pub(super) fn lock(&self) -> Open<'_> {
+        self.with_tray(self.ledger.lock())
+    }
+
+    pub(super) fn try_lock(&self) -> Option<Open<'_>> {
+        self.ledger.try_lock().map(|open| self.with_tray(open))
+    }
+
+    #[inline(always)]
+    fn with_tray<'a>(&self, mut open: Open<'a>) -> Open<'a> {
+        self.tray.empty(|entries| self.record_words(&mut open, entries.map(bytemuck::cast)));
+        open
+    }
+
+    #[inline(never)]
+    fn record_words(&self, open: &mut Open<'_>, words: impl ExactSizeIterator<Item = Word>) {
+        if open.is_begun() && words.len() * (PLAIN_HEAD + Word::LEN) > self.room(open) {
+            self.transmit(open, false);
+        }
+        if !open.is_begun() {
+            self.begin(open);
+        }
+        let outbox = open.batch();
+        outbox.tail.push_words(&mut outbox.bytes, words);
+    }
+
     /// Adds `transfer`, which is not empty, to the batches. Its source is free on return. `whole`
     /// is what must lie in one region with it.
     ///
@@ -36,7 +88,7 @@ impl Channel {
             // SAFETY: the caller's promise.
             return unsafe { self.send_bulk(*transfer, whole, outcome) };
         }
-        let mut open = self.ledger.lock();
+        let mut open = self.lock();
         if transfer.target.bytes() > self.room(&mut open)
             || !(open.is_begun() || self.try_begin(&mut open))
         {
@@ -120,7 +172,7 @@ impl Channel {
     ///
     /// `answer` stays valid until the mark is reached or the runtime has ended.
     pub unsafe fn ask(&self, signal: Signal, answer: *mut u8) -> Mark {
-        let mut open = self.ledger.lock();
+        let mut open = self.lock();
         if !open.is_begun() {
             self.begin(&mut open);
         }
@@ -144,13 +196,17 @@ impl Channel {
     /// Locks a batch that is open, waiting if too many are in flight.
     pub(super) fn open_batch(&self) -> Result<Open<'_>> {
         loop {
-            let mut open = self.ledger.lock();
+            let mut open = self.lock();
             if open.is_begun() || self.try_begin(&mut open) {
                 return Ok(open);
             }
             drop(open);
-            self.wait(Mark { batch: self.ledger.sent().saturating_sub(IN_FLIGHT - 1), native: 0 })?;
+            self.wait_for_flight()?;
         }
+    }
+
+    fn wait_for_flight(&self) -> Result<()> {
+        self.wait(Mark { batch: self.ledger.sent().saturating_sub(IN_FLIGHT - 1), native: 0 })
     }
 
     #[inline]
@@ -171,14 +227,15 @@ impl Channel {
     #[inline]
     fn begin(&self, open: &mut Open<'_>) {
         open.begin();
-        if open.batch().tended.is_none() {
-            self.enlist(open);
-        }
+        self.enlist(open);
     }
 
-    #[cold]
+    #[inline]
     fn enlist(&self, open: &mut Open<'_>) {
-        open.batch().tended = Some(0);
-        self.this.upgrade().into_iter().for_each(|this| self.runtime.add_chore(this));
+        if open.batch().tended.is_none() {
+            racy::rarely();
+            open.batch().tended = Some(0);
+            self.this.upgrade().into_iter().for_each(|this| self.runtime.add_chore(this));
+        }
     }
 }

@@ -17,8 +17,8 @@ use super::ledger::{self, Ledger};
 use super::native::Native;
 use super::reply::{self, Fetch};
 use super::shortcut;
+use super::tray::Tray;
 use crate::device::Remote;
-
 use crate::runtime::message::{Address, ENVELOPE, Envelope, Resumed, Subscriber, Token};
 use crate::runtime::port::{Loan, Port};
 use crate::runtime::topology::Medium;
@@ -63,8 +63,12 @@ struct Outbox {
 
 type Open<'a> = ledger::Open<'a, Outbox, Fetch>;
 
+/// The words that a channel takes between two lockings.
+const TRAY: usize = 128;
+
 #[repr(align(128))]
 pub(crate) struct Channel {
+    tray: Tray<TRAY>,
     ledger: Ledger<Outbox, Fetch>,
     /// The newest batch that fetches anything.
     last_fetch: AtomicU64,
@@ -99,6 +103,7 @@ impl Channel {
             tended: None,
         };
         let channel = Arc::new_cyclic(|this| Self {
+            tray: Tray::new(),
             ledger: Ledger::new(outbox),
             last_fetch: AtomicU64::new(0),
             capacity,
@@ -194,19 +199,39 @@ impl Channel {
 
     /// Sends what is buffered, for nobody to wait for.
     pub fn send(&self) {
-        self.ledger.ensure_sent(self.ledger.begun(), |open| self.transmit(open, false));
+        self.send_all(false);
     }
 
-    /// Whether some batch is not yet acknowledged.
+    #[inline]
+    fn send_all(&self, awaited: bool) {
+        if self.has_unsent() {
+            self.transmit_if_begun(self.lock(), awaited);
+        }
+    }
+
+    #[inline]
+    fn transmit_if_begun(&self, mut open: Open<'_>, awaited: bool) {
+        if open.is_begun() {
+            self.transmit(&mut open, awaited);
+        }
+    }
+
+    /// The tray is asked first, since that is where an operation comes from.
+    #[inline]
+    fn has_unsent(&self) -> bool {
+        !self.tray.is_empty() || self.ledger.has_unsent()
+    }
+
+    /// Whether some batched operation is not yet acknowledged.
     #[inline]
     pub fn has_batches(&self) -> bool {
-        !self.ledger.is_complete(self.ledger.begun())
+        !self.tray.is_empty() || !self.ledger.is_complete(self.ledger.begun())
     }
 
     /// Starts whatever it takes to complete, at the target, all that has been issued.
     #[inline]
     pub fn push(&self) {
-        self.ledger.ensure_sent(self.ledger.begun(), |open| self.transmit(open, true));
+        self.send_all(true);
         self.push_native();
     }
 
@@ -225,7 +250,9 @@ impl Channel {
     #[inline]
     pub fn local_mark(&self) -> Mark {
         let batch = self.last_fetch.load(Relaxed);
-        self.ledger.ensure_sent(batch, |open| self.transmit(open, true));
+        if self.ledger.sent() < batch {
+            self.send_all(true);
+        }
         Mark { batch, native: self.native.queued() }
     }
 
@@ -289,7 +316,7 @@ impl Subscriber for Channel {
 impl Chore for Channel {
     /// Sends a batch that was already open at the last tick, and collects replies that nobody has.
     fn tend(&self) -> bool {
-        let Some(mut open) = self.ledger.try_lock() else { return true };
+        let Some(mut open) = self.try_lock() else { return true };
         let newest = self.ledger.begun();
         if open.batch().tended.replace(newest) != Some(newest) {
             return true;
@@ -298,8 +325,9 @@ impl Chore for Channel {
             self.transmit(&mut open, false);
         }
         if self.ledger.is_complete(newest) {
-            open.batch().tended = None;
-            return false;
+            let retired = self.tray.revoke();
+            open.batch().tended.take_if(|_| retired);
+            return !retired;
         }
         drop(open);
         self.worker().poll();
@@ -307,10 +335,10 @@ impl Chore for Channel {
     }
 
     fn hurry(&self) {
-        if self.ledger.sent() < self.ledger.begun()
-            && let Some(mut open) = self.ledger.try_lock().filter(Open::is_begun)
+        if self.has_unsent()
+            && let Some(open) = self.try_lock()
         {
-            self.transmit(&mut open, false);
+            self.transmit_if_begun(open, false);
         }
     }
 }

@@ -1,0 +1,98 @@
+//! Where a worker's own thread leaves word-sized updates without taking a lock.
+//!
+//! Whoever locks the channel's open batch first moves them there, so they keep their place among
+//! its other operations, and any thread can flush them.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::compiler_fence;
+
+use crate::shim::AtomicU64;
+
+pub(crate) type Entry = [u64; 3];
+
+/// A ring of `N` entries with one writer. All calls but [`add`](Self::add) and
+/// [`is_empty`](Self::is_empty) are made under one lock.
+pub(crate) struct Tray<const N: usize> {
+    added: AtomicU64,
+    taken: AtomicU64,
+    /// When `added` reaches this, the writer has to [`renew`](Self::renew) it.
+    limit: AtomicU64,
+    entries: [[AtomicU64; 3]; N],
+}
+
+impl<const N: usize> Tray<N> {
+    pub fn new() -> Self {
+        let (added, taken, limit) = Default::default();
+        Self { added, taken, limit, entries: std::array::from_fn(|_| Default::default()) }
+    }
+
+    /// Adds an entry. If this returns false, the tray must be emptied before the next.
+    #[inline(always)]
+    #[must_use]
+    pub fn add(&self, entry: Entry) -> bool {
+        let number = self.added.load(Relaxed);
+        let words = &self.entries[number as usize % N];
+        words.iter().zip(entry).for_each(|(word, value)| word.store(value, Relaxed));
+        self.added.store(number + 1, Release);
+        // See `revoke`.
+        compiler_fence(SeqCst);
+        number + 1 < self.limit.load(Relaxed)
+    }
+
+    /// Whether every entry that was added before this call has been taken, with all that its taker
+    /// did with it.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.added.load(Relaxed) <= self.taken.load(Acquire)
+    }
+
+    /// Hands all entries, oldest first, to `take`, unless there are none.
+    #[inline]
+    pub fn empty(&self, take: impl FnOnce(Entries<'_, N>)) {
+        let (next, end) = (self.taken.load(Relaxed), self.added.load(Acquire));
+        if next != end {
+            take(Entries { tray: self, next, end });
+            self.taken.store(end, Release);
+        }
+    }
+
+    /// Lets the writer, who is the caller, fill the tray without asking again.
+    pub fn renew(&self) {
+        self.limit.store(self.taken.load(Relaxed) + N as u64, Relaxed);
+    }
+
+    /// Makes the writer ask after its next entry, and says whether it had to already.
+    ///
+    /// The writer pays for no fence, so it can miss this while its entry is not yet visible. That
+    /// lasts only until its processor has drained its stores: look again a tick later.
+    pub fn revoke(&self) -> bool {
+        self.limit.swap(0, SeqCst) == 0
+    }
+}
+
+pub(crate) struct Entries<'a, const N: usize> {
+    tray: &'a Tray<N>,
+    next: u64,
+    end: u64,
+}
+
+impl<const N: usize> Iterator for Entries<'_, N> {
+    type Item = Entry;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Entry> {
+        (self.next != self.end).then(|| {
+            let words = &self.tray.entries[self.next as usize % N];
+            self.next += 1;
+            words.each_ref().map(|word| word.load(Relaxed))
+        })
+    }
+
+    #[inline(always)]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let len = (self.end - self.next) as usize;
+        (len, Some(len))
+    }
+}
+
+impl<const N: usize> ExactSizeIterator for Entries<'_, N> {}
