@@ -152,8 +152,9 @@ impl Applier {
         fits.then(|| std::ptr::slice_from_raw_parts(base.wrapping_add(extent.start), extent.len()))
     }
 
-    /// Applies a batch from `cursor` on, adding what it fetches to `reply`, which starts with room for its envelope. Returns false if it has
-    /// to stop for a lock or a post; the same cursor and reply then resume it.
+    /// Applies a batch from `cursor` on, adding what it fetches to `reply`, which starts with room
+    /// for its envelope. Returns false if it has to stop for a lock or a post; the same cursor and
+    /// reply then resume it.
     ///
     /// # Safety
     ///

@@ -80,7 +80,6 @@ impl Inbox {
         let rank = envelope.from.rank;
         let (mut cursor, mut reply) = match stream.begun.take() {
             Some(begun) => begun,
-
             None => match self.applier.check(batch, *holds) {
                 Ok(()) => (Cursor::default(), port.buffer()),
                 Err(flaw) => {
@@ -110,7 +109,9 @@ impl Inbox {
             owner.answer(port, (envelope.from, answer), reply, cursor.backlog);
             port.watch(envelope.to);
         } else {
-            port.send(envelope.from, answer, &mut reply);
+            if envelope.wants_answer() {
+                port.send(envelope.from, answer, &mut reply);
+            }
             port.recycle(reply);
         }
         stream.next = stream.next.wrapping_add(1);

@@ -64,7 +64,10 @@ impl Window {
         channel.wait(channel.native_mark())?;
         channel.wait_for_room()?;
         channel.signal(Signal::Notify(counter));
-        channel.send();
+        match self.dynamic {
+            true => channel.send(),
+            false => channel.send_ahead(),
+        }
         Ok(())
     }
 

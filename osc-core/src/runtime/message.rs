@@ -29,12 +29,19 @@ pub(crate) struct Envelope {
     pub from: Address,
     /// A subscriber's token, or one of the runtime's own in [`system`].
     pub to: Token,
-    /// The subscriber that wants the answer.
+    /// The subscriber that wants the answer, or [`system::NUDGE`] if none does.
     pub reply_to: Token,
     /// The message's place among those between the two subscribers.
     pub sequence: u32,
     /// A value of the sender's, which the answer repeats.
     pub ticket: u32,
+}
+
+impl Envelope {
+    #[inline]
+    pub fn wants_answer(&self) -> bool {
+        self.reply_to != system::NUDGE
+    }
 }
 
 /// The bytes that a message leaves free at its front for the envelope.

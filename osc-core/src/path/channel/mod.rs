@@ -19,7 +19,7 @@ use super::reply::{self, Fetch};
 use super::shortcut;
 use super::tray::Tray;
 use crate::device::Remote;
-use crate::runtime::message::{Address, ENVELOPE, Envelope, Resumed, Subscriber, Token};
+use crate::runtime::message::{Address, ENVELOPE, Envelope, Resumed, Subscriber, Token, system};
 use crate::runtime::port::{Loan, Port};
 use crate::runtime::topology::Medium;
 use crate::runtime::wait::Wait;
@@ -56,9 +56,23 @@ struct Outbox {
     tail: Tail,
     /// The bytes that the reply will hold.
     fetched: usize,
+    /// What the batch's instalments have used of the capacity.
+    sent_ahead: usize,
     sequence: u32,
     /// The batch that was newest at the progress thread's last visit, or `None` if it does not come.
     tended: Option<u64>,
+}
+
+impl Outbox {
+    fn is_empty(&self) -> bool {
+        self.bytes.len() == ENVELOPE
+    }
+
+    #[inline]
+    fn clear(&mut self) {
+        self.bytes.truncate(ENVELOPE);
+        (self.tail, self.fetched) = (Tail::default(), 0);
+    }
 }
 
 type Open<'a> = ledger::Open<'a, Outbox, Fetch>;
@@ -99,6 +113,7 @@ impl Channel {
             bytes: vec![0; ENVELOPE],
             tail: Tail::default(),
             fetched: 0,
+            sent_ahead: 0,
             sequence: 0,
             tended: None,
         };
@@ -171,19 +186,16 @@ impl Channel {
         // Under the worker's lock the runtime cannot end, so the fetches' buffers are still valid.
         let sent = self.worker().with_port(|port| {
             let (outbox, fetches) = open.parts();
+            let (is_whole, batch) = (outbox.sent_ahead == 0, &outbox.bytes[ENVELOPE..]);
             // SAFETY: the batch holds checked operations, and `fetches` their valid results.
-            if awaited && unsafe { shortcut::try_batch(self, &outbox.bytes[ENVELOPE..], fetches) } {
+            if awaited && is_whole && unsafe { shortcut::try_batch(self, batch, fetches) } {
                 return open.send(|_, ticket| _ = self.ledger.acknowledge(ticket, |_| Some(())));
             }
-            self.runtime.stats.count_batch();
-            open.send(|Outbox { bytes, sequence, .. }, ticket| {
-                let (to, reply_to) = (self.route.inbox, self.token());
-                let envelope =
-                    Envelope { to, reply_to, sequence: *sequence, ticket, ..Default::default() };
-                let peer = Address::receiver(self.route.rank);
+            open.send(|outbox, ticket| {
+                let envelope = Envelope { reply_to: self.token(), ticket, ..self.envelope(outbox) };
                 // SAFETY: the caller's promise.
-                loan = unsafe { port.send_lending(peer, envelope, bytes, lent) };
-                *sequence = sequence.wrapping_add(1);
+                loan =
+                    unsafe { port.send_lending(self.inbox(), envelope, &mut outbox.bytes, lent) };
             });
         });
         if sent.is_none() {
@@ -191,10 +203,41 @@ impl Channel {
             open.send(|_, _| {});
         }
         let outbox = open.batch();
-        outbox.bytes.truncate(ENVELOPE);
-        outbox.tail = Tail::default();
-        outbox.fetched = 0;
+        outbox.clear();
+        outbox.sent_ahead = 0;
         loan
+    }
+
+    /// The envelope of the next message, asking for no answer.
+    #[inline]
+    fn envelope(&self, outbox: &mut Outbox) -> Envelope {
+        self.runtime.stats.count_batch();
+        let (to, sequence) = (self.route.inbox, outbox.sequence);
+        outbox.sequence = sequence.wrapping_add(1);
+        Envelope { to, reply_to: system::NUDGE, sequence, ..Default::default() }
+    }
+
+    #[inline]
+    fn inbox(&self) -> Address {
+        Address::receiver(self.route.rank)
+    }
+
+    /// As [`send`](Self::send), for operations that cannot be refused. If they fetch nothing, they
+    /// go as an instalment of the open batch, whose one answer will cover them.
+    pub fn send_ahead(&self) {
+        /// The least that an instalment counts for, which limits their number.
+        const CHARGE: usize = 1024;
+        let mut open = self.lock();
+        let outbox = open.batch();
+        let sent_ahead = outbox.sent_ahead + outbox.bytes.len().max(CHARGE);
+        if outbox.fetched != 0 || sent_ahead > self.capacity {
+            self.transmit_if_begun(open, false);
+        } else if !outbox.is_empty() {
+            let envelope = self.envelope(outbox);
+            self.worker().with_port(|port| port.send(self.inbox(), envelope, &mut outbox.bytes));
+            outbox.clear();
+            outbox.sent_ahead = sent_ahead;
+        }
     }
 
     /// Sends what is buffered, for nobody to wait for.
@@ -336,9 +379,10 @@ impl Chore for Channel {
 
     fn hurry(&self) {
         if self.has_unsent()
-            && let Some(open) = self.try_lock()
+            && let Some(mut open) = self.try_lock()
+            && !open.batch().is_empty()
         {
-            self.transmit_if_begun(open, false);
+            self.transmit(&mut open, false);
         }
     }
 }
