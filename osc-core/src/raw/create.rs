@@ -357,5 +357,6 @@ fn make_target(
         word_limit: last_word.filter(|_| takes_words).map_or(0, |last| last / unit + 1),
         route: Arc::new(route),
         channels: Default::default(),
+        first_channel: Default::default(),
     })
 }

@@ -64,13 +64,20 @@ impl Window {
         if displacement >= target.word_limit || target.gate() != Gate::OPEN {
             return None;
         }
-        let Seat { worker, is_owner } = self.seat_for(!kind.is_put());
+        let Seat { worker, is_owner } = match self.runtime.seat() {
+            Some(seat) if seat.worker == 0 || kind.is_put() || !self.ordered => seat,
+            None if kind.is_put() || !self.ordered => return None,
+            _ => Seat::GUEST,
+        };
         let channel = target.used_channel(worker)?;
         // SAFETY: the caller vouches for the source.
         let operand = unsafe { racy::read(source.cast()) };
-        let word = Word { kind, offset: displacement * target.unit, operand };
+        let offset = displacement * target.unit;
         self.runtime.stats.count_operation(Path::Batched);
-        Some(if is_owner { channel.append_own_word(word) } else { channel.append_word(word) })
+        Some(match is_owner {
+            true => channel.append_own_word(Word { kind, offset, operand }),
+            false => channel.append_word(kind, offset, operand),
+        })
     }
 
     #[inline(never)]
@@ -161,16 +168,15 @@ impl Window {
             && completion.may_buffer();
         update.target.offset =
             target.offset_of(update.target.offset, update.target.block).filter(|_| usual)?;
-        let channel =
-            target.used_channel(self.seat_for(update.action.kernel().is_some()).worker)?;
+        let channel = target.used_channel(self.worker_for(update.action))?;
         self.runtime.stats.count_operation(Path::Batched);
         // SAFETY: the update has been checked, and the caller vouches for its source.
         Some(unsafe { channel.append(&update, None, None) })
     }
 
     #[inline(always)]
-    fn seat_for(&self, is_atomic: bool) -> Seat {
-        self.runtime.seat(self.ordered && is_atomic)
+    fn worker_for(&self, action: Action) -> usize {
+        if self.ordered && action.kernel().is_some() { 0 } else { self.runtime.thread_worker() }
     }
 
     #[inline(never)]
@@ -260,7 +266,7 @@ impl Window {
             return transfers
                 .try_for_each(|transfer| unsafe { self.apply_directly(target, transfer) });
         }
-        let worker = self.seat_for(action.kernel().is_some()).worker;
+        let worker = self.worker_for(action);
         self.admit(target, if path == Path::Batched { Need::Ride(worker) } else { Need::Write })?;
         self.runtime.stats.count_operation(path);
         let channel = self.channel(target, worker);

@@ -84,7 +84,7 @@ impl Window {
     fn flush_channels(&self, target: &Target, own_only: bool) -> Result<()> {
         self.admit(target, Need::Read)?;
         if own_only && target.channels.get().is_some() {
-            let workers = [Some(self.runtime.seat(false).worker), self.ordered.then_some(0)];
+            let workers = [Some(self.runtime.thread_worker()), self.ordered.then_some(0)];
             let channels =
                 workers.into_iter().flatten().filter_map(|worker| target.used_channel(worker));
             self.complete_channels(channels.clone())?;

@@ -53,7 +53,7 @@ impl Window {
     }
 
     fn notify_by_message(&self, target: &Target, counter: usize) -> Result<()> {
-        let worker = self.runtime.seat(false).worker;
+        let worker = self.runtime.thread_worker();
         self.admit(target, Need::Ride(worker))?;
         let channel = self.channel(target, worker);
         // The signal follows this channel's batches. Whatever else the thread used completes first.

@@ -55,6 +55,9 @@ pub(crate) struct Target {
     pub(super) word_limit: usize,
     pub(crate) route: Arc<Route>,
     pub(super) channels: OnceLock<Channels>,
+    /// The channel that was used first, and often is the only one, with its worker. The processor
+    /// can go ahead with this one while the thread's worker is still being looked up.
+    pub(super) first_channel: OnceLock<(usize, Arc<Channel>)>,
 }
 
 // SAFETY: `memory` is window memory, which any thread may use.
@@ -136,6 +139,9 @@ impl Target {
     /// A worker's channel, if it has been used.
     #[inline(always)]
     pub(super) fn used_channel(&self, worker: usize) -> Option<&Arc<Channel>> {
-        self.channels.get()?.by_worker.get(worker)?.get()
+        match self.first_channel.get() {
+            Some((first, channel)) if *first == worker => Some(channel),
+            _ => self.channels.get()?.by_worker.get(worker)?.get(),
+        }
     }
 }

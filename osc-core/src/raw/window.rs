@@ -258,10 +258,12 @@ impl Window {
                 (0..self.runtime.settings.max_workers).map(|_| OnceLock::new()).collect();
             Channels { by_worker, end: AtomicUsize::new(0) }
         });
-        channels.by_worker[worker].get_or_init(|| {
+        let channel = channels.by_worker[worker].get_or_init(|| {
             channels.end.fetch_max(worker + 1, Relaxed);
             Channel::new(self.runtime.clone(), target.route.clone(), worker)
-        })
+        });
+        target.first_channel.get_or_init(|| (worker, channel.clone()));
+        channel
     }
 
     #[inline]

@@ -24,6 +24,11 @@ pub(crate) struct Seat {
     pub is_owner: bool,
 }
 
+impl Seat {
+    /// Any thread's place at the receive worker.
+    pub const GUEST: Self = Self { worker: 0, is_owner: false };
+}
+
 pub(crate) struct Pool {
     receiver: CachePadded<Worker>,
     /// Workers 1 and up, made in order.
@@ -89,22 +94,25 @@ impl Pool {
 }
 
 impl Runtime {
-    /// The calling thread's seat, at its own worker or `at_receiver`. This is the one thread-local
-    /// lookup that an operation may make.
+    /// The calling thread's seat, if it has one. This is the one thread-local lookup that an
+    /// operation may make.
     #[inline(always)]
-    pub fn seat(self: &Arc<Self>, at_receiver: bool) -> Seat {
+    pub fn seat(&self) -> Option<Seat> {
         self.stats.count_lookup();
-        match self.pool.slots.get() {
-            Some(seat) if !at_receiver || seat.worker == 0 => **seat,
-            _ if at_receiver => Seat { worker: 0, is_owner: false },
-            _ => self.assign_worker(),
-        }
+        self.pool.slots.get().map(|seat| **seat)
+    }
+
+    /// The index of the worker at the calling thread's [`seat`](Self::seat), which it gets now if
+    /// it has none.
+    #[inline(always)]
+    pub fn thread_worker(self: &Arc<Self>) -> usize {
+        self.seat().unwrap_or_else(|| self.assign_seat()).worker
     }
 
     #[cold]
-    fn assign_worker(self: &Arc<Self>) -> Seat {
+    fn assign_seat(self: &Arc<Self>) -> Seat {
         if thread_is_ending() {
-            return Seat { worker: 0, is_owner: false };
+            return Seat::GUEST;
         }
         **self.pool.slots.get_or(|| {
             let made = self.make_worker().unwrap_or_else(|error| {

@@ -8,7 +8,7 @@ use super::bulk::BULK;
 use super::{Channel, Mark, Open};
 use crate::Result;
 use crate::memory::racy;
-use crate::path::batch::{self, OVERHEAD, PLAIN_HEAD, Signal, Tail, Word};
+use crate::path::batch::{self, Kind, OVERHEAD, PLAIN_HEAD, Signal, Tail, Word};
 use crate::path::reply::{Fetch, Outcome};
 use crate::path::transfer::{Position, Transfer};
 
@@ -27,8 +27,8 @@ impl Channel {
 
     /// Adds a word for a thread that shares the worker.
     #[inline(never)]
-    pub fn append_word(&self, word: Word) -> Result<()> {
-        self.record_words(&mut self.open_batch()?, iter::once(word));
+    pub fn append_word(&self, kind: Kind, offset: usize, operand: u64) -> Result<()> {
+        self.record_words(&mut self.open_batch()?, iter::once(Word { kind, offset, operand }));
         Ok(())
     }
 
