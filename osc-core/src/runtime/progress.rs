@@ -1,8 +1,8 @@
 //! The progress thread: it serves the receive worker when no other thread does, and finishes what
 //! other threads have left behind.
 //!
-//! With nothing to do it sleeps on the worker's descriptor. While a thread polls, or work is left
-//! over, it looks once per [`TICK`] instead.
+//! With nothing to do it sleeps on the worker's descriptor. While a thread polls and has not said
+//! when it will stop, or work is left over, it looks once per [`TICK`] instead.
 
 #![allow(unsafe_code)]
 
@@ -44,17 +44,30 @@ pub(super) struct Progress {
     serving: CachePadded<AtomicBool>,
     /// The program's own polls since the last tick. Threads may lose each other's counts.
     polls: CachePadded<AtomicU32>,
+    /// The number of [`StandIn`]s.
+    stand_ins: AtomicU32,
     chores: Mutex<Vec<Arc<dyn Chore>>>,
     has_chores: AtomicBool,
     thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// A thread's promise to poll until it drops this. The progress thread then need not tick to find
+/// out when that ends, which takes the core from the poller each time.
+pub(super) struct StandIn<'a>(&'a Progress);
+
+impl Drop for StandIn<'_> {
+    fn drop(&mut self) {
+        self.0.stand_ins.fetch_sub(1, SeqCst);
+        self.0.kick();
+    }
 }
 
 impl Progress {
     pub fn new() -> Result<Self> {
         let kick = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|why| error!(Resource, "cannot make an event descriptor: {why}"))?;
-        let (ticking, serving, polls, chores, has_chores, thread) = Default::default();
-        Ok(Self { kick, ticking, serving, polls, chores, has_chores, thread })
+        let (ticking, serving, polls, stand_ins, chores, has_chores, thread) = Default::default();
+        Ok(Self { kick, ticking, serving, polls, stand_ins, chores, has_chores, thread })
     }
 
     /// Makes the thread look at everything again.
@@ -76,6 +89,11 @@ impl Progress {
         if self.serving.load(Relaxed) && self.serving.swap(false, SeqCst) {
             self.kick();
         }
+    }
+
+    pub(super) fn stand_in(&self) -> StandIn<'_> {
+        self.stand_ins.fetch_add(1, SeqCst);
+        StandIn(self)
     }
 
     /// Waits for the thread, whose end has been decided.
@@ -166,7 +184,8 @@ impl Runtime {
         self.progress.serving.store(unattended, Relaxed);
         let slept_on = |worker: &&Worker| worker.sleepers.load(SeqCst) != 0;
         let receiver = unattended.then(|| self.pool.receiver());
-        let (mut must_tick, mut active) = (!unattended, false);
+        let mut must_tick = !unattended && self.progress.stand_ins.load(SeqCst) == 0;
+        let mut active = false;
         for worker in receiver.into_iter().chain(self.pool.others().filter(slept_on)) {
             match worker.drain_and_arm() {
                 Armed::On(descriptor) => {

@@ -20,6 +20,8 @@ const STRIDE: u32 = 8;
 /// With nothing happening, a wait spins until the first of these and yields until the second.
 const SPIN: Duration = Duration::from_micros(25);
 const YIELD: Duration = Duration::from_millis(1);
+/// A wait that messages keep awake for this long stands in for the progress thread.
+const KEPT_AWAKE: Duration = Duration::from_millis(2);
 /// A yield that takes this long has let another thread run.
 const SWITCH: Duration = Duration::from_micros(2);
 /// The longest sleep, when a bell will end it and when none will.
@@ -158,9 +160,11 @@ impl Runtime {
 
     #[inline(never)]
     fn wait_and_serve(&self, wait: &Wait<'_>, done: &mut dyn FnMut() -> bool) -> Result<bool> {
+        // Declared first, so that it ends after the thread has stopped counting as waiting.
+        let mut stand_in = None;
         let _waiting = Counted::new(&self.node.own().waiting);
         self.progress.relieve();
-        let (mut vigil, mut idle_since, mut polls) = (None, None, 0u32);
+        let (mut vigil, mut awake_since, mut idle_since, mut polls) = (None, None, None, 0u32);
         let mut yielding = self.waits.crowded.load(Relaxed);
         loop {
             polls = polls.wrapping_add(1);
@@ -182,7 +186,11 @@ impl Runtime {
                 return Ok(done());
             }
             let idle = now - *idle_since.get_or_insert(now);
+            if stand_in.is_none() && now - *awake_since.get_or_insert(now) >= KEPT_AWAKE {
+                stand_in = Some(self.progress.stand_in());
+            }
             if idle >= YIELD {
+                (stand_in, awake_since) = (None, None);
                 if let Some(outcome) = self.sleep(wait, vigil, done)? {
                     return Ok(outcome);
                 }
