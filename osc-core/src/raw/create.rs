@@ -158,6 +158,7 @@ impl Window {
             exposure_abandoned: false,
             fence_guarded: false,
             sealed: None,
+            sole: None,
         };
         let window = Arc::new_cyclic(|this| Self {
             targets,

@@ -94,13 +94,17 @@ impl Window {
         if all_targets && target.gate() == Gate::CLOSED {
             books.opened.push(target.rank());
         }
-        // The inline path counts nothing, so it costs nothing to be able to.
-        let inline = target.path == Path::Direct && !self.runtime.stats.is_enabled();
         target.set_gate(match need {
-            _ if !inline => Gate::OPEN,
+            _ if !self.goes_inline(target) => Gate::OPEN,
             Need::Read if target.gate() != Gate::WRITE => Gate::READ,
             _ => Gate::WRITE,
         });
+    }
+
+    /// The inline path counts nothing, so it costs nothing to be able to.
+    #[inline]
+    pub(super) fn goes_inline(&self, target: &Target) -> bool {
+        target.path == Path::Direct && !self.runtime.stats.is_enabled()
     }
 
     /// Closes the gates of an epoch on all targets.

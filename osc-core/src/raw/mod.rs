@@ -22,6 +22,7 @@ mod parts;
 mod passive;
 mod pieces;
 mod request;
+mod sole;
 pub(crate) mod target;
 mod turn;
 mod window;

@@ -37,7 +37,11 @@ impl Window {
     #[doc(alias = "MPI_Win_lock")]
     pub fn lock(&self, target: usize, kind: LockKind) -> Result<()> {
         obtain_earlier_lock();
-        self.acquire(self.books()?, self.target(target)?, kind, How::Wait).map(drop)
+        let target = self.target(target)?;
+        if self.lock_solely(None, target, kind) {
+            return Ok(());
+        }
+        self.acquire(self.books()?, target, kind, How::Wait).map(drop)
     }
 
     /// Takes the lock now if nobody has to be waited for, and says whether it did.
@@ -59,15 +63,14 @@ impl Window {
     /// Completes all threads' operations on `target`, and gives up one count of its lock.
     #[doc(alias = "MPI_Win_unlock")]
     pub fn unlock(&self, target: usize) -> Result<()> {
-        self.release(self.target(target)?)?.1
+        let target = self.target(target)?;
+        if self.unlock_solely(None, target) { Ok(()) } else { self.release(target)?.1 }
     }
 
     /// Unlocks, and returns the books still locked, with what a dynamic window's target refused.
     #[inline(always)]
     pub(super) fn release(&self, target: &Target) -> Result<(BooksGuard<'_>, Result<()>)> {
-        // An unlock is also a flush. On x86-64, locking the books is a full fence already.
-        #[cfg(not(target_arch = "x86_64"))]
-        self.sync()?;
+        fence_for_unlock();
         let (rank, mut books, mut flushed) = (target.rank(), self.books()?, Ok(()));
         let mut hold = books.epochs.lock_to_leave(rank)?;
         if hold.count > 1 {
@@ -235,12 +238,25 @@ impl Window {
     }
 }
 
+/// An unlock is also a flush. On x86-64, locking the books is a full fence already.
+#[inline(always)]
+pub(super) fn fence_for_unlock() {
+    #[cfg(not(target_arch = "x86_64"))]
+    std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+}
+
 /// Waits for the lock that this thread took last, on any window. Locks are thus granted in the
 /// order taken, and a program that orders its locks cannot deadlock.
-#[inline]
+#[inline(always)]
 pub(super) fn obtain_earlier_lock() {
-    if let Ok(Some((window, rank))) = PUT_OFF.try_with(Cell::take)
-        && let Some(window) = window.upgrade()
+    if let Ok(Some((window, rank))) = PUT_OFF.try_with(Cell::take) {
+        obtain(window, rank);
+    }
+}
+
+#[inline(never)]
+fn obtain(window: Weak<Window>, rank: usize) {
+    if let Some(window) = window.upgrade()
         && window.books.lock().epochs.access == Access::Locks
     {
         // Its epoch, or its whole world, may have ended since, which is no error of this call's.

@@ -19,11 +19,20 @@ fn claimant(target: &Target) -> Claimant {
 
 impl Window {
     /// Locks `target` for the calling thread. Only [`How::Try`] can return false.
+    #[inline(always)]
     pub(crate) fn lock_in_turn(&self, target: &Target, kind: LockKind, how: How) -> Result<bool> {
-        let claimant = claimant(target);
         if how != How::Try {
             obtain_earlier_lock();
         }
+        if how != How::Assume && self.lock_solely(Some(claimant(target).0), target, kind) {
+            return Ok(true);
+        }
+        self.lock_among_others(target, kind, how)
+    }
+
+    #[inline(never)]
+    fn lock_among_others(&self, target: &Target, kind: LockKind, how: How) -> Result<bool> {
+        let claimant = claimant(target);
         let mut books = self.books()?;
         if kind == LockKind::Shared && how == How::Wait && books.turns.is_time_to_ask(claimant) {
             drop(books);
@@ -44,7 +53,16 @@ impl Window {
     }
 
     /// Ends a [`lock_in_turn`](Self::lock_in_turn) of the calling thread's.
+    #[inline(always)]
     pub(crate) fn unlock_in_turn(&self, target: &Target) -> Result<()> {
+        if self.unlock_solely(Some(claimant(target).0), target) {
+            return Ok(());
+        }
+        self.unlock_among_others(target)
+    }
+
+    #[inline(never)]
+    fn unlock_among_others(&self, target: &Target) -> Result<()> {
         let (books, flushed) = self.release(target)?;
         self.leave_turn(books, claimant(target));
         flushed

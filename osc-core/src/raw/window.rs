@@ -10,6 +10,7 @@ use std::{fmt, mem};
 use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, RwLock};
 
+use super::sole::Sole;
 use super::target::{Channels, Gate, Target};
 use crate::device::Remote;
 use crate::error::{ensure, error};
@@ -65,6 +66,8 @@ pub(super) struct Books {
     pub fence_guarded: bool,
     /// While finalize keeps epochs from opening, the access that there was before.
     pub sealed: Option<Access>,
+    /// A lock that `epochs` and `turns` do not know of yet.
+    pub sole: Option<Sole>,
 }
 
 impl Books {
@@ -230,12 +233,19 @@ impl Window {
     /// none is opened afterwards.
     #[inline]
     pub(super) fn books(&self) -> Result<BooksGuard<'_>> {
-        let books = BooksGuard(self.books.lock(), &self.summary);
+        let books = self.open_books();
         if self.runtime.is_decided() {
             drop(books);
             return Err(self.runtime.final_error());
         }
         Ok(books)
+    }
+
+    #[inline]
+    fn open_books(&self) -> BooksGuard<'_> {
+        let mut books = BooksGuard(self.books.lock(), &self.summary);
+        books.enter_sole_lock();
+        books
     }
 
     #[inline]
@@ -283,7 +293,7 @@ impl Resource for Window {
     }
 
     fn seal(&self) -> Result<()> {
-        let mut books = BooksGuard(self.books.lock(), &self.summary);
+        let mut books = self.open_books();
         books.check_idle()?;
         books.sealed = Some(mem::replace(&mut books.epochs.access, Access::Changing));
         self.close_gates(&mut books);
@@ -291,7 +301,7 @@ impl Resource for Window {
     }
 
     fn unseal(&self) {
-        let mut books = BooksGuard(self.books.lock(), &self.summary);
+        let mut books = self.open_books();
         books.epochs.access = books.sealed.take().unwrap_or(books.epochs.access);
     }
 

@@ -21,7 +21,7 @@ impl Turns {
     #[inline]
     pub fn join(&mut self, claimant: Claimant, kind: LockKind) -> Result<bool> {
         let Some(place) = self.place_of(claimant) else {
-            self.line.push((claimant, kind));
+            self.enter(claimant, kind);
             return Ok(self.is_clear(self.line.len() - 1));
         };
         ensure!(
@@ -33,6 +33,17 @@ impl Turns {
         // At the back it might be behind a writer, and so wait for itself.
         self.line.insert(place, (claimant, kind));
         Ok(true)
+    }
+
+    /// Puts a thread that is not in line at its end.
+    #[inline]
+    pub fn enter(&mut self, claimant: Claimant, kind: LockKind) {
+        self.line.push((claimant, kind));
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.line.is_empty()
     }
 
     pub fn has_turn(&self, claimant: Claimant) -> bool {
@@ -52,7 +63,7 @@ impl Turns {
             Some(place) => _ = self.line.remove(place),
             None => {}
         }
-        !self.line.is_empty()
+        !self.is_empty()
     }
 
     /// Whether a thread that is about to join should first find out if a writer is being kept out
