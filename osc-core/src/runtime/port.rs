@@ -19,6 +19,7 @@ use rustc_hash::FxHashMap;
 use self::greeting::{Greeting, Link};
 use super::message::{Address, ENVELOPE, Envelope, Resumed, Subscriber, Token, system};
 use super::{Cause, Runtime};
+use crate::memory::racy;
 use crate::ucp::{self, Endpoint, Status};
 use crate::{Result, wire};
 
@@ -299,6 +300,8 @@ impl Port {
 impl ucp::Listener for Port {
     #[inline]
     fn received(&self, mut message: &[u8]) {
+        // From shared memory, its start then arrives while its subscriber is being found.
+        racy::prefetch_all(&message[..message.len().min(1024)]);
         let runtime = &self.runtime;
         let Some(envelope) = wire::take::<Envelope>(&mut message) else { return };
         let rank = envelope.from.rank as usize;
