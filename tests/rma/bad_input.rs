@@ -148,3 +148,19 @@ fn a_window_that_one_rank_cannot_make_is_refused_on_all_and_they_go_on() {
         Ok(())
     });
 }
+
+#[test]
+fn eight_bytes_fit_at_the_end_of_a_window_in_use_and_no_further() {
+    mixed(3).run(|world| {
+        Arena::<u16>::each(world, Flavor::BASIC, 7, |window| {
+            let ((_, peer), epoch) = (neighbours(world), window.lock_all()?);
+            epoch.put(&[1; 4], peer, 0)?;
+            epoch.flush(peer)?;
+            epoch.put(&[2; 4], peer, 3)?;
+            refused(epoch.put(&[9; 4], peer, 4), Range, "4..8 are outside");
+            epoch.unlock()?;
+            world.barrier()?;
+            same(&window.contents()?, &[1, 1, 1, 2, 2, 2, 2])
+        })
+    });
+}

@@ -125,7 +125,6 @@ fn small_epochs_atomics_and_layouts_take_one_round_trip() {
                 flushed(&|_| (0..100).try_for_each(|index| epoch.put(&[1], peer, at + index)))?,
                 flushed(&|_| epoch.fetch_op(Op::Sum, 1, peer, at).map(drop))?,
                 flushed(&|_| epoch.compare_swap(1, 2, peer, at).map(drop))?,
-                flushed(&|_| epoch.put_notify(&[1], peer, at, 0))?,
                 flushed(&|data| epoch.accumulate(Op::Max, data, peer, at))?,
                 flushed(&|data| epoch.put_layout(data, &dense, peer, at, &column))?,
                 flushed(&|data| {
@@ -137,7 +136,8 @@ fn small_epochs_atomics_and_layouts_take_one_round_trip() {
                     epoch.scope(|s| old.try_for_each(|old| s.fetch_op(Op::Sum, 1, old, peer, at)))
                 })?,
             ];
-            assert_eq!((counts, flushed(&|_| Ok(()))?), ([1; 9], 0));
+            assert_eq!((counts, flushed(&|_| Ok(()))?), ([1; 8], 0));
+            assert_eq!(batches(world, || epoch.put_notify(&[1], peer, at, 0))?, 1);
             Ok(epoch.unlock()?)
         })
     });

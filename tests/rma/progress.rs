@@ -1,9 +1,12 @@
 //! An origin gets on whatever its target is doing.
 
-use osc_core::{LockKind, Op};
+use std::thread;
+use std::time::Duration;
+
+use osc_core::{LockKind, Op, Path};
 use osc_tests::{Arena, Flavor, on_threads};
 
-use crate::{everywhere, mixed, sleep_until};
+use crate::{everywhere, mixed, neighbours, sleep_until};
 
 #[test]
 fn a_rank_that_waits_in_a_barrier_lets_another_lock_all_and_unlock() {
@@ -98,7 +101,7 @@ fn a_spin_lock_made_of_swaps_keeps_a_plain_counter_exact() {
             let (epoch, guard, counter) = (window.lock_all()?, window.at(0), window.at(1));
             for _ in 0..TURNS {
                 while epoch.fetch_op(Op::Replace, 1, 0, guard)? != 0 {
-                    std::thread::yield_now();
+                    thread::yield_now();
                 }
                 let mut count = [0];
                 epoch.get(&mut count, 0, counter)?;
@@ -129,5 +132,21 @@ fn buffered_operations_go_out_without_a_flush_even_if_their_thread_has_ended() {
             world.barrier()?;
             Ok(epoch.unlock()?)
         })
+    });
+}
+
+#[test]
+fn a_word_goes_out_without_a_flush_however_long_its_channel_has_rested() {
+    mixed(2).paths([Path::Batched]).run(|world| {
+        let window = world.allocate::<u64>(1)?;
+        let ((_, peer), epoch) = (neighbours(world), window.lock_all()?);
+        // The progress thread lets go of a channel in steps, a millisecond apart.
+        for round in 1..=30 {
+            thread::sleep(Duration::from_micros(250 * round));
+            epoch.put(&[round], peer, 0)?;
+            sleep_until(|| Ok(window.local().load(0)? >= round))?;
+        }
+        world.barrier()?;
+        Ok(epoch.unlock()?)
     });
 }

@@ -1,10 +1,10 @@
 //! An origin that never flushes is slowed to its target's pace, and neither one's memory grows.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use osc_core::Path;
+use osc_core::{Epoch, Op, Path, Result};
 use osc_tests::{Job, Launcher, Transport};
 
 use crate::process::{Process, memory};
@@ -59,4 +59,51 @@ fn memory_stays_flat_on_shared_memory_and_on_the_native_path_too() {
     for transport in [Transport::Shm, Transport::Tcp] {
         memory_stays_flat(Job::new(2).transports([transport]).paths([Path::Native]), 1_000_000);
     }
+}
+
+/// Rank 0 does `work` while rank 1 is stopped. It must get no further than `most` steps until then.
+fn waits_for_a_stopped_target(most: usize, work: fn(&Epoch<u64>, &dyn Fn()) -> Result<()>) {
+    let job = Job::new(2).transports([Transport::Shm, Transport::Tcp]);
+    job.launcher(Launcher::Spawner).run(|world| {
+        let (window, target) = (world.create(vec![0; 2])?, Process::of_rank(world, 1)?);
+        if world.rank() == 0 {
+            let (epoch, steps) = (window.lock_all()?, AtomicUsize::new(0));
+            epoch.fetch_op(Op::NoOp, 0, 1, 0)?;
+            target.stop();
+            let early = thread::scope(|threads| {
+                let watcher = threads.spawn(|| {
+                    thread::sleep(Duration::from_millis(200));
+                    let early = steps.load(Ordering::SeqCst);
+                    target.resume();
+                    early
+                });
+                work(&epoch, &|| _ = steps.fetch_add(1, Ordering::SeqCst))?;
+                Result::<_>::Ok(watcher.join().unwrap())
+            })?;
+            assert!(early <= most, "{early} steps");
+            epoch.put(&[1], 1, 0)?;
+        } else {
+            // A rank that is not in the library is one that the kernel may copy for.
+            while window.local().load(0)? == 0 {
+                thread::sleep(Duration::from_millis(1));
+            }
+        }
+        Ok(world.barrier()?)
+    });
+}
+
+#[test]
+fn notifications_do_not_pile_up_at_a_stopped_target() {
+    waits_for_a_stopped_target(2500, |epoch, step| {
+        (0..3000).try_for_each(|_| epoch.notify(1, 0).map(|()| step()))
+    });
+}
+
+#[test]
+fn a_flush_waits_for_a_notification_that_has_already_been_sent() {
+    waits_for_a_stopped_target(0, |epoch, step| {
+        epoch.notify(1, 0)?;
+        epoch.put(&[7], 1, 1)?;
+        epoch.flush(1).map(|()| step())
+    });
 }
