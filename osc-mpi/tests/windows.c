@@ -144,7 +144,8 @@ static void one_operation_reaches_several_regions(void) {
     MPI_Win_fence(0, win);
     MPI_Get_accumulate(mine, 2, MPI_INT, old, 2, MPI_INT, right, at, 1, outer, MPI_SUM, win);
     MPI_Win_fence(0, win);
-    CHECK(old[0] == 1 && old[1] == 2 * INTS + 1 && memory[0] == 2 && memory[2 * INTS] == old[1] + 2);
+    CHECK(old[0] == 1 && old[1] == 2 * INTS + 1);
+    CHECK(memory[0] == 2 && memory[2 * INTS] == old[1] + 2);
 
     MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN);
     MPI_Win_fence(MPI_MODE_NOSUCCEED, win);

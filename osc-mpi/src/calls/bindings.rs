@@ -37,7 +37,7 @@ unsafe extern "C" fn MPII_Keyval_set_proxy(key: c_int, copy: *const c_void, dele
     }
     let this: unsafe extern "C" fn(_, _, _) = MPII_Keyval_set_proxy;
     let hidden = host::find_hidden(c"MPII_Keyval_set_proxy").expose_provenance();
-    // SAFETY: the host's function has this one's signature, and the arguments are the binding's own.
+    // SAFETY: the host's function has this signature, and the arguments are the binding's own.
     unsafe { host::retarget(this, hidden)(key, copy, delete) }
 }
 
@@ -50,7 +50,7 @@ unsafe extern "C" fn MPII_Errhandler_set_cxx(
     handlers::set_proxy(handler, proxy);
     let this: unsafe extern "C" fn(_, _) = MPII_Errhandler_set_cxx;
     let hidden = host::find_hidden(c"MPII_Errhandler_set_cxx").expose_provenance();
-    // SAFETY: the host's function has this one's signature, and the arguments are the binding's own.
+    // SAFETY: the host's function has this signature, and the arguments are the binding's own.
     unsafe { host::retarget(this, hidden)(handler, proxy) }
 }
 
