@@ -61,11 +61,14 @@ fn memory_stays_flat_on_shared_memory_and_on_the_native_path_too() {
     }
 }
 
+type Step<'a> = &'a (dyn Fn() + Sync);
+
 /// Rank 0 does `work` while rank 1 is stopped. It must get no further than `most` steps until then.
-fn waits_for_a_stopped_target(most: usize, work: fn(&Epoch<u64>, &dyn Fn()) -> Result<()>) {
+fn waits_for_a_stopped_target(most: usize, work: fn(&Epoch<u64>, Step) -> Result<()>) {
     let job = Job::new(2).transports([Transport::Shm, Transport::Tcp]);
     job.launcher(Launcher::Spawner).run(|world| {
-        let (window, target) = (world.create(vec![0; 2])?, Process::of_rank(world, 1)?);
+        let window = world.window().order_across_threads(true).create(vec![0; 2])?;
+        let target = Process::of_rank(world, 1)?;
         if world.rank() == 0 {
             let (epoch, steps) = (window.lock_all()?, AtomicUsize::new(0));
             epoch.fetch_op(Op::NoOp, 0, 1, 0)?;
@@ -96,6 +99,14 @@ fn waits_for_a_stopped_target(most: usize, work: fn(&Epoch<u64>, &dyn Fn()) -> R
 fn notifications_do_not_pile_up_at_a_stopped_target() {
     waits_for_a_stopped_target(2500, |epoch, step| {
         (0..3000).try_for_each(|_| epoch.notify(1, 0).map(|()| step()))
+    });
+}
+
+#[test]
+fn accumulates_through_another_threads_worker_do_not_pile_up_at_a_stopped_target() {
+    waits_for_a_stopped_target(100_000, |epoch, step| {
+        let add = |_| epoch.accumulate(Op::Sum, &[1], 1, 1).map(|()| step());
+        thread::scope(|threads| threads.spawn(|| (0..120_000).try_for_each(add)).join().unwrap())
     });
 }
 

@@ -36,7 +36,7 @@ struct Head {
 
 /// [`Steps`] follow the head: the span has more than one block.
 const STRIDED: u8 = 1;
-/// An [`Extent`] follows: the record is part of an operation that must lie in one region.
+/// An [`Extent`] follows: the record is part of an operation, all of which must be attached.
 const PART: u8 = 2;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -92,7 +92,7 @@ pub(crate) enum Record<'a> {
     Transfer {
         action: Action,
         span: Span,
-        /// What must lie in the window, or in one region: the span, and the rest of its operation.
+        /// What must lie in the window, or be attached: the span, and the rest of its operation.
         extent: Range<usize>,
         operands: &'a [u8],
     },

@@ -95,7 +95,7 @@ impl Pool {
 
 impl Runtime {
     /// The calling thread's seat, if it has one. This is the one thread-local lookup that an
-    /// operation may make.
+    /// operation on a channel in use may make.
     #[inline(always)]
     pub fn seat(&self) -> Option<Seat> {
         self.stats.count_lookup();

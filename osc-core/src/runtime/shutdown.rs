@@ -84,6 +84,7 @@ impl Runtime {
         self.run_cleanups();
         // The callbacks may have communicated. No thread may from here on: its target could be done
         // first, and free the memory that the kernel then copies to.
+        // Unlike the seal's own check, this one first ends exposure epochs that were abandoned.
         check_idle()?;
         self.seal().and_then(|()| quiesce()).inspect_err(|_| self.unseal())?;
         // Only the bootstrap can say that every rank is past its last use of UCX.

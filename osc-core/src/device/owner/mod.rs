@@ -144,7 +144,9 @@ impl Owner {
                 let fetched = queue.take_fetched(number);
                 bytes[at..][..fetched.len()].copy_from_slice(&fetched);
             }
-            port.send(to, envelope, &mut bytes);
+            if envelope.wants_answer() {
+                port.send(to, envelope, &mut bytes);
+            }
             port.recycle(bytes);
         }
     }

@@ -12,7 +12,8 @@ use crate::path::batch::{self, Kind, OVERHEAD, PLAIN_HEAD, Signal, Tail, Word};
 use crate::path::reply::{Fetch, Outcome};
 use crate::path::transfer::{Position, Transfer};
 
-/// The batches that may be unacknowledged. With their size, this bounds memory on both sides.
+/// A thread waits while this many batches are unacknowledged. With their size, this bounds memory
+/// on both sides.
 const IN_FLIGHT: u64 = 32;
 
 /// A block no longer than this is never divided between batches.
@@ -28,8 +29,8 @@ impl Channel {
     /// Adds a word for a thread that shares the worker.
     #[inline(never)]
     pub fn append_word(&self, kind: Kind, offset: usize, operand: u64) -> Result<()> {
-        self.record_words(&mut self.open_batch()?, iter::once(Word { kind, offset, operand }));
-        Ok(())
+        self.record_words(&mut self.lock(), iter::once(Word { kind, offset, operand }));
+        self.wait_for_flight()
     }
 
     /// Each trayful waits for room and has the progress thread's attention, as a new batch does.
@@ -63,15 +64,17 @@ impl Channel {
         if open.is_begun() && words.len() * (PLAIN_HEAD + Word::LEN) > self.room(open) {
             self.transmit(open, false);
         }
-        if !open.is_begun() {
+        if !open.is_begun() && !self.try_begin(open) {
+            // These words have been accepted, but the next one waits.
             self.begin(open);
+            self.tray.revoke();
         }
         let outbox = open.batch();
         outbox.tail.push_words(&mut outbox.bytes, words);
     }
 
     /// Adds `transfer`, which is not empty, to the batches. Its source is free on return. `whole`
-    /// is what must lie in one region with it.
+    /// is what must be attached, on a dynamic window, for any of it to apply.
     ///
     /// # Safety
     ///
