@@ -89,6 +89,15 @@ pub(crate) unsafe fn read<T: Copy>(from: *const T) -> T {
 /// `to` is valid for writing, though it need not be aligned.
 #[inline(always)]
 pub(crate) unsafe fn write<T: Copy>(to: *mut T, value: T) {
+    // As in `read`.
+    #[cfg(target_arch = "x86_64")]
+    if size_of::<T>() == 8 {
+        // SAFETY: the caller's promise, and a `T` is as long as the word.
+        unsafe {
+            let word: u64 = std::mem::transmute_copy(&value);
+            return std::arch::asm!("mov [{}], {}", in(reg) to, in(reg) word, options(nostack, preserves_flags));
+        }
+    }
     // SAFETY: the caller's promise.
     unsafe { to.cast::<Unaligned<T>>().write_volatile(Unaligned(value)) }
 }

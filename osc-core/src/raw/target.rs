@@ -32,8 +32,9 @@ impl Gate {
     }
 }
 
-/// The fields of the direct path come first, to share a cache line.
-#[repr(C, align(64))]
+/// The fields of the direct path come first, to share a cache line. The alignment makes the size a
+/// power of two, so that finding a rank's is a shift.
+#[repr(C, align(128))]
 pub(crate) struct Target {
     /// The gate once more, in a form that checks the bounds too: one more than `len` if it lets
     /// gets, or else all operations, go inline, and otherwise 0.
