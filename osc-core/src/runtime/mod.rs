@@ -2,6 +2,7 @@
 //! [`World`](crate::World). It carries messages for the layers above without knowing what they mean.
 
 pub(crate) mod board;
+mod crowding;
 mod failure;
 mod liveness;
 pub(crate) mod mailbox;

@@ -2,14 +2,13 @@
 //! serves its own worker and the receive worker.
 
 use std::io::Write;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, fence};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, fence};
 use std::time::{Duration, Instant};
 use std::{hint, io, panic, process, thread};
 
-use crossbeam_utils::CachePadded;
-
 use super::Runtime;
+use super::crowding::Crowding;
 use super::worker::Worker;
 use crate::Result;
 
@@ -22,8 +21,6 @@ const SPIN: Duration = Duration::from_micros(25);
 const YIELD: Duration = Duration::from_millis(1);
 /// A wait that messages keep awake for this long stands in for the progress thread.
 const KEPT_AWAKE: Duration = Duration::from_millis(2);
-/// A yield that takes this long has let another thread run.
-const SWITCH: Duration = Duration::from_micros(2);
 /// The longest sleep, when a bell will end it and when none will.
 const LONG_NAP: Duration = Duration::from_millis(100);
 const SHORT_NAP: Duration = Duration::from_micros(500);
@@ -33,13 +30,12 @@ pub(crate) type Hook = Box<dyn Fn() + Send + Sync>;
 
 pub(super) struct Waits {
     hook: Option<Hook>,
-    /// Whether threads outnumber cores just now, so that spinning only delays the awaited one.
-    crowded: CachePadded<AtomicBool>,
+    crowding: Crowding,
 }
 
 impl Waits {
     pub fn new(hook: Option<Hook>) -> Self {
-        Self { hook, crowded: Default::default() }
+        Self { hook, crowding: Crowding::default() }
     }
 }
 
@@ -165,7 +161,7 @@ impl Runtime {
         let _waiting = Counted::new(&self.node.own().waiting);
         self.progress.relieve();
         let (mut vigil, mut awake_since, mut idle_since, mut polls) = (None, None, None, 0u32);
-        let mut yielding = self.waits.crowded.load(Relaxed);
+        let mut yielding = self.waits.crowding.is_crowded();
         loop {
             polls = polls.wrapping_add(1);
             let active = self.serve(wait.worker, polls.is_multiple_of(4));
@@ -196,24 +192,15 @@ impl Runtime {
                 }
                 self.progress.relieve();
                 (idle_since, yielding) = (None, false);
-            } else if idle >= SPIN || self.waits.crowded.load(Relaxed) {
+            } else if idle >= SPIN || self.waits.crowding.is_crowded() {
                 yielding = true;
-                self.yield_core();
+                self.waits.crowding.observe(thread::yield_now);
             }
         }
     }
 
     fn call_hook(&self) {
         self.waits.hook.as_ref().inspect(|hook| without_unwinding(hook));
-    }
-
-    fn yield_core(&self) {
-        let before = Instant::now();
-        thread::yield_now();
-        let crowded = before.elapsed() > SWITCH;
-        if crowded != self.waits.crowded.load(Relaxed) {
-            self.waits.crowded.store(crowded, Relaxed);
-        }
     }
 
     /// Leaves the workers to the progress thread and sleeps. Returns `None` when the bell has rung,
