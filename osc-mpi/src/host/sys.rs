@@ -1,9 +1,13 @@
 //! The bindings to `c/host.h`, and the predefined handles of `c/host.c`.
 
-#![allow(dead_code, missing_docs, non_camel_case_types, non_snake_case, non_upper_case_globals)]
-#![allow(clippy::all, clippy::undocumented_unsafe_blocks)]
+// Bindgen declares all of the host's `PMPI_` functions, and this library calls only some.
+#[allow(dead_code, missing_docs, nonstandard_style)]
+#[allow(clippy::all, clippy::undocumented_unsafe_blocks)]
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/host.rs"));
+}
 
-include!(concat!(env!("OUT_DIR"), "/host.rs"));
+pub use generated::*;
 
 unsafe extern "C" {
     pub safe static OSC_COMM_NULL: MPI_Comm;
