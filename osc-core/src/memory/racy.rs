@@ -56,9 +56,26 @@ pub(crate) unsafe fn copy_strided(
 unsafe fn copy_opaque(from: *const u8, to: *mut u8, len: usize) {
     type Memmove =
         unsafe extern "C" fn(*mut libc::c_void, *const libc::c_void, usize) -> *mut libc::c_void;
-    if len != 0 {
+    if (PIECE + 1..HUGE).contains(&len) && from.addr().abs_diff(to.addr()) >= len {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { copy_in_pieces(from, to, len) };
+    } else if len != 0 {
         // SAFETY: the caller vouches for both ranges.
         unsafe { black_box(libc::memmove as Memmove)(to.cast(), from.cast(), len) };
+    }
+}
+
+/// For a copy that exceeds the second-level cache, glibc gives up the processor's own string copy
+/// for a loop that is up to a quarter slower. It does not for pieces of this length.
+const PIECE: usize = 256 << 10;
+/// A copy this long is left whole, since the C library may then do better by bypassing the cache.
+const HUGE: usize = 8 << 20;
+
+#[inline(never)]
+unsafe fn copy_in_pieces(from: *const u8, to: *mut u8, len: usize) {
+    for done in (0..len).step_by(PIECE) {
+        // SAFETY: the caller vouches for both ranges, which do not overlap.
+        unsafe { copy_opaque(from.add(done), to.add(done), PIECE.min(len - done)) };
     }
 }
 
@@ -125,4 +142,22 @@ pub(crate) fn prefetch(address: *const u8) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_copy_is_right_whether_or_not_its_ranges_overlap() {
+        let len = 2 * PIECE + 5;
+        for (from, to) in [(0, 1), (1, 0), (0, len - 1), (0, len), (len, 0)] {
+            let mut bytes = Vec::from_iter((0..2 * len).map(|at| (at % 251) as u8));
+            let (mut expected, start) = (bytes.clone(), bytes.as_mut_ptr());
+            expected.copy_within(from..from + len, to);
+            // SAFETY: both ranges are within the bytes.
+            unsafe { copy(start.add(from), start.add(to), len) };
+            assert!(bytes == expected, "from {from} to {to}");
+        }
+    }
 }
