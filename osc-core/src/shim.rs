@@ -1,7 +1,7 @@
 //! The primitives of the modules that loom checks: loom's own under `--cfg osc_loom`.
 
 #[cfg(not(osc_loom))]
-pub(crate) use std::sync::atomic::AtomicU64;
+pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 #[cfg(not(osc_loom))]
 pub(crate) use self::{BriefGuard as MutexGuard, BriefMutex as Mutex};
@@ -12,7 +12,21 @@ pub(crate) type BriefMutex<T> = spin::mutex::SpinMutex<T, spin::Yield>;
 pub(crate) type BriefGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T>;
 
 #[cfg(osc_loom)]
-pub(crate) use loom::sync::{MutexGuard, atomic::AtomicU64};
+pub(crate) use loom::sync::{
+    MutexGuard,
+    atomic::{AtomicU32, AtomicU64, fence},
+};
+
+/// A full fence next to an atomic read-modify-write, which on x86-64 is one already.
+#[inline(always)]
+pub(crate) fn fence_after_update() {
+    use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+    if cfg!(all(target_arch = "x86_64", not(osc_loom))) {
+        compiler_fence(SeqCst)
+    } else {
+        fence(SeqCst)
+    }
+}
 
 /// Loom's mutex with the methods of [`BriefMutex`].
 #[cfg(osc_loom)]

@@ -134,6 +134,37 @@ fn bulk_accumulates_and_single_fetches_on_one_element_lose_nothing() {
 }
 
 #[test]
+fn long_accumulates_that_overlap_each_other_and_single_updates_lose_nothing() {
+    const LEN: usize = 30_000;
+    const ROUNDS: u64 = 300;
+    let span = |rank: usize| 1001 * rank..LEN - 700 * rank;
+    let singles = || (0..LEN).step_by(499);
+    mixed(3).run(|world| {
+        Arena::<u64>::each(world, Flavor::BASIC, LEN, |window| {
+            let (epoch, mine) = (window.lock_all()?, span(world.rank()));
+            let ones = vec![1; mine.len()];
+            on_threads(2, |thread| {
+                for _ in 0..ROUNDS {
+                    epoch.accumulate(Op::Sum, &ones, 0, mine.start)?;
+                    for at in singles().filter(|_| thread == 0) {
+                        epoch.accumulate(Op::Sum, &[1], 0, at)?;
+                    }
+                }
+                Ok(())
+            })?;
+            epoch.unlock()?;
+            world.barrier()?;
+            let mut expected = vec![0; LEN];
+            if world.rank() == 0 {
+                (0..3).flat_map(span).for_each(|at| expected[at] += 2 * ROUNDS);
+                singles().for_each(|at| expected[at] += 3 * ROUNDS);
+            }
+            same(&window.contents()?, &expected)
+        })
+    });
+}
+
+#[test]
 fn origins_on_the_node_and_off_it_draw_every_ticket_once() {
     mixed(3).run(|world| {
         Arena::<u32>::each(world, Flavor::ALL, 2, |window| {

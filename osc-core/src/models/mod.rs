@@ -1,4 +1,4 @@
-//! Loom's models of the lock, the barrier and the flush across threads, which `ci/loom` runs.
+//! Loom's models of the locks, the barrier and the flush across threads, which `ci/loom` runs.
 //!
 //! They drive the code that ships, through [`shim`](crate::shim). What it guards is kept in loom's
 //! cells, so an access that the protocol fails to order is an error too.
@@ -6,6 +6,7 @@
 mod barrier;
 mod flush;
 mod lock;
+mod stripe;
 
 use std::rc::Rc;
 

@@ -7,14 +7,11 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use super::stripe::Stripes;
 use super::ticket::{LockKind, Ticket, TicketLock};
 
 /// How many notification counters each rank has in each window.
 pub const COUNTERS: usize = 256;
-
-/// The bytes of a window that one lock covers. An element belongs to the stripe of its first byte.
-pub(crate) const STRIPE: usize = 4096;
-const STRIPES: usize = 256;
 
 /// A value with a cache line to itself.
 #[repr(C, align(64))]
@@ -28,30 +25,9 @@ struct Block {
     holder: AtomicU32,
     /// Non-zero while the owner's handler has parked a batch.
     parked: AtomicU32,
-    stripes: [Line<Stripe>; STRIPES],
+    stripes: Stripes,
     notified: [Line<AtomicU64>; COUNTERS],
     consumed: [AtomicU64; COUNTERS],
-}
-
-/// A spin lock that names its holder.
-#[repr(transparent)]
-pub(crate) struct Stripe(AtomicU32);
-
-impl Stripe {
-    /// Takes the lock for world rank `rank`, if it is free.
-    #[inline(always)]
-    pub fn try_lock(&self, rank: u32) -> bool {
-        self.0.compare_exchange(0, rank + 1, Acquire, Relaxed).is_ok()
-    }
-
-    #[inline(always)]
-    pub fn unlock(&self) {
-        self.0.store(0, Release);
-    }
-
-    pub fn holder(&self) -> Option<usize> {
-        (self.0.load(Relaxed) as usize).checked_sub(1)
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -90,10 +66,8 @@ impl Control {
     }
 
     #[inline(always)]
-    pub fn stripe(&self, offset: usize) -> &Stripe {
-        // The second term keeps apart threads whose offsets differ by a large power of two.
-        let index = offset / STRIPE;
-        &self.block().stripes[(index ^ (index / STRIPES)) % STRIPES].0
+    pub fn stripes(&self) -> &Stripes {
+        &self.block().stripes
     }
 
     #[inline]

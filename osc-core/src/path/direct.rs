@@ -1,13 +1,10 @@
 //! Carrying out a transfer on memory that is mapped here, for an origin or for the handler.
 
-use super::control::{Control, STRIPE, Stripe};
+use super::control::Control;
+use super::stripe::{STRIPE, Stripe};
 use super::transfer::{Action, Position, Transfer};
 use crate::memory::kernel::Kernel;
 use crate::memory::racy;
-
-/// The stripes that a long update takes together, as far as they are free. Taking one stalls the
-/// processor until its stores have drained, so doing that between stripes would be slower.
-const STRIPES_AT_ONCE: usize = 16;
 
 /// Carries out a contiguous action on `len` bytes at `at`, which is `offset` into the window, if
 /// that is quick: an update must lie in one stripe that is free. `rank` is this one, in the world.
@@ -31,7 +28,7 @@ pub(crate) unsafe fn try_at_once(
                 let Some((control, rank)) = control() else { return false };
                 // If both are in another core's cache, the element then travels while the lock does.
                 racy::prefetch(at);
-                let stripe = control.stripe(offset);
+                let stripe = control.stripes().at(offset);
                 let count = if len == kernel.size() { 1 } else { len / kernel.size() };
                 if offset % STRIPE + len > STRIPE
                     || count * kernel.size() != len
@@ -75,17 +72,12 @@ pub(crate) unsafe fn apply<'c>(
         let mut part = transfer.part(position.index, position.within, 0, 1);
         let (offset, rest) = (part.target.offset, target.block - position.within);
         let (first, last) = (offset / STRIPE, (offset + rest - kernel.size()) / STRIPE);
-        let stripe = |index: usize| control.stripe(index * STRIPE);
-        let wanted = first..=last.min(first + STRIPES_AT_ONCE - 1);
-        let held = first..first + wanted.take_while(|&index| stripe(index).try_lock(rank)).count();
-        if held.is_empty() {
-            return Err(stripe(first));
-        }
-        let count = rest.min(held.end * STRIPE - offset).div_ceil(kernel.size());
+        let held = control.stripes().take(first..last + 1, rank)?;
+        let count = rest.min((first + held.len()) * STRIPE - offset).div_ceil(kernel.size());
         let result = action.fetches().then_some(part.result);
         // SAFETY: the part lies within the transfer, for which the caller vouches.
         unsafe { update(kernel, result, base.wrapping_add(offset), part.source, count) };
-        held.for_each(|index| stripe(index).unlock());
+        drop(held);
         part.target.block = count * kernel.size();
         position.advance(&part.target, target.block);
     }

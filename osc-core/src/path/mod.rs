@@ -18,6 +18,7 @@ mod native;
 pub(crate) mod regions;
 mod reply;
 mod shortcut;
+pub(crate) mod stripe;
 pub(crate) mod ticket;
 pub(crate) mod transfer;
 pub(crate) mod tray;

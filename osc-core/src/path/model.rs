@@ -6,8 +6,9 @@ use parking_lot::RwLock;
 
 use super::applier::{Applier, Cursor, Memory, Sender};
 use super::batch::{self, Flaw, Record, Signal};
-use super::control::{COUNTERS, Control, STRIPE};
+use super::control::{COUNTERS, Control};
 use super::regions::Regions;
+use super::stripe::STRIPE;
 use super::ticket::LockKind;
 use super::transfer::{Action, Span};
 use crate::memory::segment::Segment;
@@ -110,7 +111,7 @@ impl State {
     unsafe fn observe(&mut self, scene: Scene, applier: &Applier, batch: &[u8]) {
         let control = &applier.control;
         assert!(scene.holds.is_none_or(|kind| control.try_lock(kind, SENDER)));
-        let contested = scene.contested.map(|offset| control.stripe(offset));
+        let contested = scene.contested.map(|offset| control.stripes().at(offset));
         assert!(contested.is_none_or(|stripe| stripe.try_lock(SENDER + 1)));
 
         let (mut cursor, mut stops) = (Cursor::default(), 0);
