@@ -4,17 +4,7 @@ use anyhow::Result;
 use osc_core::{Epoch, Layout, LockKind, Op, Path, Stats, World};
 use osc_tests::{Arena, Config, Flavor, Job, Transport, on_threads};
 
-use crate::{everywhere, heap, neighbours};
-
-/// Runs `body` in a world that keeps statistics.
-fn with_stats(job: Job, body: impl Fn(&World) -> Result<()>) {
-    let in_world = || {
-        let world = World::builder().stats(true).init()?;
-        body(&world)?;
-        Ok(world.finalize().map_err(osc_core::Error::from)?)
-    };
-    job.launch(in_world, |outcome| outcome.assert_success());
-}
+use crate::{everywhere, heap, neighbours, with_stats};
 
 /// By how much `work` raises one of the counts.
 fn cost(world: &World, count: fn(Stats) -> u64, work: impl FnOnce() -> Result<()>) -> Result<u64> {

@@ -75,6 +75,28 @@ fn each_rank_has_a_length_of_its_own() {
     });
 }
 
+#[test]
+fn long_blocks_in_a_row_arrive_whole_wherever_their_packets_end() {
+    let lens = [32_768, 65_000, 65_536, 81_248, 131_072, 260_008, 300_000].map(|bytes| bytes / 8);
+    everywhere(2).run(|world| {
+        Arena::<u64>::each(world, Flavor::ALL, 4 * lens[6], |window| {
+            let ((_, peer), epoch, at) = (neighbours(world), window.lock_all()?, window.at(0));
+            for (tag, len) in lens.into_iter().enumerate() {
+                let (data, mut got) = (pattern(tag, 4 * len), vec![0; 4 * len]);
+                let blocks = || data.chunks(len).zip((at..).step_by(len));
+                blocks().try_for_each(|(block, at)| epoch.put(block, peer, at))?;
+                epoch.flush(peer)?;
+                blocks().try_for_each(|(block, at)| epoch.accumulate(Op::Sum, block, peer, at))?;
+                epoch.get_accumulate(Op::Replace, &data, &mut got, peer, at)?;
+                same(&got, &Vec::from_iter(data.iter().map(|value| 2 * value)))?;
+                epoch.get(&mut got, peer, at)?;
+                same(&got, &data)?;
+            }
+            Ok(world.barrier()?)
+        })
+    });
+}
+
 /// Passes data that names `tag` around `group`, in one new window after another.
 fn make_windows(group: &Group, tag: usize) -> Result<()> {
     Arena::each(group, Flavor::ALL.repeat(5), 1000, |window| {

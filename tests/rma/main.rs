@@ -8,6 +8,7 @@ mod costs;
 mod dynamic;
 mod edges;
 mod examples;
+mod hatches;
 mod heap;
 mod layouts;
 mod locks;
@@ -26,7 +27,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use osc_core::{Error, ErrorKind, Group};
+use osc_core::{Error, ErrorKind, Group, World};
 use osc_tests::{Job, Transport};
 
 /// A job on every path and transport. Two ranks make only one pretend node.
@@ -39,6 +40,16 @@ fn everywhere(ranks: usize) -> Job {
 /// A job on every path in a single launch. Rank 0 reaches rank 1 by shared memory and 2 by TCP.
 fn mixed(ranks: usize) -> Job {
     Job::new(ranks).everywhere().transports([Transport::Mixed])
+}
+
+/// Runs `body` in a world that keeps statistics.
+fn with_stats(job: Job, body: impl Fn(&World) -> Result<()>) {
+    let in_world = || {
+        let world = World::builder().stats(true).init()?;
+        body(&world)?;
+        Ok(world.finalize().map_err(osc_core::Error::from)?)
+    };
+    job.launch(in_world, |outcome| outcome.assert_success());
 }
 
 /// The ranks before and after this one in a ring.

@@ -71,8 +71,7 @@ impl Inbox {
             let answer = Envelope { to: envelope.reply_to, sequence: 0, ..envelope };
             let mut reply = port.buffer();
             // SAFETY: the window is not freed before its origins have had their replies.
-            stream.loan =
-                unsafe { port.send_lending(envelope.from, answer, &mut reply, Some(memory)) };
+            stream.loan = unsafe { port.answer(envelope.from, answer, &mut reply, Some(memory)) };
             port.recycle(reply);
             stream.next = stream.next.wrapping_add(1);
             return true;
@@ -110,7 +109,8 @@ impl Inbox {
             port.watch(envelope.to);
         } else {
             if envelope.wants_answer() {
-                port.send(envelope.from, answer, &mut reply);
+                // SAFETY: nothing is lent.
+                unsafe { port.answer(envelope.from, answer, &mut reply, None) };
             }
             port.recycle(reply);
         }

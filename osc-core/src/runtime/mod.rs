@@ -4,6 +4,7 @@
 pub(crate) mod board;
 mod crowding;
 mod failure;
+mod hatch;
 mod liveness;
 pub(crate) mod mailbox;
 pub(crate) mod message;

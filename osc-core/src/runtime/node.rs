@@ -12,12 +12,15 @@ use rustc_hash::FxHashMap;
 use rustix::thread::futex;
 
 use super::board::{Board, WORLD};
+use super::hatch::Hatch;
 use crate::Result;
 use crate::error::ensure;
 use crate::memory::segment::{Segment, SharedFile};
 
 /// How many groups of a rank can have a [`Board`] at once.
 const BOARDS: usize = 1024;
+/// How many workers of other ranks can have a [`Hatch`] at one. Each of its polls looks at them all.
+const HATCHES: usize = 32;
 
 /// One rank's corner of shared memory. All zeros is its first state.
 #[repr(C)]
@@ -31,6 +34,11 @@ pub(crate) struct Presence {
     /// Those of them that are asleep on `bell`.
     pub(super) sleeping: CachePadded<AtomicU32>,
     bell: AtomicU32,
+    /// Whether nobody polls the receive worker, so that only a message through UCX is noticed.
+    pub(super) dormant: CachePadded<AtomicBool>,
+    /// The hatches that have been asked for. Each is its worker's for good.
+    hatches_wanted: CachePadded<AtomicU32>,
+    hatches: [Hatch; HATCHES],
     pub boards: [Board; BOARDS],
 }
 
@@ -56,6 +64,26 @@ impl Presence {
     #[inline]
     pub fn is_attentive(&self) -> bool {
         self.waiting.load(Relaxed) != 0
+    }
+
+    #[inline]
+    pub(super) fn is_dormant(&self) -> bool {
+        self.dormant.load(Relaxed)
+    }
+
+    /// Reserves a hatch, if any is left.
+    pub(super) fn take_hatch(&self) -> Option<usize> {
+        Some(self.hatches_wanted.fetch_add(1, SeqCst) as usize).filter(|&index| index < HATCHES)
+    }
+
+    #[inline]
+    pub(super) fn hatch(&self, index: usize) -> &Hatch {
+        &self.hatches[index]
+    }
+
+    #[inline]
+    pub(super) fn hatches_taken(&self) -> &[Hatch] {
+        &self.hatches[..HATCHES.min(self.hatches_wanted.load(Relaxed) as usize)]
     }
 
     /// How often the bell has rung.
@@ -85,7 +113,7 @@ impl Mate {
 
     #[inline]
     pub fn presence(&self) -> &Presence {
-        // SAFETY: the segment is aligned and large enough, and holds only atomics, valid when zero.
+        // SAFETY: the segment is aligned and large enough, and all in it is `Sync` and valid when zero.
         unsafe { self.segment.base().cast().as_ref() }
     }
 }

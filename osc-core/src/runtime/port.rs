@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 mod greeting;
+mod hatches;
 
 use std::cell::{Cell, RefCell};
 use std::ptr::NonNull;
@@ -17,6 +18,7 @@ use std::{fmt, mem};
 use rustc_hash::FxHashMap;
 
 use self::greeting::{Greeting, Link};
+use self::hatches::Hatches;
 use super::message::{Address, ENVELOPE, Envelope, Resumed, Subscriber, Token, system};
 use super::{Cause, Runtime};
 use crate::memory::racy;
@@ -27,6 +29,7 @@ pub(crate) struct Port {
     own: Address,
     links: RefCell<FxHashMap<Address, Link>>,
     greetings: RefCell<FxHashMap<Address, Greeting>>,
+    hatches: Hatches,
     sending: RefCell<Vec<(ucp::Request, Vec<u8>, Loan)>>,
     loans: Cell<u64>,
     subscribers: RefCell<FxHashMap<Token, Arc<dyn Subscriber>>>,
@@ -54,6 +57,7 @@ impl OwnedPort {
             own: Address { rank: runtime.topology.rank as u32, worker: index as u32 },
             links: Default::default(),
             greetings: Default::default(),
+            hatches: Default::default(),
             sending: Default::default(),
             loans: Default::default(),
             subscribers: Default::default(),
@@ -77,8 +81,11 @@ impl OwnedPort {
     #[inline]
     pub fn progress(&mut self) -> bool {
         let port = self.port();
+        // A question is older than whatever its asker has sent through UCX since.
+        let mut active = port.deliver_questions();
         // SAFETY: a callback has only the `Port`, so it cannot get here.
-        let active = unsafe { port.ucp.progress() };
+        active |= unsafe { port.ucp.progress() };
+        active |= port.deliver_answers();
         if port.is_busy() { port.follow_up() | active } else { active }
     }
 
@@ -155,12 +162,11 @@ impl Port {
     pub unsafe fn send_lending(
         &self,
         to: Address,
-        mut envelope: Envelope,
+        envelope: Envelope,
         message: &mut Vec<u8>,
         lent: Option<*const [u8]>,
     ) -> Option<Loan> {
-        envelope.from = self.own;
-        message[..ENVELOPE].copy_from_slice(bytemuck::bytes_of(&envelope));
+        self.address(envelope, message);
         let link = self.links.borrow().get(&to).copied();
         // SAFETY: the caller's promise.
         unsafe {
@@ -169,6 +175,13 @@ impl Port {
                 _ => self.send_first(to, message, lent),
             }
         }
+    }
+
+    /// Writes `envelope`, with this worker for its sender, at the front of `message`.
+    #[inline(always)]
+    fn address(&self, envelope: Envelope, message: &mut [u8]) {
+        let envelope = Envelope { from: self.own, ..envelope };
+        message[..ENVELOPE].copy_from_slice(bytemuck::bytes_of(&envelope));
     }
 
     /// # Safety

@@ -9,7 +9,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -40,8 +40,6 @@ pub(super) struct Progress {
     kick: OwnedFd,
     /// Whether the thread will look again within a tick.
     ticking: CachePadded<AtomicBool>,
-    /// Whether messages to the receive worker wake it.
-    serving: CachePadded<AtomicBool>,
     /// The program's own polls since the last tick. Threads may lose each other's counts.
     polls: CachePadded<AtomicU32>,
     /// The number of [`StandIn`]s.
@@ -66,8 +64,8 @@ impl Progress {
     pub fn new() -> Result<Self> {
         let kick = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|why| error!(Resource, "cannot make an event descriptor: {why}"))?;
-        let (ticking, serving, polls, stand_ins, chores, has_chores, thread) = Default::default();
-        Ok(Self { kick, ticking, serving, polls, stand_ins, chores, has_chores, thread })
+        let (ticking, polls, stand_ins, chores, has_chores, thread) = Default::default();
+        Ok(Self { kick, ticking, polls, stand_ins, chores, has_chores, thread })
     }
 
     /// Makes the thread look at everything again.
@@ -79,14 +77,6 @@ impl Progress {
     #[inline]
     pub fn start_ticking(&self) {
         if !self.ticking.load(SeqCst) && !self.ticking.swap(true, SeqCst) {
-            self.kick();
-        }
-    }
-
-    /// Tells the thread that another is polling now, so that messages stop waking it.
-    #[inline]
-    pub fn relieve(&self) {
-        if self.serving.load(Relaxed) && self.serving.swap(false, SeqCst) {
             self.kick();
         }
     }
@@ -119,6 +109,15 @@ impl Runtime {
     pub fn hurry_chores(&self) {
         if self.progress.has_chores.load(Relaxed) {
             self.progress.chores.lock().iter().for_each(|chore| chore.hurry());
+        }
+    }
+
+    /// Tells the progress thread that another is polling now, so that messages stop waking it.
+    #[inline]
+    pub(super) fn relieve_progress(&self) {
+        let own = self.node.own();
+        if own.is_dormant() && own.dormant.swap(false, SeqCst) {
+            self.progress.kick();
         }
     }
 
@@ -181,7 +180,9 @@ impl Runtime {
     /// one of them needs another look after a tick, or `None` if one needs it at once.
     fn serve_and_arm(&self, events: &mut Vec<PollFd<'_>>, program_polls: bool) -> Option<bool> {
         let unattended = !program_polls && !self.someone_polls();
-        self.progress.serving.store(unattended, Relaxed);
+        self.node.own().dormant.store(unattended, Relaxed);
+        // Whoever writes to a hatch from now on sees that, and the rest is seen below.
+        fence(SeqCst);
         let slept_on = |worker: &&Worker| worker.sleepers.load(SeqCst) != 0;
         let receiver = unattended.then(|| self.pool.receiver());
         let mut must_tick = !unattended && self.progress.stand_ins.load(SeqCst) == 0;

@@ -223,8 +223,8 @@ fn ucx_defaults(one_node: bool) -> Vec<(&'static str, &'static CStr)> {
     let mut defaults = vec![("TLS", if one_node { c"posix,cma,self" } else { c"^sysv" })];
     // A whole batch in one fragment, and no thread held up by connecting to a silent host.
     defaults.extend([
-        ("TCP_TX_SEG_SIZE", c"128K"),
-        ("TCP_RX_SEG_SIZE", c"128K"),
+        ("TCP_TX_SEG_SIZE", c"256K"),
+        ("TCP_RX_SEG_SIZE", c"256K"),
         ("TCP_CONN_NB", c"y"),
     ]);
     // Twice the fragment halves the cost of bulk data, and fewer buffers make a worker cheaper.

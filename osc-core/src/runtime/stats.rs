@@ -17,6 +17,7 @@ struct Counts {
     batches: CachePadded<AtomicU64>,
     kernel_copies: CachePadded<AtomicU64>,
     lookups: CachePadded<AtomicU64>,
+    hatch_batches: CachePadded<AtomicU64>,
 }
 
 impl Counters {
@@ -49,6 +50,11 @@ impl Counters {
     }
 
     #[inline]
+    pub(super) fn count_hatch_batch(&self) {
+        self.count(|counts| &counts.hatch_batches);
+    }
+
+    #[inline]
     fn count(&self, counter: impl FnOnce(&Counts) -> &AtomicU64) {
         if let Some(counts) = &self.0 {
             counter(counts).fetch_add(1, Relaxed);
@@ -76,16 +82,19 @@ pub struct Stats {
     pub kernel_copies: u64,
     /// How often a thread looked up its worker.
     pub thread_lookups: u64,
+    /// The `batches` that went to a rank of this node through the library's own shared memory.
+    pub hatch_batches: u64,
 }
 
 impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { workers, direct, batched, native, batches, kernel_copies, thread_lookups } =
-            self;
+        let Self { workers, direct, batched, native, batches, kernel_copies, .. } = self;
+        let Self { thread_lookups, hatch_batches, .. } = self;
         write!(
             f,
             "workers={workers} direct={direct} batched={batched} native={native} batches={batches} \
-             kernel_copies={kernel_copies} thread_lookups={thread_lookups}"
+             kernel_copies={kernel_copies} thread_lookups={thread_lookups} \
+             hatch_batches={hatch_batches}"
         )
     }
 }
@@ -102,6 +111,7 @@ impl Runtime {
             batches: counts.batches.load(Relaxed),
             kernel_copies: counts.kernel_copies.load(Relaxed),
             thread_lookups: counts.lookups.load(Relaxed),
+            hatch_batches: counts.hatch_batches.load(Relaxed),
         })
     }
 

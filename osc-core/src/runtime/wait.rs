@@ -159,7 +159,7 @@ impl Runtime {
         // Declared first, so that it ends after the thread has stopped counting as waiting.
         let mut stand_in = None;
         let _waiting = Counted::new(&self.node.own().waiting);
-        self.progress.relieve();
+        self.relieve_progress();
         let (mut vigil, mut awake_since, mut idle_since, mut polls) = (None, None, None, 0u32);
         let mut yielding = self.waits.crowding.is_crowded();
         loop {
@@ -190,7 +190,7 @@ impl Runtime {
                 if let Some(outcome) = self.sleep(wait, vigil, done)? {
                     return Ok(outcome);
                 }
-                self.progress.relieve();
+                self.relieve_progress();
                 (idle_since, yielding) = (None, false);
             } else if idle >= SPIN || self.waits.crowding.is_crowded() {
                 yielding = true;

@@ -106,7 +106,7 @@ impl Channel {
     }
 
     #[inline(never)]
-    unsafe fn append_in_parts(
+    pub(super) unsafe fn append_in_parts(
         &self,
         transfer: Transfer,
         whole: Option<&Range<usize>>,
@@ -215,7 +215,7 @@ impl Channel {
     #[inline]
     fn room(&self, open: &mut Open<'_>) -> usize {
         let outbox = open.batch();
-        self.capacity.saturating_sub(outbox.bytes.len().max(outbox.fetched) + OVERHEAD)
+        self.sizes.capacity.saturating_sub(outbox.bytes.len().max(outbox.fetched) + OVERHEAD)
     }
 
     #[inline]

@@ -9,13 +9,15 @@ use crate::Result;
 use crate::path::batch;
 use crate::path::reply::{Fetch, Outcome};
 use crate::path::transfer::{Position, Transfer};
+use crate::runtime::message::ENVELOPE;
 use crate::runtime::wait::Wait;
 
 /// From this length on, a message of its own costs a block less than a copy does.
 pub(super) const BULK: usize = 32 << 10;
 
 impl Channel {
-    /// Sends each fragment of `transfer` as the last record of a batch.
+    /// Sends each part of `transfer` as the last record of a batch. A scrap at the end of a block is
+    /// copied instead, to share a packet with whatever comes next.
     ///
     /// # Safety
     ///
@@ -28,11 +30,26 @@ impl Channel {
         outcome: Option<&Outcome>,
     ) -> Result<()> {
         let (action, span, mut at) = (transfer.action, transfer.target, Position::default());
-        let fragment = self.fragment - self.fragment % (8 * action.granule());
         while at.index < span.count {
-            let part = transfer.part(at.index, at.within, fragment.min(span.block - at.within), 1);
+            let rest = span.block - at.within;
+            if self.sizes.is_scrap(rest) && !action.fetches() {
+                let scrap = transfer.part(at.index, at.within, rest, 1);
+                // SAFETY: it is part of the transfer, for which the caller vouches.
+                unsafe { self.append_in_parts(scrap, whole, outcome) }?;
+                at.advance(&scrap.target, span.block);
+                continue;
+            }
             let mut open = self.open_batch()?;
             let (outbox, fetches) = open.parts();
+            let filled = (outbox.bytes.len() - ENVELOPE).max(outbox.fetched);
+            if !self.sizes.is_scrap(filled) {
+                self.transmit(&mut open, false);
+                continue;
+            }
+            // A lone block is likely to be flushed next, and its scrap would be a second message.
+            let more = !action.fetches() && self.has_flight();
+            let len = self.sizes.part(filled, rest, action.granule(), more);
+            let part = transfer.part(at.index, at.within, len, 1);
             batch::push_head(&mut outbox.bytes, &part, whole);
             if action.fetches() {
                 fetches.push(Fetch::of(&part, outcome));

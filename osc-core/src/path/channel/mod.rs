@@ -5,6 +5,7 @@
 
 mod append;
 mod bulk;
+mod sizes;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -12,6 +13,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use self::sizes::Sizes;
 use super::batch::Tail;
 use super::ledger::{self, Ledger};
 use super::native::Native;
@@ -21,7 +23,6 @@ use super::tray::Tray;
 use crate::device::Remote;
 use crate::runtime::message::{Address, ENVELOPE, Envelope, Resumed, Subscriber, Token, system};
 use crate::runtime::port::{Loan, Port};
-use crate::runtime::topology::Medium;
 use crate::runtime::wait::Wait;
 use crate::runtime::worker::Worker;
 use crate::runtime::{Cause, Chore, Runtime};
@@ -86,11 +87,9 @@ pub(crate) struct Channel {
     ledger: Ledger<Outbox, Fetch>,
     /// The newest batch that fetches anything.
     last_fetch: AtomicU64,
-    /// The most bytes in a batch or its reply, so that the target can start on one while the next
-    /// is filled.
-    capacity: usize,
-    /// The most bytes in one part of a bulk transfer: what UCX sends as one fragment.
-    fragment: usize,
+    sizes: Sizes,
+    /// Whether the target is another rank whose hatches this one can reach.
+    is_near: bool,
     pub(super) native: Native,
     pub(super) route: Arc<Route>,
     pub(super) runtime: Arc<Runtime>,
@@ -104,11 +103,6 @@ pub(crate) struct Channel {
 
 impl Channel {
     pub fn new(runtime: Arc<Runtime>, route: Arc<Route>, worker: usize) -> Arc<Self> {
-        let (capacity, fragment) = match runtime.topology.peers[route.rank].medium {
-            Medium::Sockets => (65_000, 130_000),
-            Medium::Memory => (16_000, 16_384),
-            Medium::Rdma => (8_000, 8_064),
-        };
         let outbox = Outbox {
             bytes: vec![0; ENVELOPE],
             tail: Tail::default(),
@@ -121,8 +115,8 @@ impl Channel {
             tray: Tray::new(),
             ledger: Ledger::new(outbox),
             last_fetch: AtomicU64::new(0),
-            capacity,
-            fragment,
+            sizes: Sizes::of(runtime.topology.peers[route.rank].medium),
+            is_near: route.rank != runtime.topology.rank && runtime.is_direct(route.rank),
             native: Native::default(),
             route,
             runtime,
@@ -191,8 +185,16 @@ impl Channel {
             if awaited && is_whole && unsafe { shortcut::try_batch(self, batch, fetches) } {
                 return open.send(|_, ticket| _ = self.ledger.acknowledge(ticket, |_| Some(())));
             }
+            // Behind others, a batch would gain nothing by a hatch, and might overtake them.
+            let is_alone = is_whole && lent.is_none() && !self.has_flight();
             open.send(|outbox, ticket| {
                 let envelope = Envelope { reply_to: self.token(), ticket, ..self.envelope(outbox) };
+                if is_alone
+                    && self.is_near
+                    && port.try_ask(self.peer(), envelope, &mut outbox.bytes)
+                {
+                    return;
+                }
                 // SAFETY: the caller's promise.
                 loan =
                     unsafe { port.send_lending(self.inbox(), envelope, &mut outbox.bytes, lent) };
@@ -230,7 +232,7 @@ impl Channel {
         let mut open = self.lock();
         let outbox = open.batch();
         let sent_ahead = outbox.sent_ahead + outbox.bytes.len().max(CHARGE);
-        if outbox.fetched != 0 || sent_ahead > self.capacity {
+        if outbox.fetched != 0 || sent_ahead > self.sizes.capacity {
             self.transmit_if_begun(open, false);
         } else if !outbox.is_empty() {
             let envelope = self.envelope(outbox);
@@ -263,6 +265,12 @@ impl Channel {
     #[inline]
     fn has_unsent(&self) -> bool {
         !self.tray.is_empty() || self.ledger.has_unsent()
+    }
+
+    /// Whether some batch has been sent and not acknowledged.
+    #[inline]
+    fn has_flight(&self) -> bool {
+        !self.ledger.is_complete(self.ledger.sent())
     }
 
     /// Whether some batched operation is not yet acknowledged.
