@@ -30,15 +30,23 @@ class Library:
         return [self.launcher, "-n", str(ranks), *(["--bind-to", "none"] if self.is_open_mpi else [])]
 
     def build(self, program: str) -> Path:
-        """The path of `program`, compiled if it is older than its sources."""
         sources = [HERE / f"{program}.c", *([] if program == "rma_peer" else [HERE / "program.c"])]
-        binary = TARGET_DIR / "peers" / self.name / program
-        newest = max(path.stat().st_mtime for path in [*sources, HERE / "program.h"])
-        if not binary.exists() or binary.stat().st_mtime < newest:
-            binary.parent.mkdir(parents=True, exist_ok=True)
-            flags = ["-O3", "-Wall", "-Wextra", "-Werror", "-pthread"]
-            subprocess.run([*self.compiler, *flags, *sources, *self.link, "-o", binary], check=True)
-        return binary
+        return compiled(TARGET_DIR / "peers" / self.name / program, sources, self.compiler, self.link)
+
+
+def build_floor() -> Path:
+    """The program that uses no library, with all of this processor's instructions as a library would."""
+    return compiled(TARGET_DIR / "peers/floor", [HERE / "floor.c"], ("cc", "-march=native"), ())
+
+
+def compiled(binary: Path, sources: list[Path], compiler: tuple[str, ...], link: tuple[str, ...]) -> Path:
+    """`binary`, compiled if it is older than its sources."""
+    newest = max(path.stat().st_mtime for path in [*sources, HERE / "program.h"])
+    if not binary.exists() or binary.stat().st_mtime < newest:
+        binary.parent.mkdir(parents=True, exist_ok=True)
+        flags = ["-O3", "-Wall", "-Wextra", "-Werror", "-pthread"]
+        subprocess.run([*compiler, *flags, *sources, *link, "-o", binary], check=True)
+    return binary
 
 
 @dataclass(frozen=True)
