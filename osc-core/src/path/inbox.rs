@@ -71,7 +71,8 @@ impl Inbox {
             let answer = Envelope { to: envelope.reply_to, sequence: 0, ..envelope };
             let mut reply = port.buffer();
             // SAFETY: the window is not freed before its origins have had their replies.
-            stream.loan = unsafe { port.answer(envelope.from, answer, &mut reply, Some(memory)) };
+            stream.loan =
+                unsafe { port.send_lending(envelope.from, answer, &mut reply, Some(memory)) };
             port.recycle(reply);
             stream.next = stream.next.wrapping_add(1);
             return true;
@@ -107,11 +108,9 @@ impl Inbox {
         if let Some(owner) = self.applier.device() {
             owner.answer(port, (envelope.from, answer), reply, cursor.backlog);
             port.watch(envelope.to);
+        } else if envelope.wants_answer() {
+            port.answer(envelope.from, answer, reply);
         } else {
-            if envelope.wants_answer() {
-                // SAFETY: nothing is lent.
-                unsafe { port.answer(envelope.from, answer, &mut reply, None) };
-            }
             port.recycle(reply);
         }
         stream.next = stream.next.wrapping_add(1);

@@ -70,9 +70,9 @@ impl Stripes {
     /// The section of a window's stripe number `index`, and its place there.
     #[inline(always)]
     fn locate(&self, index: usize) -> (&[Stripe; SECTION], usize) {
-        // The second term keeps apart threads whose offsets differ by a large power of two.
-        let section = index / SECTION;
-        (&self.0[(section ^ (section / SECTIONS)) % SECTIONS], index % SECTION)
+        // Mixing in the high bits keeps apart threads whose offsets differ by a large power of two.
+        let mixed = (index / SECTION).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (&self.0[mixed >> (usize::BITS - SECTIONS.ilog2())], index % SECTION)
     }
 
     #[inline(always)]
@@ -120,5 +120,19 @@ impl Drop for Run<'_> {
         let Some(first) = self.swept else { return self.stripes.iter().for_each(Stripe::unlock) };
         self.stripes.iter().for_each(|stripe| stripe.mark.store(0, Release));
         first.sweeper.store(0, Release);
+    }
+}
+
+#[cfg(all(test, not(osc_loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neighbouring_slices_of_any_power_of_two_start_on_different_stripes() {
+        // SAFETY: all zeros is its first state.
+        let stripes: Box<Stripes> = Box::new(unsafe { std::mem::zeroed() });
+        for slice in (STRIPE.ilog2()..=32).map(|bits| 1 << bits) {
+            assert!(!std::ptr::eq(stripes.at(0), stripes.at(slice)), "slices of {slice} bytes");
+        }
     }
 }

@@ -9,8 +9,6 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::memory::racy;
-
 /// The most bytes in a message. With its stamp that is an odd number of pairs of cache lines, so
 /// that the stamps of a rank's hatches do not compete for one set of the cache.
 pub(super) const CAPACITY: usize = 129 * 128 - size_of::<AtomicU64>();
@@ -43,20 +41,18 @@ impl Shelf {
 
     /// # Safety
     ///
-    /// Nobody else uses the bytes. `rest` is valid, and fits in them after `start`.
+    /// Nobody else uses the bytes.
     #[inline]
-    unsafe fn write(&self, number: u32, start: &[u8], rest: *const [u8]) {
-        let (bytes, front) = (self.bytes.get().cast::<u8>(), start.len().min(FRONT));
+    unsafe fn write(&self, number: u32, message: &[u8]) {
         // SAFETY: the caller's promise.
-        unsafe {
-            // The reader keeps taking the stamp's cache line away, so that is written last, at once.
-            if start.len() + rest.len() > front {
-                racy::copy(start[front..].as_ptr(), bytes.add(front), start.len() - front);
-                racy::copy(rest.cast(), bytes.add(start.len()), rest.len());
-            }
-            bytes.copy_from_nonoverlapping(start.as_ptr(), front);
+        let bytes = unsafe { &mut *self.bytes.get() };
+        // The reader keeps taking the stamp's cache line away, so that is written last, at once.
+        let front = message.len().min(FRONT);
+        if message.len() > front {
+            bytes[front..message.len()].copy_from_slice(&message[front..]);
         }
-        self.stamp.store(u64::from(number) << 32 | (start.len() + rest.len()) as u64, Release);
+        bytes[..front].copy_from_slice(&message[..front]);
+        self.stamp.store(u64::from(number) << 32 | message.len() as u64, Release);
     }
 
     /// # Safety
@@ -70,9 +66,6 @@ impl Shelf {
     }
 }
 
-/// For want of a `rest`.
-pub(super) const NOTHING: *const [u8] = &[];
-
 impl Hatch {
     /// Whether a question has been put and not yet answered.
     #[inline]
@@ -80,14 +73,16 @@ impl Hatch {
         self.question.number() != self.answer.number()
     }
 
+    /// Puts a question of at most [`CAPACITY`] bytes.
+    ///
     /// # Safety
     ///
     /// The caller is the hatch's one asker, has seen that nothing is pending, and is done with the
-    /// last answer. The message is at most [`CAPACITY`] long.
+    /// last answer.
     #[inline]
     pub unsafe fn ask(&self, message: &[u8]) {
-        // SAFETY: the answerer is done with the last question, and the caller vouches for the length.
-        unsafe { self.question.write(self.question.number().wrapping_add(1), message, NOTHING) }
+        // SAFETY: the answerer is done with the last question.
+        unsafe { self.question.write(self.question.number().wrapping_add(1), message) }
     }
 
     /// # Safety
@@ -100,15 +95,15 @@ impl Hatch {
         unsafe { self.question.read() }
     }
 
-    /// Answers with `start` and then `rest`.
+    /// Answers it, in at most [`CAPACITY`] bytes.
     ///
     /// # Safety
     ///
-    /// As for [`question`](Self::question). `rest` is valid, and both are within [`CAPACITY`].
+    /// As for [`question`](Self::question).
     #[inline]
-    pub unsafe fn reply(&self, start: &[u8], rest: *const [u8]) {
-        // SAFETY: the asker was done with the last answer, and the caller vouches for the rest.
-        unsafe { self.answer.write(self.question.number(), start, rest) }
+    pub unsafe fn reply(&self, message: &[u8]) {
+        // SAFETY: the asker was done with the last answer.
+        unsafe { self.answer.write(self.question.number(), message) }
     }
 
     /// # Safety

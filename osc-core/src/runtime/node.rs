@@ -33,6 +33,8 @@ pub(crate) struct Presence {
     pub(super) waiting: CachePadded<AtomicU32>,
     /// Those of them that are asleep on `bell`.
     pub(super) sleeping: CachePadded<AtomicU32>,
+    /// Those of them that wait for a message, by its worker. Workers share the counts.
+    sleeping_on: [AtomicU32; 32],
     bell: AtomicU32,
     /// Whether nobody polls the receive worker, so that only a message through UCX is noticed.
     pub(super) dormant: CachePadded<AtomicBool>,
@@ -58,6 +60,20 @@ impl Presence {
             self.bell.fetch_add(1, SeqCst);
             let _ = futex::wake(&self.bell, futex::Flags::empty(), i32::MAX as u32);
         }
+    }
+
+    /// [`ring`](Self::ring), after a write that only those waiting on `worker` can be waiting for.
+    #[inline]
+    pub(super) fn ring_for(&self, worker: usize) {
+        fence(SeqCst);
+        if self.sleeping_on(worker).load(SeqCst) != 0 {
+            self.ring_after_fence();
+        }
+    }
+
+    #[inline]
+    pub(super) fn sleeping_on(&self, worker: usize) -> &AtomicU32 {
+        &self.sleeping_on[worker % self.sleeping_on.len()]
     }
 
     /// Whether a thread of this rank is waiting in the library, and so answers messages promptly.

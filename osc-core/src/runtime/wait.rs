@@ -213,8 +213,9 @@ impl Runtime {
     ) -> Result<Option<bool>> {
         let own = self.node.own();
         let rings = own.rings();
-        let _asleep =
-            (Counted::new(&own.sleeping), wait.worker.map(|it| Counted::new(&it.sleepers)));
+        let _asleep = Counted::new(&own.sleeping);
+        let _on_worker =
+            wait.worker.map(|it| [&it.sleepers, own.sleeping_on(it.index)].map(Counted::new));
         fence(SeqCst);
         self.progress.kick();
         let nap = if wait.announced && self.waits.hook.is_none() { LONG_NAP } else { SHORT_NAP };

@@ -10,10 +10,10 @@ use std::sync::atomic::fence;
 
 use rustc_hash::FxHashMap;
 
+use super::Port;
 use super::greeting::Link;
-use super::{Loan, Port};
-use crate::runtime::hatch::{CAPACITY, Hatch, NOTHING};
-use crate::runtime::message::{Address, ENVELOPE, Envelope, system};
+use crate::runtime::hatch::{CAPACITY, Hatch};
+use crate::runtime::message::{Address, Envelope, system};
 use crate::runtime::node::Presence;
 use crate::ucp::Listener;
 
@@ -25,8 +25,10 @@ pub(super) struct Hatches {
     by_rank: RefCell<FxHashMap<usize, Standing>>,
     /// The rank and hatch of each question whose answer has not been delivered.
     asked: RefCell<Vec<(usize, usize)>>,
-    /// This rank's hatch whose question is being delivered, until it is answered.
-    answering: Cell<Option<usize>>,
+    /// Whether a question is being delivered and has no answer yet.
+    takes_answer: Cell<bool>,
+    /// Its answer, with whom that is for, until the question's bytes are no longer borrowed.
+    answer: Cell<Option<(Address, Vec<u8>)>>,
 }
 
 /// What a worker has at another rank.
@@ -51,7 +53,7 @@ impl Port {
             return false;
         }
         self.address(envelope, message);
-        // SAFETY: this port holds the hatch and has delivered its last answer. The message fits.
+        // SAFETY: this port holds the hatch and has delivered its last answer.
         unsafe { presence.hatch(index).ask(message) };
         self.hatches.asked.borrow_mut().push((rank, index));
         self.runtime.stats.count_hatch_batch();
@@ -63,34 +65,17 @@ impl Port {
         true
     }
 
-    /// [`send_lending`](Self::send_lending), for the answer to a message. If that is being
-    /// delivered from a hatch, the answer goes back the same way.
-    ///
-    /// # Safety
-    ///
-    /// As for `send_lending`, and the bytes of the message that is answered are not used again.
+    /// Sends the answer to a message, and keeps its buffer. If the message is being delivered from a
+    /// hatch, the answer goes back the same way.
     #[inline]
-    pub unsafe fn answer(
-        &self,
-        to: Address,
-        envelope: Envelope,
-        message: &mut Vec<u8>,
-        lent: Option<*const [u8]>,
-    ) -> Option<Loan> {
-        let rest = lent.unwrap_or(NOTHING);
-        let fits = message.len() + rest.len() <= CAPACITY;
-        let Some(index) = self.hatches.answering.get().filter(|_| fits) else {
-            // SAFETY: the caller's promise.
-            return unsafe { self.send_lending(to, envelope, message, lent) };
-        };
-        self.hatches.answering.set(None);
-        self.address(envelope, message);
-        // SAFETY: the hatch's question is pending, the answer fits, and the caller vouches for `rest`.
-        unsafe { self.runtime.node.own().hatch(index).reply(message, rest) };
-        message.truncate(ENVELOPE);
-        // UCX wakes nobody for this answer.
-        self.presence_of(to.rank as usize).inspect(|presence| presence.ring());
-        None
+    pub fn answer(&self, to: Address, envelope: Envelope, mut message: Vec<u8>) {
+        if message.len() <= CAPACITY && self.hatches.takes_answer.replace(false) {
+            self.address(envelope, &mut message);
+            self.hatches.answer.set(Some((to, message)));
+        } else {
+            self.send(to, envelope, &mut message);
+            self.recycle(message);
+        }
     }
 
     /// Delivers the answers that have come, and says whether there were any.
@@ -113,9 +98,9 @@ impl Port {
     pub(super) fn deliver_questions(&self) -> bool {
         let mut active = false;
         if self.own.worker == 0 {
-            for (index, hatch) in self.runtime.node.own().hatches_taken().iter().enumerate() {
+            for hatch in self.runtime.node.own().hatches_taken() {
                 if hatch.is_pending() {
-                    self.deliver_question(index, hatch);
+                    self.deliver_question(hatch);
                     active = true;
                 }
             }
@@ -124,13 +109,17 @@ impl Port {
     }
 
     #[inline]
-    fn deliver_question(&self, index: usize, hatch: &Hatch) {
-        self.hatches.answering.set(Some(index));
-        // SAFETY: only the receive worker answers, and `answer`'s caller is done with the question.
+    fn deliver_question(&self, hatch: &Hatch) {
+        self.hatches.takes_answer.set(true);
+        // SAFETY: only the receive worker answers, and it has seen that a question is pending.
         self.received(unsafe { hatch.question() });
-        if self.hatches.answering.take().is_some() {
-            // SAFETY: the question is still pending. This frees the hatch, and UCX takes the answer.
-            unsafe { hatch.reply(&[], NOTHING) };
+        self.hatches.takes_answer.set(false);
+        let answer = self.hatches.answer.take();
+        // SAFETY: as above. An empty answer frees the hatch, and UCX carries the real one.
+        unsafe { hatch.reply(answer.as_ref().map_or(&[], |(_, message)| message)) };
+        if let Some((to, message)) = answer {
+            self.presence_of(to.rank as usize).inspect(|it| it.ring_for(to.worker as usize));
+            self.recycle(message);
         }
     }
 
