@@ -36,7 +36,7 @@ pub(crate) struct Presence {
     /// Those of them that wait for a message, by its worker. Workers share the counts.
     sleeping_on: [AtomicU32; 32],
     bell: AtomicU32,
-    /// Whether nobody polls the receive worker, so that only a message through UCX is noticed.
+    /// Whether the receive worker is left to a sleeping thread, which only UCX's messages wake.
     pub(super) dormant: CachePadded<AtomicBool>,
     /// The hatches that have been asked for. Each is its worker's for good.
     hatches_wanted: CachePadded<AtomicU32>,

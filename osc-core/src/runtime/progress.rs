@@ -1,8 +1,8 @@
 //! The progress thread: it serves the receive worker when no other thread does, and finishes what
 //! other threads have left behind.
 //!
-//! With nothing to do it sleeps on the worker's descriptor. While a thread polls and has not said
-//! when it will stop, or work is left over, it looks once per [`TICK`] instead.
+//! With nothing to do it sleeps on the worker's descriptor. While messages come and a thread polls
+//! for them without saying when it will stop, or work is left over, it looks once per [`TICK`].
 
 #![allow(unsafe_code)]
 
@@ -24,6 +24,9 @@ use crate::Result;
 use crate::error::error;
 
 const TICK: Duration = Duration::from_millis(1);
+/// After this long without a message, the thread sleeps on the descriptor even if another polls.
+/// A program that only uses mapped memory then never loses a core to it.
+const QUIET: Duration = Duration::from_millis(4);
 /// A program that polls at least this often answers sooner than a thread that has to be woken.
 const POLL_GAP: Duration = Duration::from_micros(10);
 
@@ -40,6 +43,8 @@ pub(super) struct Progress {
     kick: OwnedFd,
     /// Whether the thread will look again within a tick.
     ticking: CachePadded<AtomicBool>,
+    /// Whether the receive worker has had work, or been waited on, since the thread last looked.
+    traffic: CachePadded<AtomicBool>,
     /// The program's own polls since the last tick. Threads may lose each other's counts.
     polls: CachePadded<AtomicU32>,
     /// The number of [`StandIn`]s.
@@ -64,8 +69,8 @@ impl Progress {
     pub fn new() -> Result<Self> {
         let kick = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|why| error!(Resource, "cannot make an event descriptor: {why}"))?;
-        let (ticking, polls, stand_ins, chores, has_chores, thread) = Default::default();
-        Ok(Self { kick, ticking, polls, stand_ins, chores, has_chores, thread })
+        let (ticking, traffic, polls, stand_ins, chores, has_chores, thread) = Default::default();
+        Ok(Self { kick, ticking, traffic, polls, stand_ins, chores, has_chores, thread })
     }
 
     /// Makes the thread look at everything again.
@@ -78,6 +83,13 @@ impl Progress {
     pub fn start_ticking(&self) {
         if !self.ticking.load(SeqCst) && !self.ticking.swap(true, SeqCst) {
             self.kick();
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_traffic(&self) {
+        if !self.traffic.load(Relaxed) {
+            self.traffic.store(true, Relaxed);
         }
     }
 
@@ -112,11 +124,12 @@ impl Runtime {
         }
     }
 
-    /// Tells the progress thread that another is polling now, so that messages stop waking it.
+    /// Tells the progress thread that another is polling for messages, so that they stop waking it.
     #[inline]
     pub(super) fn relieve_progress(&self) {
         let own = self.node.own();
         if own.is_dormant() && own.dormant.swap(false, SeqCst) {
+            self.progress.note_traffic();
             self.progress.kick();
         }
     }
@@ -141,6 +154,7 @@ impl Runtime {
     fn run_progress(&self) {
         let mut schedule = Schedule::new(Instant::now());
         let (mut next_tick, mut program_polls) = (Instant::now(), false);
+        let mut quiet_from = Instant::now();
         let mut events = Vec::with_capacity(1 + self.settings.max_workers);
         while !self.is_decided() {
             let now = Instant::now();
@@ -151,9 +165,13 @@ impl Runtime {
                 program_polls = POLL_GAP * self.progress.polls.swap(0, Relaxed) >= since_last_tick;
                 next_tick = now + TICK;
             }
+            if self.progress.traffic.swap(false, Relaxed) {
+                quiet_from = now + QUIET;
+            }
+            let unattended = now >= quiet_from || !(program_polls || self.someone_polls());
             events.clear();
             events.push(PollFd::from_borrowed_fd(self.progress.kick.as_fd(), PollFlags::IN));
-            let Some(must_tick) = self.serve_and_arm(&mut events, program_polls) else { continue };
+            let Some(must_tick) = self.serve_and_arm(&mut events, unattended) else { continue };
             let wake = if self.keep_ticking(must_tick) { next_tick } else { schedule.next() };
             let timeout = wake.saturating_duration_since(Instant::now()).try_into().ok();
             let _ = rustix::event::poll(&mut events, timeout.as_ref());
@@ -176,10 +194,10 @@ impl Runtime {
         }
     }
 
-    /// Serves the workers that nobody polls and adds their descriptors to `events`. Returns whether
-    /// one of them needs another look after a tick, or `None` if one needs it at once.
-    fn serve_and_arm(&self, events: &mut Vec<PollFd<'_>>, program_polls: bool) -> Option<bool> {
-        let unattended = !program_polls && !self.someone_polls();
+    /// Serves the workers that are slept on, and the receive worker if it is `unattended`, and adds
+    /// their descriptors to `events`. Returns whether one of them needs another look after a tick,
+    /// or `None` if one needs it at once.
+    fn serve_and_arm(&self, events: &mut Vec<PollFd<'_>>, unattended: bool) -> Option<bool> {
         self.node.own().dormant.store(unattended, Relaxed);
         // Whoever writes to a hatch from now on sees that, and the rest is seen below.
         fence(SeqCst);

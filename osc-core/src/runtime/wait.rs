@@ -159,7 +159,9 @@ impl Runtime {
         // Declared first, so that it ends after the thread has stopped counting as waiting.
         let mut stand_in = None;
         let _waiting = Counted::new(&self.node.own().waiting);
-        self.relieve_progress();
+        if wait.worker.is_some() {
+            self.relieve_progress();
+        }
         let (mut vigil, mut awake_since, mut idle_since, mut polls) = (None, None, None, 0u32);
         let mut yielding = self.waits.crowding.is_crowded();
         loop {
@@ -169,6 +171,7 @@ impl Runtime {
                 return Ok(true);
             }
             if active {
+                self.relieve_progress();
                 (idle_since, yielding) = (None, false);
             }
             if !yielding && !polls.is_multiple_of(STRIDE) {

@@ -79,6 +79,9 @@ impl Worker {
     fn progress(&self, owned: &mut OwnedPort) -> bool {
         let active = owned.progress();
         let port = owned.port();
+        if active && self.index == 0 {
+            port.runtime.progress.note_traffic();
+        }
         if active && (self.index == 0 || self.sleepers.load(SeqCst) != 0) {
             port.runtime.node.own().ring();
         }
