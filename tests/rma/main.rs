@@ -10,6 +10,7 @@ mod edges;
 mod examples;
 mod hatches;
 mod heap;
+mod kernel_copies;
 mod layouts;
 mod locks;
 mod memory;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use parking_lot::RwLock;
 
-use super::batch::{self, Flaw, LONGEST_REPLY, Record, Signal};
+use super::batch::{self, Flaw, LONGEST_REPLY, Pull, Record, Signal};
 use super::control::{COUNTERS, Control};
 use super::direct;
 use super::regions::Regions;
@@ -14,9 +14,11 @@ use super::ticket::{LockKind, Ticket};
 use super::transfer::{Action, Position, Span, Transfer};
 use crate::device::{Backlog, Owner};
 use crate::memory::kernel::Kernel;
+use crate::memory::process::Direction;
 use crate::memory::racy;
 use crate::runtime::mailbox::Arrival;
 use crate::runtime::message::ENVELOPE;
+use crate::runtime::node::Node;
 
 /// One rank's memory in a window.
 pub(crate) enum Memory {
@@ -44,6 +46,8 @@ pub(crate) struct Sender<'a> {
     pub rank: u32,
     /// The lock that it holds here.
     pub holds: &'a mut Option<LockKind>,
+    /// Where to find its process, if it is on this node.
+    pub node: Option<&'a Node>,
 }
 
 /// How far a batch has been applied.
@@ -94,6 +98,7 @@ impl Applier {
     /// Checks every record of a batch from a rank that holds `holds`, and touches nothing.
     #[inline]
     pub fn check(&self, mut batch: &[u8], mut holds: Option<LockKind>) -> Result<(), Flaw> {
+        const OUTSIDE: Flaw = "a range lies outside the window";
         let require = |condition: bool, flaw: Flaw| if condition { Ok(()) } else { Err(flaw) };
         let len = match self.memory {
             Memory::Fixed { len, .. } | Memory::Device { len, .. } => len,
@@ -103,7 +108,7 @@ impl Applier {
         while !batch.is_empty() {
             match batch::pop(&mut batch, self.kernels)? {
                 Record::Transfer { action, span, extent, .. } => {
-                    require(extent.end <= len, "a range lies outside the window")?;
+                    require(extent.end <= len, OUTSIDE)?;
                     fetched += usize::from(action.fetches()) * span.bytes();
                     if let (Memory::Fixed { base, .. }, Some(_)) = (&self.memory, action.kernel()) {
                         // Each update's lock stalls the processor, so their cache misses would
@@ -128,6 +133,11 @@ impl Applier {
                 }
                 Record::Signal(Signal::Notify(counter)) => {
                     require(counter < COUNTERS, "an unknown counter")?
+                }
+                Record::Signal(Signal::Pull(pull)) => {
+                    require(pull.len <= Pull::LONGEST, "a pull is too long")?;
+                    let end = pull.offset.checked_add(pull.len);
+                    require(end.is_some_and(|end| end <= len), OUTSIDE)?;
                 }
                 Record::Signal(Signal::HasWriter | Signal::Arrive(_)) => {}
             }
@@ -206,7 +216,8 @@ impl Applier {
                         },
                     }
                 }
-                Ok(Record::Signal(signal)) => self.signal(signal, sender, cursor, reply),
+                // SAFETY: the caller's promise.
+                Ok(Record::Signal(signal)) => unsafe { self.signal(signal, sender, cursor, reply) },
                 Err(_) => break,
             };
             if !done {
@@ -248,7 +259,10 @@ impl Applier {
         false
     }
 
-    fn signal(
+    /// # Safety
+    ///
+    /// The signal has been checked.
+    unsafe fn signal(
         &self,
         signal: Signal,
         sender: &mut Sender<'_>,
@@ -281,8 +295,18 @@ impl Applier {
             Signal::Complete(origin) => control.set_posted(origin, false),
             Signal::Notify(counter) => control.notify(counter),
             Signal::Arrive(arrival) => cursor.arrival = Some(arrival),
+            // SAFETY: the caller's promise.
+            Signal::Pull(pull) => reply.push(unsafe { self.pull(pull, sender) }.into()),
         }
         true
+    }
+
+    #[inline(never)]
+    unsafe fn pull(&self, Pull { from, offset, len }: Pull, sender: &Sender<'_>) -> bool {
+        let mate = sender.node.and_then(|node| node.mate(sender.rank as usize));
+        let (Memory::Fixed { base, .. }, Some(mate)) = (&self.memory, mate) else { return false };
+        // SAFETY: the range was checked to be in the window. The kernel checks the other.
+        unsafe { mate.copy(Direction::Read, base.add(offset), from, len) }
     }
 }
 

@@ -61,9 +61,24 @@ mod code {
     pub const COMPLETE: u8 = 10;
     pub const NOTIFY: u8 = 11;
     pub const ARRIVE: u8 = 12;
+    pub const PULL: u8 = 13;
 }
 
-/// A step of synchronisation, which takes effect after the records before it.
+/// A put whose `len` bytes are still at the address `from` in its origin, a rank of the same node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Pull {
+    pub from: u64,
+    pub offset: usize,
+    pub len: usize,
+}
+
+impl Pull {
+    /// The target serves nobody else while it copies this much.
+    pub const LONGEST: usize = 1 << 20;
+}
+
+/// A step other than a transfer, which takes effect after the records before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Signal {
     /// Holds back what follows until the lock is granted.
@@ -79,11 +94,13 @@ pub(crate) enum Signal {
     Notify(usize),
     /// The first message of the sender's barrier. It follows the head.
     Arrive(Arrival),
+    /// Answered by one byte: whether the kernel made the copy. It follows the head.
+    Pull(Pull),
 }
 
 impl Signal {
     pub fn is_answered(self) -> bool {
-        matches!(self, Self::TryLock(_) | Self::HasWriter)
+        matches!(self, Self::TryLock(_) | Self::HasWriter | Self::Pull(_))
     }
 }
 
@@ -286,14 +303,17 @@ pub(crate) fn push_signal(batch: &mut Vec<u8>, signal: Signal) {
         Signal::Complete(origin) => (code::COMPLETE, origin),
         Signal::Notify(counter) => (code::NOTIFY, counter),
         Signal::Arrive(_) => (code::ARRIVE, 0),
+        Signal::Pull(_) => (code::PULL, 0),
     };
     batch.extend_from_slice(bytes_of(&Head {
         code,
         offset: argument as u64,
         ..Default::default()
     }));
-    if let Signal::Arrive(arrival) = signal {
-        batch.extend_from_slice(bytes_of(&arrival));
+    match signal {
+        Signal::Arrive(arrival) => batch.extend_from_slice(bytes_of(&arrival)),
+        Signal::Pull(pull) => batch.extend_from_slice(bytes_of(&pull)),
+        _ => {}
     }
 }
 
@@ -312,6 +332,7 @@ pub(crate) fn pop<'a>(batch: &mut &'a [u8], custom: &'static [Kernel]) -> Result
         code::UPDATE => Action::Update(kernel()?),
         code::FETCH => Action::Fetch(kernel()?),
         code::ARRIVE => return Ok(Record::Signal(Signal::Arrive(take(batch).ok_or(CUT_SHORT)?))),
+        code::PULL => return Ok(Record::Signal(Signal::Pull(take(batch).ok_or(CUT_SHORT)?))),
         _ => return signal(head).map(Record::Signal),
     };
     let mut span = Span::contiguous(head.offset as usize, head.block as usize);

@@ -88,10 +88,9 @@ impl Inbox {
                 }
             },
         };
+        let sender = &mut Sender { rank, holds, node: Some(&port.runtime.node) };
         // SAFETY: the batch was checked, just now or before it was begun.
-        let done = unsafe {
-            self.applier.apply(batch, &mut Sender { rank, holds }, &mut cursor, &mut reply)
-        };
+        let done = unsafe { self.applier.apply(batch, sender, &mut cursor, &mut reply) };
         if std::mem::take(&mut cursor.handed_over) {
             port.runtime.node.ring_all();
         }

@@ -115,7 +115,7 @@ impl State {
         assert!(contested.is_none_or(|stripe| stripe.try_lock(SENDER + 1)));
 
         let (mut cursor, mut stops) = (Cursor::default(), 0);
-        let sender = &mut Sender { rank: SENDER, holds: &mut self.holds };
+        let sender = &mut Sender { rank: SENDER, holds: &mut self.holds, node: None };
         // SAFETY: the caller's promise.
         while !unsafe { applier.apply(batch, sender, &mut cursor, &mut self.reply) } {
             contested.inspect(|stripe| stripe.unlock());
@@ -147,7 +147,7 @@ impl State {
                         None => self.miss(action, span),
                     }
                 }
-                Record::Signal(signal) => self.signal(signal),
+                Record::Signal(signal) => self.signal(scene, signal),
             }
         }
     }
@@ -189,7 +189,7 @@ impl State {
         }
     }
 
-    fn signal(&mut self, signal: Signal) {
+    fn signal(&mut self, scene: Scene, signal: Signal) {
         match signal {
             Signal::Lock(kind) | Signal::TryLock(kind) => {
                 assert_eq!(self.holds.replace(kind), None);
@@ -200,6 +200,11 @@ impl State {
             Signal::Start(origin) | Signal::Complete(origin) => assert!(origin < MEMBERS),
             Signal::Notify(counter) => self.notified[counter] += 1,
             Signal::Arrive(_) => {}
+            // The sender is on another node, so nothing is copied.
+            Signal::Pull(pull) => {
+                assert!(scene.dynamic || pull.offset + pull.len <= LEN);
+                self.reply.push(0);
+            }
         }
     }
 }

@@ -283,7 +283,7 @@ impl Window {
             unsafe {
                 match path {
                     Path::Native => channel.start_native(&transfer)?,
-                    _ if channel.try_shortcut(&transfer) => {}
+                    _ if channel.try_shortcut(&transfer)? => {}
                     _ => channel.append(&transfer, whole, outcome)?,
                 }
             }

@@ -15,6 +15,7 @@ use super::board::{Board, WORLD};
 use super::hatch::Hatch;
 use crate::Result;
 use crate::error::ensure;
+use crate::memory::process::{self, Direction};
 use crate::memory::segment::{Segment, SharedFile};
 
 /// How many groups of a rank can have a [`Board`] at once.
@@ -119,7 +120,7 @@ pub(crate) struct Mate {
     pub pid: u32,
     segment: Segment,
     /// Cleared once the kernel has refused to copy to or from this process.
-    pub allows_copies: AtomicBool,
+    allows_copies: AtomicBool,
 }
 
 impl Mate {
@@ -131,6 +132,26 @@ impl Mate {
     pub fn presence(&self) -> &Presence {
         // SAFETY: the segment is aligned and large enough, and all in it is `Sync` and valid when zero.
         unsafe { self.segment.base().cast().as_ref() }
+    }
+
+    #[inline]
+    pub fn allows_copies(&self) -> bool {
+        self.allows_copies.load(Relaxed)
+    }
+
+    /// Has the kernel copy between this process and the mate's, and says whether it did.
+    ///
+    /// # Safety
+    ///
+    /// As for [`process::copy`].
+    pub unsafe fn copy(&self, way: Direction, local: *mut u8, remote: u64, len: usize) -> bool {
+        // SAFETY: the caller's promise.
+        let copy = || unsafe { process::copy(self.pid, way, local, remote, len) };
+        let copied = self.allows_copies() && copy();
+        if !copied {
+            self.allows_copies.store(false, Relaxed);
+        }
+        copied
     }
 }
 

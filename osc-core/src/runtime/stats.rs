@@ -78,7 +78,7 @@ pub struct Stats {
     pub native: u64,
     /// The messages that carried the batched operations.
     pub batches: u64,
-    /// The batched puts and gets that the kernel copied instead, within one node.
+    /// The copies that the kernel made for this rank's batched puts and gets, within one node.
     pub kernel_copies: u64,
     /// How often a thread looked up its worker.
     pub thread_lookups: u64,

@@ -2,6 +2,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::memory::kernel::Kernel;
+use crate::path::batch::Pull;
 use crate::path::transfer::Transfer;
 
 /// The scene of a fixed window on which the sender holds no lock.
@@ -46,13 +47,17 @@ fn push(batch: &mut Vec<u8>, rng: &mut Rng, action: Action, target: Span, part: 
 fn good_batch(rng: &mut Rng, mut holds: Option<LockKind>) -> Vec<u8> {
     let mut batch = Vec::new();
     for _ in 0..rng.usize(1..8) {
-        let signal = match rng.u8(..12) {
+        let signal = match rng.u8(..13) {
             0 | 1 => holds.take().map(Signal::Unlock).unwrap_or_else(|| {
                 Signal::Lock(*holds.insert([LockKind::Shared, LockKind::Exclusive][rng.usize(..2)]))
             }),
             2 => [Signal::Start, Signal::Complete][rng.usize(..2)](rng.usize(..MEMBERS)),
             3 => Signal::Notify(rng.usize(..COUNTERS)),
             4 => Signal::HasWriter,
+            5 => {
+                let Span { offset, block, .. } = span(rng, Action::Put);
+                Signal::Pull(Pull { from: rng.u64(..), offset, len: block })
+            }
             kind => {
                 let action = action(rng);
                 let span = span(rng, action);
@@ -132,7 +137,7 @@ fn one_byte_beyond_either_end_refuses_the_whole_batch() {
 #[test]
 fn signals_that_break_the_protocol_are_refused() {
     use LockKind::{Exclusive, Shared};
-    let cases: [&[Signal]; 7] = [
+    let cases: [&[Signal]; 9] = [
         &[Signal::Unlock(Shared)],
         &[Signal::Lock(Shared), Signal::Unlock(Exclusive)],
         &[Signal::Lock(Shared), Signal::Lock(Shared)],
@@ -140,6 +145,8 @@ fn signals_that_break_the_protocol_are_refused() {
         &[Signal::Start(MEMBERS)],
         &[Signal::Complete(MEMBERS)],
         &[Signal::Notify(COUNTERS)],
+        &[Signal::Pull(Pull { from: 0, offset: 1, len: LEN })],
+        &[Signal::Pull(Pull { from: 0, offset: usize::MAX, len: 2 })],
     ];
     for signals in cases {
         let mut batch = Vec::new();
