@@ -1,6 +1,9 @@
 //! Copies to and from another process of this node, made by the kernel without that process.
 
+use std::io;
+
 use libc::iovec;
+use rustix::io::Errno;
 
 /// Which way a copy goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -12,8 +15,8 @@ pub(crate) enum Direction {
 /// The most that one system call is asked to move, since it stops short of 2 GiB.
 const CHUNK: usize = 1 << 30;
 
-/// Copies `len` bytes between `local` here and `remote` in process `pid`, and says whether all were
-/// copied. The system may forbid it.
+/// Copies `len` bytes between `local` here and `remote` in process `pid`. It fails with
+/// [`Errno::FAULT`] on memory that the kernel cannot reach, and otherwise if the system forbids it.
 ///
 /// # Safety
 ///
@@ -24,8 +27,8 @@ pub(crate) unsafe fn copy(
     local: *mut u8,
     remote: u64,
     len: usize,
-) -> bool {
-    (0..len).step_by(CHUNK).all(|done| {
+) -> Result<(), Errno> {
+    (0..len).step_by(CHUNK).try_for_each(|done| {
         let iov_len = CHUNK.min(len - done);
         let here = iovec { iov_base: local.wrapping_add(done).cast(), iov_len };
         let there = iovec { iov_base: (remote as usize + done) as *mut _, iov_len };
@@ -36,6 +39,10 @@ pub(crate) unsafe fn copy(
                 Direction::Read => libc::process_vm_readv(pid as _, &here, 1, &there, 1, 0),
             }
         };
-        copied == iov_len as isize
+        match usize::try_from(copied) {
+            Ok(copied) if copied == iov_len => Ok(()),
+            Ok(_) => Err(Errno::FAULT),
+            Err(_) => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::PERM)),
+        }
     })
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use rustix::io::Errno;
 use rustix::thread::futex;
 
 use super::board::{Board, WORLD};
@@ -119,7 +120,7 @@ impl Presence {
 pub(crate) struct Mate {
     pub pid: u32,
     segment: Segment,
-    /// Cleared once the kernel has refused to copy to or from this process.
+    /// Cleared once the kernel has refused any copy to or from this process.
     allows_copies: AtomicBool,
 }
 
@@ -145,13 +146,15 @@ impl Mate {
     ///
     /// As for [`process::copy`].
     pub unsafe fn copy(&self, way: Direction, local: *mut u8, remote: u64, len: usize) -> bool {
+        if !self.allows_copies() {
+            return false;
+        }
         // SAFETY: the caller's promise.
-        let copy = || unsafe { process::copy(self.pid, way, local, remote, len) };
-        let copied = self.allows_copies() && copy();
-        if !copied {
+        let outcome = unsafe { process::copy(self.pid, way, local, remote, len) };
+        if outcome.is_err_and(|why| why != Errno::FAULT) {
             self.allows_copies.store(false, Relaxed);
         }
-        copied
+        outcome.is_ok()
     }
 }
 
@@ -241,5 +244,20 @@ impl Node {
 
     pub fn return_board(&self, board: u32) {
         self.free_boards.lock().push(board);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_that_the_kernel_cannot_reach_fails_only_its_own_copy() {
+        let (node, from, mut to) = (Node::new(0, 1).unwrap(), 7u8, 0u8);
+        // SAFETY: both bytes are this test's, and the kernel checks the other address.
+        let mut read = |at: usize| unsafe { node.own.copy(Direction::Read, &mut to, at as u64, 1) };
+        assert!(!read(0));
+        assert!(read((&raw const from).expose_provenance()));
+        assert_eq!(to, 7);
     }
 }
