@@ -20,6 +20,8 @@ fn compare_times_osc_and_each_c_program() {
     let rows = rows(&table);
     let workloads: Vec<_> = rows.iter().map(|row| row[1]).collect();
     assert_eq!(workloads, ["fence", "gups", "hash-table", "halo", "halo-notify"]);
+    let floor = rows[0][10].replace(',', "").parse::<f64>().expect(&table);
+    assert!(floor > 0.0, "{table}");
     for row in rows {
         let figure = |at: usize| row[at].replace([',', 'x'], "").parse::<f64>().expect(&table);
         let (osc, mpi, speed_up) = (figure(5), figure(6), figure(8));
