@@ -15,4 +15,5 @@ mod random_deaths;
 mod shortages;
 mod silence;
 mod stalls;
+mod starvation;
 mod verdicts;

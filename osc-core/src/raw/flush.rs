@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::atomic::fence;
 
+use smallvec::SmallVec;
+
 use super::target::{Gate, Target};
 use super::window::Summary;
 use super::{Need, Window};
 use crate::Result;
 use crate::path::batch::Signal;
-use crate::path::channel::Channel;
+use crate::path::channel::{Channel, Mark};
 use crate::sync::epochs::Grant;
 
 impl Window {
@@ -129,19 +131,17 @@ impl Window {
     #[inline]
     pub(super) fn complete_channels<'a>(
         &self,
-        mut channels: impl Iterator<Item = &'a Arc<Channel>> + Clone,
+        channels: impl Iterator<Item = &'a Arc<Channel>>,
     ) -> Result<()> {
-        channels.clone().for_each(|channel| channel.push());
-        channels.try_for_each(|channel| channel.wait(channel.mark()))?;
+        note_and_wait(channels, Channel::push)?;
         self.sync()
     }
 
     pub(super) fn complete_locally<'a>(
         &self,
-        mut channels: impl Iterator<Item = &'a Arc<Channel>> + Clone,
+        channels: impl Iterator<Item = &'a Arc<Channel>>,
     ) -> Result<()> {
-        channels.clone().for_each(|channel| _ = channel.local_mark());
-        channels.try_for_each(|channel| channel.wait(channel.local_mark()))?;
+        note_and_wait(channels, Channel::local_mark)?;
         self.runtime.check()
     }
 
@@ -170,4 +170,23 @@ impl Window {
         rider.send();
         Ok(())
     }
+}
+
+/// Has each channel `start` completing, and waits for the marks that this returns. All are noted
+/// before the first wait: one read after it would cover what other threads have issued meanwhile,
+/// and each busy thread would cost a round trip of its own.
+#[inline]
+fn note_and_wait<'a>(
+    channels: impl Iterator<Item = &'a Arc<Channel>>,
+    start: impl Fn(&Channel) -> Mark,
+) -> Result<()> {
+    // Beside this many messages, an allocation is lost in the noise.
+    let mut unfinished = SmallVec::<[_; 64]>::new();
+    channels.for_each(|channel| {
+        let mark = start(channel);
+        if !channel.has_reached(mark) {
+            unfinished.push((channel, mark));
+        }
+    });
+    unfinished.iter().try_for_each(|&(channel, mark)| channel.wait(mark))
 }

@@ -279,16 +279,12 @@ impl Channel {
         !self.tray.is_empty() || !self.ledger.is_complete(self.ledger.begun())
     }
 
-    /// Starts whatever it takes to complete, at the target, all that has been issued.
+    /// Starts whatever it takes to complete, at the target, all that has been issued, and returns
+    /// when that will be.
     #[inline]
-    pub fn push(&self) {
+    pub fn push(&self) -> Mark {
         self.send_all(true);
         self.push_native();
-    }
-
-    /// Covers all that a [`push`](Self::push) before it did.
-    #[inline]
-    pub fn mark(&self) -> Mark {
         Mark { batch: self.ledger.sent(), native: self.native.queued() }
     }
 
@@ -323,8 +319,7 @@ impl Channel {
     /// Completes, at the target, all that has been issued.
     #[inline]
     pub fn complete(&self) -> Result<()> {
-        self.push();
-        self.wait(self.mark())
+        self.wait(self.push())
     }
 
     /// Returns, once, the error that the target answered an operation with.
