@@ -9,6 +9,7 @@ mod liveness;
 pub(crate) mod mailbox;
 pub(crate) mod message;
 pub(crate) mod node;
+mod pace;
 pub(crate) mod pool;
 pub(crate) mod port;
 mod progress;

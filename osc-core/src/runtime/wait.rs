@@ -9,6 +9,7 @@ use std::{hint, io, panic, process, thread};
 
 use super::Runtime;
 use super::crowding::Crowding;
+use super::pace::{Pace, SPIN, Step, YIELD};
 use super::worker::Worker;
 use crate::Result;
 
@@ -16,9 +17,6 @@ use crate::Result;
 const GLANCES: u32 = 24;
 /// The polls between two readings of the clock, while spinning.
 const STRIDE: u32 = 8;
-/// With nothing happening, a wait spins until the first of these and yields until the second.
-const SPIN: Duration = Duration::from_micros(25);
-const YIELD: Duration = Duration::from_millis(1);
 /// A wait that messages keep awake for this long stands in for the progress thread.
 const KEPT_AWAKE: Duration = Duration::from_millis(2);
 /// The longest sleep, when a bell will end it and when none will.
@@ -162,8 +160,8 @@ impl Runtime {
         if wait.worker.is_some() {
             self.relieve_progress();
         }
-        let (mut vigil, mut awake_since, mut idle_since, mut polls) = (None, None, None, 0u32);
-        let mut yielding = self.waits.crowding.is_crowded();
+        let (mut vigil, mut awake_since, mut polls) = (None, None, 0u32);
+        let mut pace = Pace::new(self.waits.crowding.is_crowded());
         loop {
             polls = polls.wrapping_add(1);
             let active = self.serve(wait.worker, polls.is_multiple_of(4));
@@ -172,9 +170,9 @@ impl Runtime {
             }
             if active {
                 self.relieve_progress();
-                (idle_since, yielding) = (None, false);
+                pace.note_work();
             }
-            if !yielding && !polls.is_multiple_of(STRIDE) {
+            if !pace.is_yielding() && !polls.is_multiple_of(STRIDE) {
                 // The awaited thread may be this core's other hardware thread.
                 hint::spin_loop();
                 continue;
@@ -184,20 +182,19 @@ impl Runtime {
             if !self.keep_vigil(wait, vigil, now)? {
                 return Ok(done());
             }
-            let idle = now - *idle_since.get_or_insert(now);
             if stand_in.is_none() && now - *awake_since.get_or_insert(now) >= KEPT_AWAKE {
                 stand_in = Some(self.progress.stand_in());
             }
-            if idle >= YIELD {
-                (stand_in, awake_since) = (None, None);
-                if let Some(outcome) = self.sleep(wait, vigil, done)? {
-                    return Ok(outcome);
+            match pace.step(now, self.waits.crowding.is_crowded()) {
+                Step::Spin => {}
+                Step::Yield => self.waits.crowding.observe(thread::yield_now),
+                Step::Sleep => {
+                    (stand_in, awake_since) = (None, None);
+                    if let Some(outcome) = self.sleep(wait, vigil, done)? {
+                        return Ok(outcome);
+                    }
+                    self.relieve_progress();
                 }
-                self.relieve_progress();
-                (idle_since, yielding) = (None, false);
-            } else if idle >= SPIN || self.waits.crowding.is_crowded() {
-                yielding = true;
-                self.waits.crowding.observe(thread::yield_now);
             }
         }
     }
