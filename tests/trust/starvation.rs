@@ -25,16 +25,17 @@ fn outruns_a_later_get(flush: fn(&Epoch<u8>) -> Result<()>) {
                     get(target)?.wait().map_err(Error::from)?;
                     ranks[target].stop();
                 }
-                let early_get = get(early)?;
+                let mut early_get = get(early)?;
                 HAS_WAITED.store(false, SeqCst);
                 let mut late_get = thread::scope(|threads| {
                     let flusher = threads.spawn(|| flush(&epoch));
                     until(|| HAS_WAITED.load(SeqCst));
                     let late_get = get(late);
+                    assert!(!flusher.is_finished());
                     ranks[early].resume();
                     flusher.join().unwrap().and(late_get)
                 })?;
-                assert!(!late_get.test()?);
+                assert_eq!((early_get.test()?, late_get.test()?), (true, false));
                 ranks[late].resume();
                 assert_eq!(early_get.wait().map_err(Error::from)?, [early as u8]);
                 assert_eq!(late_get.wait().map_err(Error::from)?, [late as u8]);

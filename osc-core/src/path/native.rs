@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use parking_lot::Mutex;
 
-use super::channel::Channel;
+use super::channel::{Channel, Mark};
 use super::transfer::Transfer;
 use crate::Result;
 use crate::runtime::message::{Address, Resumed};
@@ -93,12 +93,14 @@ impl Channel {
         Ok(())
     }
 
-    /// Starts a flush of the native puts issued so far, unless one has been.
+    /// Starts a flush of the native puts issued so far, unless one has been, and returns when the
+    /// native operations will be complete.
     #[inline]
-    pub fn push_native(&self) {
+    pub fn push_native(&self) -> Mark {
         if self.native.flushed.load(Acquire) < self.native.puts.load(Relaxed) {
             self.flush_endpoint();
         }
+        self.native_mark()
     }
 
     fn flush_endpoint(&self) {

@@ -163,9 +163,9 @@ impl Window {
     pub(super) fn send_behind_all(&self, target: &Target, signal: Signal) -> Result<()> {
         let rider = target.channels().filter(|channel| channel.has_batches()).last();
         let rider = rider.unwrap_or_else(|| self.channel(target, 0));
-        rider.push_native();
+        let native = rider.push_native();
         self.complete_channels(target.channels().filter(|channel| !Arc::ptr_eq(channel, rider)))?;
-        rider.wait(rider.native_mark())?;
+        rider.wait(native)?;
         rider.signal(signal);
         rider.send();
         Ok(())
@@ -173,8 +173,8 @@ impl Window {
 }
 
 /// Has each channel `start` completing, and waits for the marks that this returns. All are noted
-/// before the first wait: one read after it would cover what other threads have issued meanwhile,
-/// and each busy thread would cost a round trip of its own.
+/// before the first wait. A mark read after a wait would cover what other threads have issued
+/// meanwhile, and each busy thread would cost a round trip of its own.
 #[inline]
 fn note_and_wait<'a>(
     channels: impl Iterator<Item = &'a Arc<Channel>>,

@@ -57,11 +57,11 @@ impl Window {
         self.admit(target, Need::Ride(worker))?;
         let channel = self.channel(target, worker);
         // The signal follows this channel's batches. Whatever else the thread used completes first.
-        channel.push_native();
+        let native = channel.push_native();
         if let Some(atomics) = target.used_channel(0).filter(|_| self.ordered && worker != 0) {
             atomics.complete()?;
         }
-        channel.wait(channel.native_mark())?;
+        channel.wait(native)?;
         channel.wait_for_room()?;
         channel.signal(Signal::Notify(counter));
         match self.dynamic {

@@ -8,7 +8,7 @@ pub(super) const SPIN: Duration = Duration::from_micros(25);
 pub(super) const YIELD: Duration = Duration::from_millis(1);
 /// This many polls that find work between two steps make a backlog.
 const BACKLOG: u32 = 4;
-/// How long a wait with a backlog holds on to a core that others want. They are likely to be
+/// About how long a wait with a backlog holds on to a core that others want. They are likely to be
 /// waiting for that very work, and would only hand the core on from one to the next.
 const TURN: Duration = Duration::from_micros(50);
 

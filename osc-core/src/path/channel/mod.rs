@@ -284,12 +284,12 @@ impl Channel {
     #[inline]
     pub fn push(&self) -> Mark {
         self.send_all(true);
-        self.push_native();
-        Mark { batch: self.ledger.sent(), native: self.native.queued() }
+        Mark { batch: self.ledger.sent(), ..self.push_native() }
     }
 
-    /// Covers the native operations alone, after [`push_native`](Self::push_native).
-    pub fn native_mark(&self) -> Mark {
+    /// Covers the native requests that have been started.
+    #[inline]
+    pub(super) fn native_mark(&self) -> Mark {
         Mark { batch: 0, native: self.native.queued() }
     }
 
