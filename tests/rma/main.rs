@@ -3,6 +3,7 @@
 mod active;
 mod atomics;
 mod bad_input;
+mod bursts;
 mod collectives;
 mod costs;
 mod dynamic;
@@ -20,6 +21,7 @@ mod progress;
 mod raw;
 mod requests;
 mod settings;
+mod sockets;
 mod threads;
 mod traits;
 

@@ -1,11 +1,10 @@
 //! The variables that steer the library, and what it reports.
 
-use std::fs;
-
 use anyhow::Result;
 use osc_core::{ErrorKind, Path, World};
 use osc_tests::{Arena, Flavor, Job, Launcher, Transport};
 
+use crate::sockets::Received;
 use crate::{mixed, neighbours, refused};
 
 fn put_three_times() -> Result<()> {
@@ -53,20 +52,6 @@ fn a_bad_setting_fails_the_start_and_lists_the_good_values() {
     expect(alone(), "OSC_MAX_WORKERS", "0", "a whole number from 1 to 1024");
 }
 
-/// The bytes that this process's own TCP sockets have received.
-fn received_over_tcp() -> Result<u64> {
-    let descriptors = fs::read_dir("/proc/self/fd")?.flatten();
-    let received = |descriptor: i32| {
-        // Linux's `tcp_info`, whose 17th word is `tcpi_bytes_received`.
-        let (mut info, mut len) = ([0u64; 17], 8 * 17);
-        let (level, place) = (libc::IPPROTO_TCP, info.as_mut_ptr().cast());
-        // SAFETY: `info` has `len` bytes. On anything but a TCP socket the call only fails.
-        unsafe { libc::getsockopt(descriptor, level, libc::TCP_INFO, place, &mut len) };
-        info[16]
-    };
-    Ok(descriptors.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(received).sum())
-}
-
 #[test]
 fn data_travels_over_tcp_exactly_when_the_transport_says_so() {
     const LEN: usize = 1 << 20;
@@ -75,7 +60,7 @@ fn data_travels_over_tcp_exactly_when_the_transport_says_so() {
             let all_tcp = osc_tests::Config::current().transport == Transport::Tcp;
             Arena::<u8>::each(world, Flavor::BASIC, LEN, |window| {
                 for origin in 1..world.size() {
-                    let before = received_over_tcp()?;
+                    let before = Received::now()?;
                     let fence = window.fence()?;
                     if world.rank() == origin {
                         fence.put(&vec![1; LEN], 0, 0)?;
@@ -83,7 +68,7 @@ fn data_travels_over_tcp_exactly_when_the_transport_says_so() {
                     fence.end()?;
                     if world.rank() == 0 {
                         let tcp = all_tcp || origin == 2;
-                        assert_eq!(received_over_tcp()? - before >= LEN as u64, tcp);
+                        assert_eq!(before.growth()? >= LEN as u64, tcp);
                         assert_eq!(world.transport(origin)?, if tcp { "tcp" } else { "shm" });
                     }
                 }

@@ -16,8 +16,8 @@ use crate::runtime::wait::Wait;
 pub(super) const BULK: usize = 32 << 10;
 
 impl Channel {
-    /// Sends each part of `transfer` as the last record of a batch. A scrap at the end of a block is
-    /// copied instead, to share a packet with whatever comes next.
+    /// Sends each part of `transfer` as the last record of a message. A scrap at the end of a block
+    /// is copied instead, to share a packet with whatever comes next.
     ///
     /// # Safety
     ///
@@ -57,8 +57,21 @@ impl Channel {
             }
             let operands = (action.operands() != 0)
                 .then(|| ptr::slice_from_raw_parts(part.source, part.target.block));
+            // A scrap is sure to follow in the same batch, so one answer can do for both.
+            let is_instalment = len < rest
+                && whole.is_none()
+                && !action.fetches()
+                && outbox.fetched == 0
+                && outbox.sent_ahead + filled + rest <= self.sizes.fragment();
             // SAFETY: the caller vouches for the source, and this waits for the loan to be over.
-            let loan = unsafe { self.transmit_lending(&mut open, false, operands) };
+            let loan = unsafe {
+                if is_instalment {
+                    outbox.sent_ahead += filled + len;
+                    self.send_instalment(outbox, operands)
+                } else {
+                    self.transmit_lending(&mut open, false, operands)
+                }
+            };
             drop(open);
             if let Some(loan) = loan {
                 let peers = || vec![self.route.rank];

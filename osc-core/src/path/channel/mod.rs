@@ -57,7 +57,7 @@ struct Outbox {
     tail: Tail,
     /// The bytes that the reply will hold.
     fetched: usize,
-    /// What the batch's instalments have used of the capacity.
+    /// The bytes that the batch's instalments count for.
     sent_ahead: usize,
     sequence: u32,
     /// The batch that was newest at the progress thread's last visit, or `None` if it does not come.
@@ -235,11 +235,30 @@ impl Channel {
         if outbox.fetched != 0 || sent_ahead > self.sizes.capacity {
             self.transmit_if_begun(open, false);
         } else if !outbox.is_empty() {
-            let envelope = self.envelope(outbox);
-            self.worker().with_port(|port| port.send(self.inbox(), envelope, &mut outbox.bytes));
-            outbox.clear();
+            // SAFETY: nothing is lent.
+            unsafe { self.send_instalment(outbox, None) };
             outbox.sent_ahead = sent_ahead;
         }
+    }
+
+    /// Sends what `outbox` holds, and then `lent`, asking for no answer. None of it fetches or can be
+    /// refused. The batch stays open, and the caller adds to its `sent_ahead`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Port::send_lending`].
+    unsafe fn send_instalment(
+        &self,
+        outbox: &mut Outbox,
+        lent: Option<*const [u8]>,
+    ) -> Option<Loan> {
+        let envelope = self.envelope(outbox);
+        // SAFETY: the caller's promise.
+        let loan = self.worker().with_port(|port| unsafe {
+            port.send_lending(self.inbox(), envelope, &mut outbox.bytes, lent)
+        });
+        outbox.clear();
+        loan.flatten()
     }
 
     /// Sends what is buffered, for nobody to wait for.

@@ -9,7 +9,7 @@ pub(super) struct Sizes {
     pub capacity: usize,
     /// What the transport moves in one piece. It pays as much for a short piece as for a full one.
     packet: usize,
-    /// The most packets in one part of a bulk transfer: what UCX sends as one fragment.
+    /// The most packets that UCX sends as one fragment.
     packets: usize,
 }
 
@@ -23,6 +23,11 @@ impl Sizes {
         Self { capacity, packet, packets }
     }
 
+    /// The most bytes in one part of a bulk transfer.
+    pub fn fragment(&self) -> usize {
+        self.packets * self.packet
+    }
+
     /// Whether `len` bytes are too few for a packet of their own.
     pub fn is_scrap(&self, len: usize) -> bool {
         len < self.capacity / 4
@@ -31,7 +36,7 @@ impl Sizes {
     /// How many of `rest` bytes go in a message whose `filled` bytes so far are a scrap: at least one
     /// element of `granule` bytes. If `more` may follow, it leaves a scrap behind, not ends in one.
     pub fn part(&self, filled: usize, rest: usize, granule: usize, more: bool) -> usize {
-        let whole = (filled + rest).min(self.packets * self.packet);
+        let whole = (filled + rest).min(self.fragment());
         let over = whole % self.packet;
         let trims = more && whole > over && self.is_scrap(over);
         let len = whole - filled - if trims { over } else { 0 };
@@ -52,7 +57,7 @@ mod tests {
                 let rest = granule * rng.usize(1..=6 * sizes.packet / granule);
                 let len = sizes.part(filled, rest, granule, rng.bool());
                 assert!((1..=rest).contains(&len) && len.is_multiple_of(granule), "{len}/{rest}");
-                assert!(filled + len <= sizes.packets * sizes.packet);
+                assert!(filled + len <= sizes.fragment());
             }
         }
     }
