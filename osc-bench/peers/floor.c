@@ -24,10 +24,11 @@
 enum { TRIALS = 5, WORD = 8, PIECE = 256 << 10, PACKETS = 260000, CHUNK = 32 << 10, RING = 8 * CHUNK };
 enum { UPDATES = 1024, WINDOW = 1 << 20 };
 
-/* What the two processes share. Each counter has one writer. */
+/* What the two processes share. Each counter has one writer at a time. */
 static struct {
     _Alignas(128) _Atomic uint64_t asked;
     _Alignas(128) _Atomic uint64_t answered;
+    _Alignas(128) _Atomic uint64_t turn;
     _Alignas(128) _Atomic uint32_t lock;
     _Alignas(4096) char ring[RING];
 } *shared;
@@ -89,11 +90,17 @@ static void update(void) {
 
 static void store_locked(void) { lock(), store(), unlock(); }
 
-/* ---- A program's own memory: the target copies from a ring ---- */
-
 static void wait_for(_Atomic uint64_t *counter, uint64_t least) {
     while (atomic_load_explicit(counter, memory_order_acquire) < least) {}
 }
+
+/* One word, and so one cache line, carries the post one way and the complete the other. */
+static void hand_over(void) { atomic_store_explicit(&shared->turn, ++sent, memory_order_release); }
+static void take_over(void) { wait_for(&shared->turn, ++sent); }
+static void start_and_complete(void) { take_over(), copy(window, buffer, bytes), hand_over(); }
+static void post_and_wait(void) { hand_over(), take_over(); }
+
+/* ---- A program's own memory: the target copies from a ring ---- */
 
 /* A single word is taken to travel in the counter's cache line. */
 static void fill_ring(void) {
@@ -202,6 +209,7 @@ static const struct floor {
     {"shm allocate", "get-rate get-lat", load, NULL},
     {"shm allocate", "acc-rate fadd-lat cas-lat", update, NULL},
     {"shm allocate", "lock-put", store_locked, NULL},
+    {"shm allocate", "pscw", start_and_complete, post_and_wait},
     {"shm create", "put-rate put-lat acc-rate fadd-lat", fill_ring, empty_ring},
     {"shm create", "busy-target", write_by_kernel, compute},
     {"tcp allocate", "put-rate put-lat acc-rate fadd-lat cas-lat lock-put pscw", send_data, take_data},
