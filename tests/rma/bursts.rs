@@ -1,11 +1,13 @@
 //! Long blocks in a row, which over TCP share packets and answers.
 
+use std::thread;
+
 use anyhow::Result;
-use osc_core::{LockKind, Op};
+use osc_core::{ErrorKind, LockKind, Op};
 use osc_tests::{Arena, Flavor, Job, Transport};
 
-use crate::pattern;
 use crate::sockets::Received;
+use crate::{pattern, refused};
 
 /// The elements in 64 KiB, which is a little more than a packet.
 const BLOCK: usize = 8 << 10;
@@ -25,11 +27,32 @@ fn blocks_in_a_row_share_their_answers() {
             })
         };
         if world.rank() == 0 {
-            // The first block might be alone, so it is answered at once.
-            assert_eq!(answers_to(4)?, 2 * answers_to(1)?);
+            // Nobody polls another thread's worker for it, so its first block stays in flight.
+            let counts = || [1, 4, 8].map(|blocks| answers_to(blocks).unwrap());
+            let [one, four, eight] = thread::scope(|threads| threads.spawn(counts).join().unwrap());
+            // The first block might be alone, and no answer covers more than four.
+            assert_eq!((one > 0, four, eight), (true, 2 * one, 3 * one));
         }
         world.barrier()?;
         Ok(epoch.unlock()?)
+    });
+}
+
+#[test]
+fn a_refusal_among_blocks_in_a_row_is_reported() {
+    Job::new(2).transports([Transport::Tcp]).run(|world| {
+        let (window, block) = (world.dynamic::<u64>()?, pattern(0, BLOCK));
+        let (peer, epoch) = (1 - world.rank(), window.lock_all()?);
+        let region = world.all_gather(&[window.attach(block.clone())?])?[peer];
+        for _ in 0..100 {
+            epoch.put(&block, peer, region)?;
+            epoch.put(&[1], peer, region + BLOCK)?;
+            epoch.put(&block, peer, region)?;
+            refused(epoch.flush(peer), ErrorKind::Range, "one region");
+        }
+        epoch.unlock()?;
+        window.free()?;
+        Ok(())
     });
 }
 

@@ -57,7 +57,7 @@ impl Channel {
             }
             let operands = (action.operands() != 0)
                 .then(|| ptr::slice_from_raw_parts(part.source, part.target.block));
-            // A scrap is sure to follow in the same batch, so one answer can do for both.
+            // The scrap needs a message anyway, and the answer to that can cover this one.
             let is_instalment = len < rest
                 && whole.is_none()
                 && !action.fetches()
