@@ -100,6 +100,13 @@ static void take_over(void) { wait_for(&shared->turn, ++sent); }
 static void start_and_complete(void) { take_over(), copy(window, buffer, bytes), hand_over(); }
 static void post_and_wait(void) { hand_over(), take_over(); }
 
+static void meet(_Atomic uint64_t *own, _Atomic uint64_t *other) {
+    atomic_store_explicit(own, ++sent, memory_order_release), wait_for(other, sent);
+}
+
+static void put_and_meet(void) { copy(window, buffer, bytes), meet(&shared->asked, &shared->answered); }
+static void meet_origin(void) { meet(&shared->answered, &shared->asked); }
+
 /* ---- A program's own memory: the target copies from a ring ---- */
 
 /* A single word is taken to travel in the counter's cache line. */
@@ -209,6 +216,7 @@ static const struct floor {
     {"shm allocate", "get-rate get-lat", load, NULL},
     {"shm allocate", "acc-rate fadd-lat cas-lat", update, NULL},
     {"shm allocate", "lock-put", store_locked, NULL},
+    {"shm allocate", "fence", put_and_meet, meet_origin},
     {"shm allocate", "pscw", start_and_complete, post_and_wait},
     {"shm create", "put-rate put-lat acc-rate fadd-lat", fill_ring, empty_ring},
     {"shm create", "busy-target", write_by_kernel, compute},
