@@ -143,3 +143,9 @@ fn a_silent_network_is_noticed_within_the_timeout() {
 fn a_silent_network_is_noticed_within_30_seconds_by_default() {
     silence_is_noticed(Job::new(4), Duration::from_secs(30));
 }
+
+#[test]
+#[ignore = "ci/hosts --long runs it"]
+fn a_silent_network_is_borne_for_longer_than_by_default_if_the_timeout_says_so() {
+    silence_is_noticed(Job::new(4).env("OSC_PEER_TIMEOUT", "40"), Duration::from_secs(40));
+}

@@ -227,6 +227,8 @@ fn ucx_defaults(one_node: bool) -> Vec<(&'static str, &'static CStr)> {
         ("TCP_RX_SEG_SIZE", c"256K"),
         ("TCP_CONN_NB", c"y"),
     ]);
+    // With UCX's 2 s, the kernel would end a silent connection after 28 s, whatever our own timeout.
+    defaults.push(("TCP_KEEPINTVL", c"120s"));
     // Twice the fragment halves the cost of bulk data, and fewer buffers make a worker cheaper.
     defaults.extend([("MM_SEG_SIZE", c"16640"), ("MM_RX_BUFS_GROW", c"96")]);
     // The queue that newer UCX has, which many threads take longer to fill.
