@@ -233,6 +233,8 @@ fn ucx_defaults(one_node: bool) -> Vec<(&'static str, &'static CStr)> {
     defaults.extend([("MM_SEG_SIZE", c"16640"), ("MM_RX_BUFS_GROW", c"96")]);
     // The queue that newer UCX has, which many threads take longer to fill.
     defaults.push(("MM_FIFO_SIZE", c"256"));
+    // Without shared memory for its queues, newer UCX takes private memory and then crashes.
+    defaults.push(("MM_ALLOC", c"md"));
     // The build reads this one. UCX would warn of it, on standard output, as a misspelt setting.
     if std::env::var_os("UCX_DIR").is_some() {
         defaults.push(("WARN_UNUSED_ENV_VARS", c"n"));
