@@ -2,9 +2,9 @@
 
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use osc_core::{ErrorKind, LockKind, Op};
-use osc_tests::{Arena, Flavor, Job, Transport};
+use osc_tests::{Arena, Flavor, Job, Transport, same};
 
 use crate::sockets::Received;
 use crate::{pattern, refused};
@@ -91,7 +91,8 @@ fn blocks_in_a_row_arrive_whole_among_fetches_and_behind_a_lock() {
                 for (index, block) in blocks.iter().enumerate() {
                     let mut found = vec![0; block.len()];
                     lock.get(&mut found, 0, slot(index))?;
-                    assert!(found == *block, "block {index} of round {round}");
+                    same(&found, block)
+                        .with_context(|| format!("block {index} of round {round}"))?;
                 }
                 lock.unlock()?;
             }
