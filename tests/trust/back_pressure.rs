@@ -13,6 +13,12 @@ const SLOTS: usize = 1000;
 /// A fiftieth of the data alone in 100 million puts.
 const MOST_GROWTH: usize = 16 << 20;
 
+#[track_caller]
+fn assert_flat_since(peak_before: usize) {
+    let growth = memory("VmHWM") - peak_before;
+    assert!(growth < MOST_GROWTH, "the peak of memory grew by {growth} bytes");
+}
+
 /// Rank 0 makes `puts` puts, and stops rank 1 again and again.
 fn memory_stays_flat(job: Job, puts: usize) {
     job.launcher(Launcher::Spawner).time_limit(Duration::from_secs(900)).run(|world| {
@@ -36,8 +42,7 @@ fn memory_stays_flat(job: Job, puts: usize) {
             epoch.unlock()?;
         }
         world.barrier()?;
-        let growth = memory("VmHWM") - before;
-        assert!(growth < MOST_GROWTH, "the peak of memory grew by {growth} bytes");
+        assert_flat_since(before);
         if world.rank() == 1 {
             let values = window.local().to_vec().into_iter().enumerate();
             assert!(values.into_iter().all(|(slot, n)| n != 0 && n % SLOTS == slot));
@@ -59,6 +64,41 @@ fn memory_stays_flat_on_shared_memory_and_on_the_native_path_too() {
     for transport in [Transport::Shm, Transport::Tcp] {
         memory_stays_flat(Job::new(2).transports([transport]).paths([Path::Native]), 1_000_000);
     }
+}
+
+/// UCX answers each fragment of a put that it emulates. An origin that never has to wait, since it
+/// pauses after each burst, must still collect those answers.
+fn answers_do_not_pile_up(bursts: usize, puts_per_burst: usize, len: usize) {
+    let job = Job::new(2).transports([Transport::Shm]).paths([Path::Native]);
+    job.launcher(Launcher::Spawner).run(|world| {
+        let (window, data) = (world.allocate::<u8>(len)?, vec![1; len]);
+        let before = memory("VmHWM");
+        if world.rank() == 0 {
+            let epoch = window.lock_all()?;
+            let burst = |_| {
+                thread::sleep(Duration::from_micros(300));
+                (0..puts_per_burst).try_for_each(|_| epoch.put(&data, 1, 0))
+            };
+            // The progress thread would serve the main thread's worker.
+            thread::scope(|threads| {
+                threads.spawn(|| (0..bursts).try_for_each(burst)).join().unwrap()
+            })?;
+            epoch.unlock()?;
+        }
+        world.barrier()?;
+        assert_flat_since(before);
+        Ok(())
+    });
+}
+
+#[test]
+fn answers_to_short_puts_do_not_pile_up_at_a_target_that_keeps_up() {
+    answers_do_not_pile_up(3000, 64, 8);
+}
+
+#[test]
+fn answers_to_long_puts_do_not_pile_up_at_a_target_that_keeps_up() {
+    answers_do_not_pile_up(1500, 1, 1 << 20);
 }
 
 type Step<'a> = &'a (dyn Fn() + Sync);

@@ -16,14 +16,21 @@ use crate::ucp::{Endpoint, RemoteKey, Request, Started};
 /// The requests that may be unfinished.
 const IN_FLIGHT: u64 = 1024;
 
+/// The fragments of puts that may go unflushed. Where UCX emulates a put, the target answers each
+/// fragment, and keeps the answer in its memory until the origin polls.
+const UNFLUSHED: u64 = 4096;
+/// About the size of those fragments.
+const FRAGMENT: usize = 16 << 10;
+
 /// The most bytes in one request: some of UCX's protocols count in 32 bits.
 const LONGEST: usize = 1 << 30;
 
 /// The counts change only under the worker's lock.
 #[derive(Default)]
 pub(super) struct Native {
-    puts: AtomicU64,
-    /// The puts that a flush has been started for.
+    /// The fragments put. A put that UCX finishes later counts as one, as it keeps its worker polled.
+    fragments: AtomicU64,
+    /// The fragments that a flush has been started for.
     flushed: AtomicU64,
     queued: AtomicU64,
     /// How many of the queued requests, counting from the first, have finished.
@@ -50,6 +57,12 @@ impl Native {
         self.complete.load(Acquire) >= number
     }
 
+    #[inline]
+    fn unflushed(&self) -> u64 {
+        let flushed = self.flushed.load(Acquire);
+        self.fragments.load(Relaxed) - flushed
+    }
+
     pub fn release(&self) {
         *self.state.lock() = State::default();
     }
@@ -65,13 +78,16 @@ impl Channel {
     pub unsafe fn start_native(&self, transfer: &Transfer) -> Result<()> {
         let native = &self.native;
         for within in (0..transfer.target.block).step_by(LONGEST) {
-            if !native.is_complete(native.queued().saturating_sub(IN_FLIGHT)) {
+            if native.unflushed() >= UNFLUSHED {
+                self.wait(self.push_native())?;
+            } else if !native.is_complete(native.queued().saturating_sub(IN_FLIGHT)) {
                 self.wait(self.native_mark())?;
             }
             let len = LONGEST.min(transfer.target.block - within);
             let Transfer { action, target, source, result, .. } = transfer.part(0, within, len, 1);
             let address = self.route.base + target.offset as u64;
             let started = self.worker().with_port(|port| {
+                let queued = native.queued();
                 // SAFETY: the worker is locked, the key is the route's and lives as long as the
                 // requests do, and the caller vouches for the buffer and the range.
                 self.enqueue(port, |endpoint, state| unsafe {
@@ -85,7 +101,8 @@ impl Channel {
                     }
                 });
                 if !action.fetches() {
-                    native.puts.store(native.puts.load(Relaxed) + 1, Relaxed);
+                    let sent = if native.queued() == queued { len.div_ceil(FRAGMENT) } else { 1 };
+                    native.fragments.store(native.fragments.load(Relaxed) + sent as u64, Relaxed);
                 }
             });
             started.ok_or_else(|| self.runtime.final_error())?;
@@ -97,7 +114,7 @@ impl Channel {
     /// native operations will be complete.
     #[inline]
     pub fn push_native(&self) -> Mark {
-        if self.native.flushed.load(Acquire) < self.native.puts.load(Relaxed) {
+        if self.native.unflushed() != 0 {
             self.flush_endpoint();
         }
         self.native_mark()
@@ -108,7 +125,7 @@ impl Channel {
         let started = self.worker().with_port(|port| {
             // SAFETY: the worker is locked.
             self.enqueue(port, |endpoint, _| unsafe { endpoint.flush() });
-            native.flushed.store(native.puts.load(Relaxed), Release);
+            native.flushed.store(native.fragments.load(Relaxed), Release);
         });
         if started.is_none() {
             // Nothing will finish it, so whoever waits gets the runtime's error.
