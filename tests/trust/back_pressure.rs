@@ -15,7 +15,8 @@ const MOST_GROWTH: usize = 16 << 20;
 
 #[track_caller]
 fn assert_flat_since(peak_before: usize) {
-    let growth = memory("VmHWM") - peak_before;
+    // The kernel records the peak from approximate counts, so a later reading can be lower.
+    let growth = memory("VmHWM").saturating_sub(peak_before);
     assert!(growth < MOST_GROWTH, "the peak of memory grew by {growth} bytes");
 }
 
