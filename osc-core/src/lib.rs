@@ -24,7 +24,8 @@
 //! [`raw`] is for bindings to other languages, and the cargo feature `device` adds GPU memory.
 
 // The layers, each using only those after it: api, raw, sync, path, runtime, and then ucp,
-// bootstrap and memory. `unsafe` is allowed per module, so `allow(unsafe_code)` lists what to audit.
+// bootstrap, memory and sys. `unsafe` is allowed per module, so `allow(unsafe_code)` lists what to
+// audit.
 #![deny(unsafe_code)]
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
@@ -49,6 +50,7 @@ mod runtime;
 mod settings;
 mod shim;
 mod sync;
+mod sys;
 mod ucp;
 mod wire;
 

@@ -17,17 +17,6 @@ pub(crate) use loom::sync::{
     atomic::{AtomicU32, AtomicU64, fence},
 };
 
-/// A full fence next to an atomic read-modify-write, which on x86-64 is one already.
-#[inline(always)]
-pub(crate) fn fence_after_update() {
-    use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
-    if cfg!(all(target_arch = "x86_64", not(osc_loom))) {
-        compiler_fence(SeqCst)
-    } else {
-        fence(SeqCst)
-    }
-}
-
 /// Loom's mutex with the methods of [`BriefMutex`].
 #[cfg(osc_loom)]
 #[derive(Default)]
@@ -45,5 +34,47 @@ impl<T> Mutex<T> {
 
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
         self.0.try_lock().ok()
+    }
+}
+
+/// Sleeping on a word, which may be in memory that processes share.
+#[cfg(not(osc_loom))]
+pub(crate) mod futex {
+    use std::time::Duration;
+
+    use rustix::thread::futex::{self, Flags};
+
+    use super::AtomicU32;
+
+    pub fn wait(word: &AtomicU32, expected: u32, time: Duration) {
+        let _ = futex::wait(word, Flags::empty(), expected, time.try_into().ok().as_ref());
+    }
+
+    pub fn wake_all(word: &AtomicU32) {
+        let _ = futex::wake(word, Flags::empty(), i32::MAX as u32);
+    }
+}
+
+/// Its sleeps have no time limit, so that a lost wake-up is a deadlock.
+#[cfg(osc_loom)]
+pub(crate) mod futex {
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use loom::sync::{Condvar, Mutex};
+
+    use super::AtomicU32;
+
+    loom::lazy_static!(static ref QUEUE: (Mutex<()>, Condvar) = Default::default(););
+
+    pub fn wait(word: &AtomicU32, expected: u32, _: std::time::Duration) {
+        let queue = QUEUE.0.lock().unwrap();
+        if word.load(Relaxed) == expected {
+            drop(QUEUE.1.wait(queue));
+        }
+    }
+
+    pub fn wake_all(_: &AtomicU32) {
+        drop(QUEUE.0.lock());
+        QUEUE.1.notify_all();
     }
 }

@@ -2,8 +2,6 @@
 
 use std::marker::PhantomData;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::fence;
 use std::{fmt, slice};
 
 use super::Element;
@@ -71,8 +69,7 @@ impl<'a, T: Element> View<'a, T> {
     pub fn read(&self, offset: usize, into: &mut [T]) -> Result<()> {
         let from = self.place(offset, into.len())?;
         // SAFETY: both ranges are valid, and any bytes are a `T`.
-        unsafe { racy::copy(from, into.as_mut_ptr().cast(), size_of_val(into)) };
-        fence(Acquire);
+        unsafe { racy::load(from, into.as_mut_ptr().cast(), size_of_val(into)) };
         Ok(())
     }
 
@@ -80,9 +77,8 @@ impl<'a, T: Element> View<'a, T> {
     #[inline]
     pub fn write(&self, offset: usize, data: &[T]) -> Result<()> {
         let to = self.place(offset, data.len())?;
-        fence(Release);
         // SAFETY: both ranges are valid.
-        unsafe { racy::copy(data.as_ptr().cast(), to, size_of_val(data)) };
+        unsafe { racy::store(data.as_ptr().cast(), to, size_of_val(data)) };
         Ok(())
     }
 

@@ -5,6 +5,8 @@ use std::io;
 use libc::iovec;
 use rustix::io::Errno;
 
+use crate::sys::fence;
+
 /// Which way a copy goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -40,7 +42,10 @@ pub(crate) unsafe fn copy(
             }
         };
         match usize::try_from(copied) {
-            Ok(copied) if copied == iov_len => Ok(()),
+            Ok(copied) if copied == iov_len => {
+                fence::after_read();
+                Ok(())
+            }
             Ok(_) => Err(Errno::FAULT),
             Err(_) => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::PERM)),
         }

@@ -1,10 +1,40 @@
 //! Copies to and from memory that other threads and processes may be writing.
 //!
-//! Rust's memory model has no racing copy, so this leans on the hardware, where a race yields some
-//! mixture of the bytes written and nothing worse. The compiler sees only volatile accesses, or
-//! a call that it cannot look into.
+//! An aligned 4 or 8 bytes, such as a flag, move as one relaxed atomic. For anything else Rust's
+//! memory model has no racing copy, so this leans on the hardware, where a race yields some mixture
+//! of the bytes written and nothing worse. The compiler sees only volatile accesses, or a call that
+//! it cannot look into.
+
+mod word;
 
 use std::hint::black_box;
+use std::mem::transmute_copy;
+
+use crate::sys::fence;
+
+/// [`copy`] from window memory, in which the program may be looking for a flag.
+///
+/// # Safety
+///
+/// As for [`copy`].
+#[inline(always)]
+pub(crate) unsafe fn load(window: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { copy(window, to, len) };
+    fence::after_read();
+}
+
+/// [`copy`] to window memory, after all that this thread has written.
+///
+/// # Safety
+///
+/// As for [`copy`].
+#[inline(always)]
+pub(crate) unsafe fn store(from: *const u8, window: *mut u8, len: usize) {
+    fence::before_write();
+    // SAFETY: the caller's promise.
+    unsafe { copy(from, window, len) };
+}
 
 /// Copies `len` bytes. The ranges may overlap. An aligned 4 or 8 bytes move as one.
 ///
@@ -87,18 +117,14 @@ struct Unaligned<T>(T);
 /// `from` is valid for reading, though it need not be aligned, and any bits are a `T`.
 #[inline(always)]
 pub(crate) unsafe fn read<T: Copy>(from: *const T) -> T {
-    // A volatile read of a packed value goes by way of the stack, which a word need not.
-    #[cfg(target_arch = "x86_64")]
-    if size_of::<T>() == 8 {
-        // SAFETY: the caller's promise, and a `T` is as long as the word.
-        unsafe {
-            let word: u64;
-            std::arch::asm!("mov {}, [{}]", lateout(reg) word, in(reg) from, options(nostack, readonly, preserves_flags));
-            return std::mem::transmute_copy(&word);
+    // SAFETY: the caller's promise, and a `T` is as long as the word that it is made from.
+    unsafe {
+        match size_of::<T>() {
+            8 if word::fits(from) => transmute_copy(&word::read_8(from.cast())),
+            4 if word::fits(from) => transmute_copy(&word::read_4(from.cast())),
+            _ => from.cast::<Unaligned<T>>().read_volatile().0,
         }
     }
-    // SAFETY: the caller's promise.
-    unsafe { from.cast::<Unaligned<T>>().read_volatile().0 }
 }
 
 /// # Safety
@@ -106,17 +132,14 @@ pub(crate) unsafe fn read<T: Copy>(from: *const T) -> T {
 /// `to` is valid for writing, though it need not be aligned.
 #[inline(always)]
 pub(crate) unsafe fn write<T: Copy>(to: *mut T, value: T) {
-    // As in `read`.
-    #[cfg(target_arch = "x86_64")]
-    if size_of::<T>() == 8 {
-        // SAFETY: the caller's promise, and a `T` is as long as the word.
-        unsafe {
-            let word: u64 = std::mem::transmute_copy(&value);
-            return std::arch::asm!("mov [{}], {}", in(reg) to, in(reg) word, options(nostack, preserves_flags));
+    // SAFETY: the caller's promise, and a `T` is as long as the word that is made from it.
+    unsafe {
+        match size_of::<T>() {
+            8 if word::fits(to) => word::write_8(to.cast(), transmute_copy(&value)),
+            4 if word::fits(to) => word::write_4(to.cast(), transmute_copy(&value)),
+            _ => to.cast::<Unaligned<T>>().write_volatile(Unaligned(value)),
         }
     }
-    // SAFETY: the caller's promise.
-    unsafe { to.cast::<Unaligned<T>>().write_volatile(Unaligned(value)) }
 }
 
 /// Starts fetching the cache lines of `bytes`, in order to read them.

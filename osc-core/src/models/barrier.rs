@@ -2,8 +2,9 @@
 
 use loom::cell::Cell;
 
-use super::{Bell, explore};
+use super::{explore, wait_for};
 use crate::Result;
+use crate::runtime::bell::Bell;
 use crate::runtime::board::Board;
 use crate::sync::dissemination::{self, Courier, Note};
 
@@ -32,7 +33,7 @@ impl Courier for Pass<'_> {
     fn receive(&self, round: usize, _: usize) -> Result<Note<Vec<u8>>> {
         let (board, bell) = &self.boards[self.rank];
         let slot = board.slot(round, self.number);
-        let [signature, mismatch] = bell.wait_for(|| slot.head(self.number));
+        let [signature, mismatch] = wait_for(bell, || slot.head(self.number));
         Ok(Note { signature, mismatch: mismatch != 0, bytes: Vec::new() })
     }
 }

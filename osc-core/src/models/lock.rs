@@ -1,10 +1,11 @@
-//! Writers exclude everyone, all get their turn, and the lock ends up free.
+//! Writers exclude everyone, all get their turn, every sleeper is woken, and the lock ends up free.
 
 use loom::cell::Cell;
 
-use super::{Bell, explore};
+use super::{explore, wait_for};
 use crate::LockKind::{self, Exclusive, Shared};
 use crate::path::ticket::TicketLock;
+use crate::runtime::bell::Bell;
 
 #[derive(Default)]
 struct Guarded {
@@ -16,7 +17,7 @@ struct Guarded {
 impl Guarded {
     fn wait_and_use(&self, kind: LockKind) {
         let ticket = self.lock.request(kind);
-        self.bell.wait_for(|| self.lock.is_granted(ticket).then_some(()));
+        wait_for(&self.bell, || self.lock.is_granted(ticket).then_some(()));
         self.use_and_release(kind);
     }
 
@@ -31,8 +32,9 @@ impl Guarded {
         if kind == Exclusive {
             self.writes.set(writes + 1);
         }
-        self.lock.release(kind);
-        self.bell.ring();
+        if self.lock.release(kind) {
+            self.bell.ring();
+        }
     }
 
     fn is_free(&self) {
@@ -42,6 +44,13 @@ impl Guarded {
 
 const WRITER: fn(&Guarded) = |it| it.wait_and_use(Exclusive);
 const READER: fn(&Guarded) = |it| it.wait_and_use(Shared);
+
+#[test]
+fn a_release_wakes_a_thread_that_asks_at_that_very_moment() {
+    for pair in [[WRITER, WRITER], [WRITER, READER], [READER, WRITER]] {
+        explore(4, Guarded::default, &pair, Guarded::is_free);
+    }
+}
 
 #[test]
 fn a_writer_excludes_readers_and_other_writers() {

@@ -1,17 +1,22 @@
-//! Loom's models of the locks, the barrier and the flush across threads, which `ci/loom` runs.
+//! Loom's models of the locks, the barrier, the flush across threads, flag-then-data and the
+//! wake-ups, which `ci/loom` runs.
 //!
 //! They drive the code that ships, through [`shim`](crate::shim). What it guards is kept in loom's
 //! cells, so an access that the protocol fails to order is an error too.
 
 mod barrier;
+mod flag;
 mod flush;
 mod lock;
 mod stripe;
+mod tray;
 
 use std::rc::Rc;
+use std::time::Duration;
 
-use loom::sync::{Condvar, Mutex};
 use loom::thread;
+
+use crate::runtime::bell::Bell;
 
 /// Runs `threads` on what `set_up` makes, in every order that preempts at most `preemptions`
 /// times, and then `finish`.
@@ -31,26 +36,19 @@ fn explore<S: 'static>(preemptions: usize, set_up: fn() -> S, threads: &[fn(&S)]
     });
 }
 
-/// Puts a waiter to sleep, since two that spin never let loom finish, and so that one who would
-/// wait for ever is reported. The first look takes no lock, which would hide a missing ordering.
-#[derive(Default)]
-struct Bell(Mutex<()>, Condvar);
-
-impl Bell {
-    fn ring(&self) {
-        drop(self.0.lock());
-        self.1.notify_all();
-    }
-
-    fn wait_for<T>(&self, look: impl Fn() -> Option<T>) -> T {
-        look().unwrap_or_else(|| {
-            let mut asleep = self.0.lock().unwrap();
-            loop {
-                match look() {
-                    Some(value) => return value,
-                    None => asleep = self.1.wait(asleep).unwrap(),
-                }
-            }
-        })
+/// A wait without its spinning, since two that spin never let loom finish. Loom reports a sleeper
+/// that nobody wakes.
+fn wait_for<T>(bell: &Bell, look: impl Fn() -> Option<T>) -> T {
+    loop {
+        if let Some(value) = look() {
+            return value;
+        }
+        let sleeper = bell.add_sleeper();
+        if let Some(value) = look() {
+            return value;
+        }
+        while !sleeper.is_woken() {
+            sleeper.sleep(Duration::MAX);
+        }
     }
 }

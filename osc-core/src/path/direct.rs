@@ -5,6 +5,7 @@ use super::stripe::{STRIPE, Stripe};
 use super::transfer::{Action, Position, Transfer};
 use crate::memory::kernel::Kernel;
 use crate::memory::racy;
+use crate::sys::fence;
 
 /// Carries out a contiguous action on `len` bytes at `at`, which is `offset` into the window, if
 /// that is quick: an update must lie in one stripe that is free. `rank` is this one, in the world.
@@ -23,7 +24,7 @@ pub(crate) unsafe fn try_at_once(
     unsafe {
         match action {
             Action::Put => racy::copy(source, at, len),
-            Action::Get => racy::copy(at, result, len),
+            Action::Get => racy::load(at, result, len),
             Action::Update(kernel) | Action::Fetch(kernel) => {
                 let Some((control, rank)) = control() else { return false };
                 // If both are in another core's cache, the element then travels while the lock does.
@@ -66,6 +67,9 @@ pub(crate) unsafe fn apply<'c>(
         };
         // SAFETY: the caller's promise.
         unsafe { racy::copy_strided(from, to, target.block, target.count) };
+        if action.fetches() {
+            fence::after_read();
+        }
         return Ok(());
     };
     while position.index < target.count && target.block != 0 {
@@ -96,7 +100,7 @@ unsafe fn update(
     // SAFETY: the caller vouches for `count` elements at each pointer.
     unsafe {
         if let Some(result) = result {
-            racy::copy(at, result, count * kernel.size());
+            racy::load(at, result, count * kernel.size());
         }
         (kernel.apply)(at, source, count);
     }

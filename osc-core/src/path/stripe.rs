@@ -5,9 +5,10 @@
 //! for their holders after one fence, while a holder looks for a mark after taking its stripe.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::shim::{AtomicU32, fence, fence_after_update};
+use crate::shim::AtomicU32;
+use crate::sys::fence;
 
 /// The bytes of a window that one lock covers. An element belongs to the stripe of its first byte.
 pub(crate) const STRIPE: usize = 4096;
@@ -40,7 +41,7 @@ impl Stripe {
         if self.holder.compare_exchange(0, rank + 1, Acquire, Relaxed).is_err() {
             return false;
         }
-        fence_after_update();
+        fence::beside_update();
         let is_marked = self.mark.load(Acquire) != 0;
         if is_marked {
             self.unlock();
@@ -105,7 +106,7 @@ impl<'a> Run<'a> {
         first.sweeper.compare_exchange(0, rank + 1, Acquire, Relaxed).ok()?;
         let run = Self { stripes, swept: Some(first) };
         stripes.iter().for_each(|stripe| stripe.mark.store(rank + 1, Relaxed));
-        fence(SeqCst);
+        fence::full();
         stripes.iter().all(|stripe| stripe.holder.load(Acquire) == 0).then_some(run)
     }
 

@@ -6,6 +6,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::shim::AtomicU64;
+use crate::sys::fence;
 
 /// Whether a lock on a target admits other holders.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,21 +73,12 @@ impl TicketLock {
         self.requested.fetch_update(SeqCst, Relaxed, take).is_ok()
     }
 
-    /// Releases the lock and says whether anyone else holds or wants it. A request that is being
-    /// made at this very moment may be missed, but its maker is then awake to see the release.
+    /// Releases the lock and says whether anyone else holds or wants it. If this misses a request,
+    /// its maker sees the release after a full fence, as a thread makes before it sleeps.
     #[inline]
     pub fn release(&self, kind: LockKind) -> bool {
-        let released = match kind {
-            LockKind::Shared => {
-                self.released.fetch_add(kind.unit(), Release).wrapping_add(kind.unit())
-            }
-            // Nobody else can release now, which spares a locked instruction.
-            LockKind::Exclusive => {
-                let released = self.released.load(Relaxed).wrapping_add(kind.unit());
-                self.released.store(released, Release);
-                released
-            }
-        };
+        let released = self.released.fetch_add(kind.unit(), Release).wrapping_add(kind.unit());
+        fence::beside_update();
         self.requested.load(Relaxed) != released
     }
 

@@ -3,10 +3,10 @@
 //! Whoever locks the channel's open batch first moves them there, so they keep their place among
 //! its other operations, and any thread can flush them.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::shim::AtomicU64;
+use crate::sys::fence;
 
 pub(crate) type Entry = [u64; 3];
 
@@ -35,7 +35,7 @@ impl<const N: usize> Tray<N> {
         words.iter().zip(entry).for_each(|(word, value)| word.store(value, Relaxed));
         self.added.store(number + 1, Release);
         // See `revoke`.
-        compiler_fence(SeqCst);
+        fence::light();
         number + 1 < self.limit.load(Relaxed)
     }
 
@@ -61,12 +61,10 @@ impl<const N: usize> Tray<N> {
         self.limit.store(self.taken.load(Relaxed) + N as u64, Relaxed);
     }
 
-    /// Makes the writer ask after its next entry, and says whether it had to already.
-    ///
-    /// The writer pays for no fence, so it can miss this while its entry is not yet visible. That
-    /// lasts only until its processor has drained its stores: look again a tick later.
-    pub fn revoke(&self) -> bool {
-        self.limit.swap(0, SeqCst) == 0
+    /// Makes the writer ask after its next entry. Once the caller has made a
+    /// [heavy fence](fence::heavy), it sees any entry that the writer has added without asking.
+    pub fn revoke(&self) {
+        self.limit.store(0, Relaxed);
     }
 }
 

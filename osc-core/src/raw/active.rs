@@ -4,8 +4,6 @@
 //! that cannot read that word has its first batch wait for it at the target, as for a lock.
 
 use std::mem;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
 
 use super::Window;
 use super::target::{Gate, Target};
@@ -15,6 +13,7 @@ use crate::path::batch::Signal;
 use crate::runtime::wait::Wait;
 use crate::sync::collective::{Call, Kind};
 use crate::sync::epochs::{Access, Grant};
+use crate::sys::fence;
 
 bitflags::bitflags! {
     /// What the caller of a [`fence`](Window::fence) promises. The last two change nothing here.
@@ -112,10 +111,10 @@ impl Window {
         books.epochs.origins.extend(origins);
         origins.iter().for_each(|&origin| self.own_control().set_posted(origin, true));
         drop(books);
-        fence(SeqCst);
+        fence::full();
         let mates =
             origins.iter().filter_map(|&origin| self.runtime.node.mate(self.team.members[origin]));
-        mates.for_each(|mate| mate.presence().ring_after_fence());
+        mates.for_each(|mate| mate.presence().bell.ring_after_fence());
         self.resume_parked(&self.targets[self.rank()], self.own_control());
         Ok(())
     }

@@ -1,8 +1,6 @@
 //! Completing operations: every channel concerned is pushed, and only then is any waited for.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, SeqCst};
-use std::sync::atomic::fence;
 
 use smallvec::SmallVec;
 
@@ -13,6 +11,7 @@ use crate::Result;
 use crate::path::batch::Signal;
 use crate::path::channel::{Channel, Mark};
 use crate::sync::epochs::Grant;
+use crate::sys::fence;
 
 impl Window {
     /// Completes, at `target`, every operation on it that happened before this call on any thread.
@@ -64,19 +63,18 @@ impl Window {
     #[doc(alias = "MPI_Win_sync")]
     #[inline]
     pub fn sync(&self) -> Result<()> {
-        fence(SeqCst);
+        fence::full();
         self.runtime.check()
     }
 
     /// On the direct path other threads' stores are already in memory, as far as they happened
-    /// before this call, and the fence puts them before whatever this thread does next.
+    /// before this call, and the fence puts them before whatever this thread does next. An epoch
+    /// that has only read needs none, since each read has had its own.
     #[inline(always)]
     pub(crate) fn flush_target(&self, target: &Target, own_only: bool) -> Result<()> {
         if target.admits_inline(true, 0) {
-            fence(SeqCst);
-        } else if target.admits_inline(false, 0) {
-            fence(Acquire);
-        } else {
+            fence::full();
+        } else if !target.admits_inline(false, 0) {
             return self.flush_channels(target, own_only);
         }
         Ok(())

@@ -74,7 +74,7 @@ impl Window {
     /// Wakes the sleeping threads of a target on this node, after a write to its control block.
     #[inline]
     pub(super) fn ring(&self, target: &Target) {
-        self.runtime.node.mate(target.route.rank).inspect(|mate| mate.presence().ring());
+        self.runtime.node.mate(target.route.rank).inspect(|mate| mate.presence().bell.ring());
     }
 }
 

@@ -15,6 +15,7 @@ use crate::path::control::Control;
 use crate::runtime::message::system;
 use crate::runtime::wait::Wait;
 use crate::sync::epochs::{Access, Entry, Grant};
+use crate::sys::fence;
 use crate::{LockKind, Result};
 
 thread_local! {
@@ -238,11 +239,10 @@ impl Window {
     }
 }
 
-/// An unlock is also a flush. On x86-64, locking the books is a full fence already.
+/// An unlock is also a flush. Locking the books, which comes next, is the atomic update.
 #[inline(always)]
 pub(super) fn fence_for_unlock() {
-    #[cfg(not(target_arch = "x86_64"))]
-    std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+    fence::beside_update();
 }
 
 /// Waits for the lock that this thread took last, on any window. Locks are thus granted in the

@@ -72,7 +72,7 @@ impl Window {
     fn leave_turn(&self, mut books: BooksGuard<'_>, claimant: Claimant) {
         if books.turns.leave(claimant) {
             drop(books);
-            self.runtime.node.own().ring();
+            self.runtime.node.own().bell.ring();
         }
     }
 
@@ -95,7 +95,7 @@ impl Window {
         self.books()?.turns.join(claimant, kind)?;
         let mut books = self.wait_for_turn(claimant)?;
         books.turns.change(claimant, LockKind::Shared);
-        self.runtime.node.own().ring();
+        self.runtime.node.own().bell.ring();
         Ok(books)
     }
 }

@@ -203,7 +203,7 @@ impl Runtime {
         self.pool.close();
         self.close_resources(failure.is_some());
         self.fate.carried_out.store(true, SeqCst);
-        self.node.own().ring();
+        self.node.own().bell.ring();
     }
 
     /// Leaks the workers, since UCX may abort on destroying one whose exchanges are unfinished.

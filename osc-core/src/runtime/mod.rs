@@ -1,6 +1,7 @@
 //! The context, the workers, progress, liveness and shutdown: all that a process has once per
 //! [`World`](crate::World). It carries messages for the layers above without knowing what they mean.
 
+pub(crate) mod bell;
 pub(crate) mod board;
 mod crowding;
 mod failure;
@@ -23,7 +24,7 @@ pub(crate) mod worker;
 use parking_lot::Mutex;
 
 pub(crate) use failure::Cause;
-pub(crate) use progress::Chore;
+pub(crate) use progress::{Chore, Tended};
 pub(crate) use shutdown::Resource;
 pub(crate) use start::Options;
 

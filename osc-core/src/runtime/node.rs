@@ -3,21 +3,21 @@
 #![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
-use rustix::thread::futex;
 
+use super::bell::Bell;
 use super::board::{Board, WORLD};
 use super::hatch::Hatch;
 use crate::Result;
 use crate::error::ensure;
 use crate::memory::process::{self, Direction};
 use crate::memory::segment::{Segment, SharedFile};
+use crate::sys::fence;
 
 /// How many groups of a rank can have a [`Board`] at once.
 const BOARDS: usize = 1024;
@@ -33,11 +33,9 @@ pub(crate) struct Presence {
     pub(super) failure: AtomicU64,
     /// The threads that are waiting in the library, asleep or not.
     pub(super) waiting: CachePadded<AtomicU32>,
-    /// Those of them that are asleep on `bell`.
-    pub(super) sleeping: CachePadded<AtomicU32>,
-    /// Those of them that wait for a message, by its worker. Workers share the counts.
+    pub bell: Bell,
+    /// The bell's sleepers that wait for a message, by its worker. Workers share the counts.
     sleeping_on: [AtomicU32; 32],
-    bell: AtomicU32,
     /// Whether the receive worker is left to a sleeping thread, which only UCX's messages wake.
     pub(super) dormant: CachePadded<AtomicBool>,
     /// The hatches that have been asked for. Each is its worker's for good.
@@ -47,29 +45,12 @@ pub(crate) struct Presence {
 }
 
 impl Presence {
-    /// Wakes this rank's sleeping threads, after a write that they may be waiting for.
-    #[inline]
-    pub fn ring(&self) {
-        // A sleeper counts itself and then looks; this wrote and then looks for a sleeper.
-        fence(SeqCst);
-        self.ring_after_fence();
-    }
-
-    /// [`ring`](Self::ring), for a caller whose write was followed by a full fence.
-    #[inline]
-    pub fn ring_after_fence(&self) {
-        if self.sleeping.load(SeqCst) != 0 {
-            self.bell.fetch_add(1, SeqCst);
-            let _ = futex::wake(&self.bell, futex::Flags::empty(), i32::MAX as u32);
-        }
-    }
-
-    /// [`ring`](Self::ring), after a write that only those waiting on `worker` can be waiting for.
+    /// Rings the bell after a write that only those waiting on `worker` can be waiting for.
     #[inline]
     pub(super) fn ring_for(&self, worker: usize) {
-        fence(SeqCst);
+        fence::full();
         if self.sleeping_on(worker).load(SeqCst) != 0 {
-            self.ring_after_fence();
+            self.bell.ring_after_fence();
         }
     }
 
@@ -102,17 +83,6 @@ impl Presence {
     #[inline]
     pub(super) fn hatches_taken(&self) -> &[Hatch] {
         &self.hatches[..HATCHES.min(self.hatches_wanted.load(Relaxed) as usize)]
-    }
-
-    /// How often the bell has rung.
-    pub(super) fn rings(&self) -> u32 {
-        self.bell.load(SeqCst)
-    }
-
-    /// Sleeps for `time`, or less if the bell has rung other than `rings` times.
-    pub(super) fn sleep(&self, rings: u32, time: Duration) {
-        let _ =
-            futex::wait(&self.bell, futex::Flags::empty(), rings, time.try_into().ok().as_ref());
     }
 }
 
@@ -228,8 +198,8 @@ impl Node {
 
     /// Wakes the sleeping threads of every rank here, after a write that any may be waiting for.
     pub fn ring_all(&self) {
-        fence(SeqCst);
-        self.others().chain([self.own()]).for_each(Presence::ring_after_fence);
+        fence::full();
+        self.others().chain([self.own()]).for_each(|it| it.bell.ring_after_fence());
     }
 
     /// A watched rank whose process has ended.

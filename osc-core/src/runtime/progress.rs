@@ -9,7 +9,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, fence};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -22,6 +22,7 @@ use super::liveness::Schedule;
 use super::worker::{Armed, Worker};
 use crate::Result;
 use crate::error::error;
+use crate::sys::fence;
 
 const TICK: Duration = Duration::from_millis(1);
 /// After this long without a message, the thread sleeps on the descriptor even if another polls.
@@ -32,11 +33,20 @@ const POLL_GAP: Duration = Duration::from_micros(10);
 
 /// Work that a thread has begun and may never come back to. Neither method may wait.
 pub(crate) trait Chore: Send + Sync {
-    /// Called once per tick, until it returns false.
-    fn tend(&self) -> bool;
+    /// Called once per tick, until it is done.
+    fn tend(&self) -> Tended;
 
     /// Sends whatever is buffered, now.
     fn hurry(&self);
+}
+
+/// When a [`Chore`] wants to be tended next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tended {
+    Again,
+    /// Again, after a [heavy fence](fence::heavy). One serves all chores of a tick.
+    AfterFence,
+    Done,
 }
 
 pub(super) struct Progress {
@@ -152,6 +162,7 @@ impl Runtime {
     }
 
     fn run_progress(&self) {
+        fence::enable_heavy();
         let mut schedule = Schedule::new(Instant::now());
         let (mut next_tick, mut program_polls) = (Instant::now(), false);
         let mut quiet_from = Instant::now();
@@ -185,10 +196,17 @@ impl Runtime {
     }
 
     fn tick(&self) {
-        let mut chores = self.progress.chores.lock();
-        chores.retain(|chore| chore.tend());
+        let (mut chores, mut wants_fence) = (self.progress.chores.lock(), false);
+        chores.retain(|chore| {
+            let tended = chore.tend();
+            wants_fence |= tended == Tended::AfterFence;
+            tended != Tended::Done
+        });
         self.progress.has_chores.store(!chores.is_empty(), SeqCst);
         drop(chores);
+        if wants_fence {
+            fence::heavy();
+        }
         for worker in self.pool.others().filter(|worker| worker.is_busy()) {
             (0..64).all(|_| worker.poll());
         }
@@ -200,7 +218,7 @@ impl Runtime {
     fn serve_and_arm(&self, events: &mut Vec<PollFd<'_>>, unattended: bool) -> Option<bool> {
         self.node.own().dormant.store(unattended, Relaxed);
         // Whoever writes to a hatch from now on sees that, and the rest is seen below.
-        fence(SeqCst);
+        fence::full();
         let slept_on = |worker: &&Worker| worker.sleepers.load(SeqCst) != 0;
         let receiver = unattended.then(|| self.pool.receiver());
         let mut must_tick = !unattended && self.progress.stand_ins.load(SeqCst) == 0;

@@ -2,8 +2,8 @@
 //! serves its own worker and the receive worker.
 
 use std::io::Write;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU32, fence};
 use std::time::{Duration, Instant};
 use std::{hint, io, panic, process, thread};
 
@@ -139,7 +139,7 @@ impl Runtime {
     /// Whether some thread is awake in a wait, and so serves the receive worker.
     pub(super) fn someone_polls(&self) -> bool {
         let own = self.node.own();
-        own.waiting.load(SeqCst) > own.sleeping.load(SeqCst)
+        own.waiting.load(SeqCst) > own.bell.sleepers()
     }
 
     #[inline]
@@ -212,20 +212,18 @@ impl Runtime {
         done: &mut dyn FnMut() -> bool,
     ) -> Result<Option<bool>> {
         let own = self.node.own();
-        let rings = own.rings();
-        let _asleep = Counted::new(&own.sleeping);
         let _on_worker =
             wait.worker.map(|it| [&it.sleepers, own.sleeping_on(it.index)].map(Counted::new));
-        fence(SeqCst);
+        let sleeper = own.bell.add_sleeper();
         self.progress.kick();
         let nap = if wait.announced && self.waits.hook.is_none() { LONG_NAP } else { SHORT_NAP };
-        while own.rings() == rings {
+        while !sleeper.is_woken() {
             let now = Instant::now();
             let finished = done();
             if finished || !self.keep_vigil(wait, vigil, now)? {
                 return Ok(Some(finished));
             }
-            own.sleep(rings, wait.deadline.map_or(nap, |deadline| nap.min(deadline - now)));
+            sleeper.sleep(wait.deadline.map_or(nap, |deadline| nap.min(deadline - now)));
         }
         Ok(None)
     }

@@ -83,7 +83,7 @@ impl Worker {
             port.runtime.progress.note_traffic();
         }
         if active && (self.index == 0 || self.sleepers.load(SeqCst) != 0) {
-            port.runtime.node.own().ring();
+            port.runtime.node.own().bell.ring();
         }
         self.publish_busy(port);
         active

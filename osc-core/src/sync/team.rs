@@ -157,7 +157,7 @@ impl Courier for Pass<'_> {
         if let Some((board, presence)) = board {
             ensure!(board.belongs_to(team.id), Mismatch, "rank {to} has dropped this group");
             board.slot(round, self.number).write(self.number, head, if fits { bytes } else { &[] });
-            presence.ring();
+            presence.bell.ring();
         }
         if board.is_none() || !fits {
             team.runtime.send_letter(team.members[to], self.label(round), head, bytes);

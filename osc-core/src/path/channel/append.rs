@@ -38,6 +38,7 @@ impl Channel {
     fn renew_tray(&self) -> Result<()> {
         let mut open = self.lock();
         self.tray.renew();
+        open.batch().tray_is_open = true;
         self.enlist(&mut open);
         drop(open);
         self.wait_for_flight()

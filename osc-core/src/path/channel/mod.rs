@@ -25,7 +25,7 @@ use crate::runtime::message::{Address, ENVELOPE, Envelope, Resumed, Subscriber, 
 use crate::runtime::port::{Loan, Port};
 use crate::runtime::wait::Wait;
 use crate::runtime::worker::Worker;
-use crate::runtime::{Cause, Chore, Runtime};
+use crate::runtime::{Cause, Chore, Runtime, Tended};
 use crate::{Error, Result};
 
 /// How to reach one target of one window.
@@ -62,6 +62,8 @@ struct Outbox {
     sequence: u32,
     /// The batch that was newest at the progress thread's last visit, or `None` if it does not come.
     tended: Option<u64>,
+    /// Whether the tray's writer may be adding to it without telling the progress thread.
+    tray_is_open: bool,
 }
 
 impl Outbox {
@@ -110,6 +112,7 @@ impl Channel {
             sent_ahead: 0,
             sequence: 0,
             tended: None,
+            tray_is_open: false,
         };
         let channel = Arc::new_cyclic(|this| Self {
             tray: Tray::new(),
@@ -380,23 +383,26 @@ impl Subscriber for Channel {
 
 impl Chore for Channel {
     /// Sends a batch that was already open at the last tick, and collects replies that nobody has.
-    fn tend(&self) -> bool {
-        let Some(mut open) = self.try_lock() else { return true };
+    fn tend(&self) -> Tended {
+        let Some(mut open) = self.try_lock() else { return Tended::Again };
         let newest = self.ledger.begun();
         if open.batch().tended.replace(newest) != Some(newest) {
-            return true;
+            return Tended::Again;
         }
         if open.is_begun() {
             self.transmit(&mut open, false);
         }
-        if self.ledger.is_complete(newest) {
-            let retired = self.tray.revoke();
-            open.batch().tended.take_if(|_| retired);
-            return !retired;
+        if !self.ledger.is_complete(newest) {
+            drop(open);
+            self.worker().poll();
+            Tended::Again
+        } else if std::mem::take(&mut open.batch().tray_is_open) {
+            self.tray.revoke();
+            Tended::AfterFence
+        } else {
+            open.batch().tended = None;
+            Tended::Done
         }
-        drop(open);
-        self.worker().poll();
-        true
     }
 
     fn hurry(&self) {

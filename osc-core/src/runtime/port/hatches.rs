@@ -5,8 +5,6 @@
 //! The two do not keep each other's order.
 
 use std::cell::{Cell, RefCell};
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
 
 use rustc_hash::FxHashMap;
 
@@ -15,6 +13,7 @@ use super::greeting::Link;
 use crate::runtime::hatch::{CAPACITY, Hatch};
 use crate::runtime::message::{Address, Envelope, system};
 use crate::runtime::node::Presence;
+use crate::sys::fence;
 use crate::ucp::Listener;
 
 /// The questions that a worker puts to a rank before it takes one of that rank's few hatches.
@@ -58,7 +57,7 @@ impl Port {
         self.hatches.asked.borrow_mut().push((rank, index));
         self.runtime.stats.count_hatch_batch();
         // The rank says that it is dormant and then looks here; this wrote and then looks for that.
-        fence(SeqCst);
+        fence::full();
         if presence.is_dormant() {
             self.post(rank, system::NUDGE, &[]);
         }

@@ -1,0 +1,76 @@
+//! Every memory fence of the library, with what each processor needs for it.
+//!
+//! `portable` is right under Rust's memory model, and is what loom checks and what Arm runs. A
+//! processor has a module of its own only where its hardware makes one of those fences needless.
+
+use std::sync::atomic::Ordering::{Release, SeqCst};
+
+use rustix::thread::{MembarrierCommand, membarrier};
+
+#[cfg(any(osc_loom, not(target_arch = "x86_64")))]
+use self::portable as processor;
+#[cfg(all(not(osc_loom), target_arch = "x86_64"))]
+use self::x86_64 as processor;
+use crate::shim::fence;
+
+#[cfg(any(osc_loom, not(target_arch = "x86_64")))]
+mod portable {
+    pub(super) use super::{full as after_read, full as beside_update};
+}
+
+/// It keeps each load before all that follows, and an atomic update is a full fence already. So
+/// only the compiler has to be held back.
+#[cfg(all(not(osc_loom), target_arch = "x86_64"))]
+mod x86_64 {
+    pub(super) use super::{light as after_read, light as beside_update};
+}
+
+/// Orders all of this thread's accesses before it with all after it.
+#[inline(always)]
+pub(crate) fn full() {
+    fence(SeqCst);
+}
+
+/// A [`full`] fence, just before or after an atomic read-modify-write.
+#[inline(always)]
+pub(crate) fn beside_update() {
+    processor::beside_update();
+}
+
+/// Follows every read of window memory. If that saw a flag, later reads then see what was flushed
+/// before the flag was written.
+///
+/// An acquire fence would promise that only if the flag's writer had done the flushing itself.
+#[inline(always)]
+pub(crate) fn after_read() {
+    processor::after_read();
+}
+
+/// Comes before a view's write, so that whoever reads that also sees this thread's earlier ones.
+#[inline(always)]
+pub(crate) fn before_write() {
+    fence(Release);
+}
+
+/// The free half of an asymmetric fence: against another thread's [`heavy`] one it is [`full`].
+#[inline(always)]
+pub(crate) fn light() {
+    #[cfg(not(osc_loom))]
+    std::sync::atomic::compiler_fence(SeqCst);
+    #[cfg(osc_loom)]
+    full();
+}
+
+/// The costly half, which interrupts each running thread of the process. It is only this thread's
+/// [`full`] fence unless [`enable_heavy`] has succeeded.
+pub(crate) fn heavy() {
+    full();
+    let _ = membarrier(MembarrierCommand::PrivateExpedited);
+}
+
+/// The first call in a process takes some milliseconds.
+pub(crate) fn enable_heavy() {
+    if let Err(why) = membarrier(MembarrierCommand::RegisterPrivateExpedited) {
+        tracing::debug!("the system does not allow membarrier: {why}");
+    }
+}

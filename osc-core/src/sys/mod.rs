@@ -1,0 +1,3 @@
+//! What the processor and the operating system provide, and where they set limits.
+
+pub(crate) mod fence;
