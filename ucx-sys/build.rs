@@ -9,7 +9,9 @@ use std::{env, fs, os};
 use anyhow::{Context, Result, anyhow, ensure};
 
 const OLDEST: (u32, u32) = (1, 13);
-const LIBRARIES: [&str; 2] = ["ucp", "ucs"];
+const LIBRARIES: [&str; 3] = ["ucp", "ucs", "ucm"];
+const HEADERS: &str =
+    "#include <ucp/api/ucp.h>\n#include <ucm/api/ucm.h>\n#include <ucs/debug/debug.h>";
 const INSTALL_UCX: &str = "install the package libucx-dev (Debian, Ubuntu), ucx-devel (Fedora, \
     RHEL) or ucx (conda-forge), or set UCX_DIR to the prefix that holds include/ucp and lib/libucp.so";
 
@@ -105,9 +107,9 @@ fn generate(include: &Path, out: &Path) -> Result<()> {
         )
     })?;
     bindgen::builder()
-        .header_contents("ucx.h", "#include <ucp/api/ucp.h>")
+        .header_contents("ucx.h", HEADERS)
         .clang_arg(format!("-I{}", include.display()))
-        .allowlist_item("(ucp|UCP)_.*|ucs_status_string")
+        .allowlist_item("(ucp|UCP)_.*|ucs_status_string|ucs_debug_disable_signal|ucm_vm_munmap")
         // UCX returns values that its enums do not name, so none may become a Rust enum.
         .default_enum_style(bindgen::EnumVariation::NewType { is_bitfield: true, is_global: false })
         .use_core()

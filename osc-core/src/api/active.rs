@@ -80,7 +80,7 @@ impl<T: Element> Fence<'_, T> {
 
 impl<T: Element> Drop for Fence<'_, T> {
     fn drop(&mut self) {
-        let _ = self.epoch.raw.guard_fence(false);
+        self.epoch.raw.on_drop(|raw| raw.guard_fence(false));
     }
 }
 
@@ -95,7 +95,7 @@ impl<T: Element> Access<'_, T> {
 impl<T: Element> Drop for Access<'_, T> {
     fn drop(&mut self) {
         if !thread::panicking() {
-            let _ = self.epoch.raw.complete();
+            self.epoch.raw.on_drop(raw::Window::complete);
         }
     }
 }
@@ -119,6 +119,6 @@ impl Exposure<'_> {
 
 impl Drop for Exposure<'_> {
     fn drop(&mut self) {
-        self.raw.inspect(|raw| raw.abandon_exposure());
+        self.raw.inspect(|raw| raw.on_drop(raw::Window::abandon_exposure));
     }
 }

@@ -126,7 +126,7 @@ impl<T: Element> Lock<'_, T> {
 impl<T: Element> Drop for Lock<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        let _ = self.epoch.raw.unlock_in_turn(self.target);
+        self.epoch.raw.on_drop(|raw| raw.unlock_in_turn(self.target));
     }
 }
 
@@ -146,7 +146,7 @@ impl<T: Element> LockAll<'_, T> {
 
 impl<T: Element> Drop for LockAll<'_, T> {
     fn drop(&mut self) {
-        let _ = self.epoch.raw.unlock_all();
+        self.epoch.raw.on_drop(|raw| raw.unlock_all());
     }
 }
 

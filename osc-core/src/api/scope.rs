@@ -194,7 +194,7 @@ impl<'s, T: Number> Scope<'s, T> {
 impl<T: Element> Drop for Scope<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        let _ = self.epoch.raw.settle(&self.tracker);
+        self.epoch.raw.on_drop(|raw| raw.settle(&self.tracker));
     }
 }
 

@@ -4,6 +4,8 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::Group;
 use crate::error::ensure;
 use crate::raw::Kernel;
@@ -87,7 +89,13 @@ impl WorldBuilder {
                 ..from_env
             })
         });
+        // A program that brings its own bootstrap may still have children that would use PMIx.
+        bootstrap::claim_rank();
+        let is_detected = bootstrap.is_none();
         let bootstrap = bootstrap.map_or_else(bootstrap::detect, Ok)?;
+        // All worlds share the launcher, so two threads' exchanges would cross.
+        static STARTING: Mutex<()> = Mutex::new(());
+        let _turn = (is_detected && bootstrap.size() > 1).then(|| STARTING.lock());
         let runtime = Runtime::start(Options { settings, bootstrap, hook, kernels })?;
         Ok(World { group: Group::new(Team::world(runtime)) })
     }

@@ -71,6 +71,13 @@ pub(crate) fn abandon() {
     ABANDONED.store(true, Ordering::Relaxed);
 }
 
+/// Whether this process has connected to a launcher that has since gone.
+pub(crate) fn has_lost_launcher() -> bool {
+    let Some(Ok(Some(connection))) = CONNECTION.get() else { return false };
+    // If it is locked, another thread is in a round, which then fails by itself.
+    connection.state.try_lock().is_some_and(|state| state.store.is_lost())
+}
+
 /// The [`Bootstrap`] of a process that has a launcher.
 pub(super) struct Launched(&'static Connection);
 

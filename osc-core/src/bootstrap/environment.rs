@@ -11,10 +11,18 @@ const PMIX_RANK: &str = "PMIX_RANK";
 const OPEN_MPI_SIZE: &str = "OMPI_COMM_WORLD_SIZE";
 
 /// Where launchers put the size of the job, even if they offer no protocol that we speak.
-const SIZES: [&str; 4] = ["PMI_SIZE", OPEN_MPI_SIZE, "SLURM_STEP_NUM_TASKS", "MV2_COMM_WORLD_SIZE"];
+/// torchrun's `WORLD_SIZE` is none: its processes bring their own bootstrap, or work alone.
+const SIZES: [&str; 6] = [
+    "PMI_SIZE",
+    OPEN_MPI_SIZE,
+    "SLURM_STEP_NUM_TASKS",
+    "MV2_COMM_WORLD_SIZE",
+    "FLUX_JOB_SIZE",
+    "JSM_NAMESPACE_SIZE",
+];
 
-/// Set by launchers that offer PMI on a TCP port only, and do not tell the size of the job.
-const PMI_PORT: &str = "PMI_PORT";
+/// What launchers set that need not tell the size: those with PMI on a TCP port only, and Cray's.
+const TRACES: [&str; 3] = ["PMI_PORT", "PALS_RANKID", "ALPS_APP_PE"];
 
 /// A way to talk to a launcher.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,9 +53,11 @@ fn choose(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Protocol>>
     if has(PMI_FD) {
         return Ok(Some(Protocol::Pmi1));
     }
-    let mut traces =
-        SIZES.into_iter().chain([PMI_PORT]).filter_map(|name| Some((name, variable(name)?)));
-    match traces.find(|(_, value)| value != "1") {
+    let with_value = |name| Some((name, variable(name)?));
+    let size = SIZES.into_iter().filter_map(with_value).find(|(_, size)| size != "1");
+    // A launcher's own size settles it. Slurm's may be that of a step in which another runs.
+    let trace = TRACES.into_iter().find_map(with_value).filter(|_| !has("PMI_SIZE"));
+    match size.or(trace) {
         None => Ok(None),
         Some((name, value)) => Err(error!(
             Launcher,
@@ -60,7 +70,7 @@ fn choose(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Protocol>>
 
 /// The variables that would make a child take this process's launcher for its own.
 pub(super) fn launcher_variables() -> impl Iterator<Item = &'static str> {
-    [PMI_FD, PMIX_RANK, PMI_PORT].into_iter().chain(SIZES)
+    [PMI_FD, PMIX_RANK].into_iter().chain(SIZES).chain(TRACES)
 }
 
 /// The value of a variable that the launcher must have set.

@@ -7,8 +7,9 @@ mod pmix;
 mod spawner;
 mod store;
 
-pub(crate) use connection::abandon;
+pub(crate) use connection::{abandon, has_lost_launcher};
 pub use environment::is_launched;
+pub(crate) use pmix::claim_rank;
 pub use spawner::{JobStatus, Spawner};
 
 use crate::Result;

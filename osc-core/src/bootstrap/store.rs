@@ -19,6 +19,9 @@ pub(super) trait Store: Send {
     /// Reads what `rank` put before the last fence.
     fn get(&mut self, rank: usize, key: &str) -> Result<Vec<u8>>;
 
+    /// Whether the connection to the launcher has closed. It does not wait.
+    fn is_lost(&self) -> bool;
+
     /// Tells the launcher that this process ends in good order. It waits for no other rank.
     fn finalize(&mut self);
 
@@ -109,6 +112,10 @@ mod tests {
 
         fn get(&mut self, _rank: usize, key: &str) -> Result<Vec<u8>> {
             Ok(self.1.lock().unwrap().get(key).cloned().unwrap_or_default())
+        }
+
+        fn is_lost(&self) -> bool {
+            false
         }
 
         fn finalize(&mut self) {}

@@ -2,7 +2,7 @@
 //!
 //! A release that fails is not reported: the driver is broken or gone, and has nothing to take back.
 
-use std::ptr;
+use std::{process, ptr};
 
 use bytemuck::Zeroable;
 
@@ -13,6 +13,8 @@ use crate::Result;
 /// Something of a device's, and the call that releases it.
 struct Owned<T> {
     device: Device,
+    /// A forked child has a copy, which it must not release.
+    process: u32,
     pointer: *mut T,
     release: fn(&Calls) -> unsafe extern "C" fn(*mut T) -> Status,
 }
@@ -34,7 +36,7 @@ impl<T> Owned<T> {
     ) -> Result<Self> {
         let mut pointer = ptr::null_mut();
         device.call(doing, |calls| make(calls, &mut pointer))?;
-        Ok(Self { device, pointer, release })
+        Ok(Self { device, process: process::id(), pointer, release })
     }
 }
 
@@ -42,7 +44,9 @@ impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         // SAFETY: `new`'s caller vouches for the call, and this is the only owner.
         let release = |calls: &Calls| unsafe { (self.release)(calls)(self.pointer) };
-        let _ = self.device.call("release something", release);
+        if self.process == process::id() {
+            let _ = self.device.call("release something", release);
+        }
     }
 }
 

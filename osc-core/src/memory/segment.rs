@@ -3,54 +3,67 @@
 //! A shared one is a nameless file that the others open through `/proc`. Only its user can, and it
 //! ends with its last mapping, so nothing outlives a job however the job ends.
 
-use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::ptr::{self, NonNull};
 
+use bytemuck::{Pod, Zeroable};
 use rustix::fs::{FlockOperation, MemfdFlags, Mode};
-use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Flock, FlockType, Resource};
 
 use crate::Result;
 use crate::error::{ensure, error};
 
-/// Sizes from here up are checked against the memory that is free.
-const LARGE: usize = 64 << 20;
-
 /// The file behind a shared [`Segment`].
 pub(crate) struct SharedFile(File);
 
+/// What another process needs to find a [`SharedFile`], and to know that it has.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct FileId {
+    pub pid: u32,
+    descriptor: RawFd,
+    device: u64,
+    inode: u64,
+}
+
 impl SharedFile {
-    pub fn create() -> Result<Self> {
-        let made = rustix::fs::memfd_create("osc", MemfdFlags::CLOEXEC)
-            .and_then(|file| rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR).map(|()| file));
-        let file = made.map_err(|why| error!(Resource, "cannot make shared memory: {why}"))?;
-        Ok(Self(file.into()))
+    pub fn create() -> Result<(Self, FileId)> {
+        let create = || -> io::Result<_> {
+            let file = File::from(rustix::fs::memfd_create("osc", MemfdFlags::CLOEXEC)?);
+            rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+            let (facts, pid, descriptor) = (file.metadata()?, std::process::id(), file.as_raw_fd());
+            Ok((Self(file), FileId { pid, descriptor, device: facts.dev(), inode: facts.ino() }))
+        };
+        create().map_err(|why| error!(Resource, "cannot make shared memory: {why}"))
     }
 
-    /// Opens the file that process `pid` holds as `descriptor`.
-    pub fn open(pid: u32, descriptor: i32) -> Result<Self> {
-        let path = format!("/proc/{pid}/fd/{descriptor}");
-        let file = File::options().read(true).write(true).open(&path);
-        file.map(Self).map_err(|why| error!(Resource, "cannot open shared memory {path}: {why}"))
-    }
-
-    pub fn descriptor(&self) -> i32 {
-        self.0.as_raw_fd()
+    /// Opens another process's file. In a container, `/proc` may give that process's id to a
+    /// stranger, and even opening a stranger's file can disturb it. So this looks first.
+    pub fn open(id: FileId) -> Result<Self> {
+        let path = format!("/proc/{}/fd/{}", id.pid, id.descriptor);
+        let open = || {
+            let unopened = File::options().read(true).custom_flags(libc::O_PATH).open(&path)?;
+            let facts = unopened.metadata()?;
+            if (facts.dev(), facts.ino()) != (id.device, id.inode) {
+                return Err(io::Error::other("it is another process's file"));
+            }
+            let pinned = format!("/proc/self/fd/{}", unopened.as_raw_fd());
+            File::options().read(true).write(true).open(pinned)
+        };
+        open().map(Self).map_err(|why| error!(Resource, "cannot open shared memory {path}: {why}"))
     }
 
     /// Sets the file's length, on which all its users must agree, and maps it.
     pub fn map(&self, len: usize) -> Result<Segment> {
-        check_room(len)?;
         // Past this limit the kernel answers with a fatal signal, not an error.
         let limit = rustix::process::getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
         ensure!(len as u64 <= limit, Resource, "{len} bytes of shared memory exceed ulimit -f");
         let sized = self.0.set_len(len as u64);
         sized.map_err(|why| error!(Resource, "cannot make {len} bytes of shared memory: {why}"))?;
-        // SAFETY: the kernel picks the address, so no existing mapping changes.
-        let base =
-            unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, &self.0, 0) };
-        Segment::new(base, len)
+        Segment::map(len, libc::MAP_SHARED, self.0.as_raw_fd())
     }
 
     /// Marks the file as held until this process ends or closes it. A child does not inherit that.
@@ -66,9 +79,11 @@ impl SharedFile {
     }
 }
 
-const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
-
 /// A page-aligned mapping.
+///
+/// It comes and goes through the C library, never by a system call of our own. UCX hooks those
+/// functions, and would otherwise go on using the old pages' registration for the next mapping at
+/// this address.
 pub(crate) struct Segment {
     base: NonNull<u8>,
     len: usize,
@@ -81,17 +96,20 @@ unsafe impl Sync for Segment {}
 
 impl Segment {
     pub fn private(len: usize) -> Result<Self> {
-        check_room(len)?;
-        // SAFETY: the kernel picks the address, so no existing mapping changes.
-        let base =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) };
-        Self::new(base, len)
+        Self::map(len, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
     }
 
-    fn new(mapped: rustix::io::Result<*mut std::ffi::c_void>, len: usize) -> Result<Self> {
-        let base = mapped.map_err(|why| error!(Resource, "cannot map {len} bytes: {why}"))?;
-        let base = NonNull::new(base.cast()).ok_or_else(|| error!(Resource, "mapped at null"))?;
-        Ok(Self { base, len })
+    fn map(len: usize, flags: libc::c_int, file: RawFd) -> Result<Self> {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the kernel picks the address, so no existing mapping changes.
+        let base = unsafe { libc::mmap(ptr::null_mut(), len, access, flags, file, 0) };
+        match NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED) {
+            Some(base) => Ok(Self { base, len }),
+            None => {
+                let why = io::Error::last_os_error();
+                Err(error!(Resource, "cannot map {len} bytes of memory (check ulimit -v): {why}"))
+            }
+        }
     }
 
     #[inline]
@@ -103,34 +121,6 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and whatever points into it is dropped with its owner.
-        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+        unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
     }
-}
-
-/// Refuses what could be mapped but never filled: pages are taken when first touched, and by then
-/// the kernel's only answer is to kill a process.
-fn check_room(len: usize) -> Result<()> {
-    if len >= LARGE
-        && let Some(free) = available_memory()
-    {
-        ensure!(
-            len <= free,
-            Resource,
-            "{len} bytes are wanted, but this node has {free} available"
-        );
-    }
-    Ok(())
-}
-
-fn available_memory() -> Option<usize> {
-    let info = fs::read_to_string("/proc/meminfo").ok()?;
-    let kibibytes = |name: &str| -> Option<usize> {
-        info.lines()
-            .find_map(|line| line.strip_prefix(name))?
-            .split_whitespace()
-            .next()?
-            .parse()
-            .ok()
-    };
-    Some((kibibytes("MemAvailable:")? + kibibytes("SwapFree:")?) * 1024)
 }

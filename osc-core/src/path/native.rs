@@ -1,8 +1,8 @@
 //! A channel's puts and gets that UCX itself carries out.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use parking_lot::Mutex;
 
@@ -11,7 +11,7 @@ use super::transfer::Transfer;
 use crate::Result;
 use crate::runtime::message::{Address, Resumed};
 use crate::runtime::port::Port;
-use crate::ucp::{Endpoint, RemoteKey, Request, Started};
+use crate::ucp::{Endpoint, RemoteKey, Request, Started, Status};
 
 /// The requests that may be unfinished.
 const IN_FLIGHT: u64 = 1024;
@@ -35,6 +35,8 @@ pub(super) struct Native {
     queued: AtomicU64,
     /// How many of the queued requests, counting from the first, have finished.
     complete: AtomicU64,
+    /// Where the get of a flush leaves its byte.
+    unread: AtomicU8,
     /// Locked only under the worker's lock, which its contents need.
     state: Mutex<State>,
 }
@@ -69,13 +71,14 @@ impl Native {
 }
 
 impl Channel {
-    /// Starts a contiguous put or get.
+    /// Starts a contiguous put or get, unless UCX cannot use its buffer. Sending all of it by
+    /// batches then repeats any parts that were started, which does no harm.
     ///
     /// # Safety
     ///
     /// The transfer has been checked, and the route has a key. Its buffer stays valid until a later
     /// [`local_mark`](Self::local_mark) is reached or the runtime has ended.
-    pub unsafe fn start_native(&self, transfer: &Transfer) -> Result<()> {
+    pub unsafe fn try_native(&self, transfer: &Transfer) -> Result<bool> {
         let native = &self.native;
         for within in (0..transfer.target.block).step_by(LONGEST) {
             if native.unflushed() >= UNFLUSHED {
@@ -87,14 +90,16 @@ impl Channel {
             let Transfer { action, target, source, result, .. } = transfer.part(0, within, len, 1);
             let address = self.route.base + target.offset as u64;
             let started = self.worker().with_port(|port| {
+                let buffer = if action.fetches() { result } else { source };
+                // SAFETY: the caller vouches for the buffer.
+                if !unsafe { port.context().can_transfer(buffer, len) } {
+                    return false;
+                }
                 let queued = native.queued();
                 // SAFETY: the worker is locked, the key is the route's and lives as long as the
                 // requests do, and the caller vouches for the buffer and the range.
                 self.enqueue(port, |endpoint, state| unsafe {
-                    let key = match &mut state.key {
-                        Some(key) => key,
-                        none => none.insert(endpoint.unpack_key(&self.route.key)?),
-                    };
+                    let key = self.key(endpoint, &mut state.key)?;
                     match action.fetches() {
                         true => endpoint.get(result, len, address, key),
                         false => endpoint.put(source, len, address, key),
@@ -104,10 +109,29 @@ impl Channel {
                     let sent = if native.queued() == queued { len.div_ceil(FRAGMENT) } else { 1 };
                     native.fragments.store(native.fragments.load(Relaxed) + sent as u64, Relaxed);
                 }
+                true
             });
-            started.ok_or_else(|| self.runtime.final_error())?;
+            if !started.ok_or_else(|| self.runtime.final_error())? {
+                return Ok(false);
+            }
         }
-        Ok(())
+        Ok(true)
+    }
+
+    /// # Safety
+    ///
+    /// The worker is locked, `endpoint` is its own to the target, and the route has a key.
+    #[inline]
+    unsafe fn key<'k>(
+        &self,
+        endpoint: Endpoint,
+        key: &'k mut Option<RemoteKey>,
+    ) -> Result<&'k RemoteKey, Status> {
+        Ok(match key {
+            Some(key) => key,
+            // SAFETY: the caller's promise.
+            none => none.insert(unsafe { endpoint.unpack_key(&self.route.key) }?),
+        })
     }
 
     /// Starts a flush of the native puts issued so far, unless one has been, and returns when the
@@ -120,9 +144,20 @@ impl Channel {
         self.native_mark()
     }
 
+    /// UCX's flush ends when the target's card has acknowledged the puts, and they may still be on
+    /// their way to its memory. Whatever comes through that card stays behind them, but a signal on
+    /// another rail would not. So if there is one, a get goes first, which has to wait for them.
     fn flush_endpoint(&self) {
         let native = &self.native;
         let started = self.worker().with_port(|port| {
+            if self.runtime.topology.peers[self.route.rank].has_several_rails {
+                // SAFETY: the worker is locked, and the target has had a put, so it has a key and a
+                // first byte. The worker keeps the channel, and so the result, until then.
+                self.enqueue(port, |endpoint, state| unsafe {
+                    let key = self.key(endpoint, &mut state.key)?;
+                    endpoint.get(native.unread.as_ptr(), 1, self.route.base, key)
+                });
+            }
             // SAFETY: the worker is locked.
             self.enqueue(port, |endpoint, _| unsafe { endpoint.flush() });
             native.flushed.store(native.fragments.load(Relaxed), Release);

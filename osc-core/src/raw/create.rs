@@ -3,7 +3,6 @@
 
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
@@ -13,9 +12,8 @@ use super::target::Target;
 use super::window::Books;
 use crate::device::{Owner, Remote};
 use crate::error::{ensure, error};
-use crate::memory::segment::{Segment, SharedFile};
+use crate::memory::segment::{FileId, Segment, SharedFile};
 use crate::path::applier::{Applier, Memory};
-use crate::path::batch::Word;
 use crate::path::channel::Route;
 use crate::path::control::Control;
 use crate::path::inbox::Inbox;
@@ -66,8 +64,8 @@ struct Offer {
     len: u64,
     unit: u64,
     /// The node's file, if this rank is the first of several there.
-    descriptor: i32,
-    contiguous: u32,
+    file: FileId,
+    contiguous: u64,
 }
 
 /// What it says in the second, before its remote key or what maps its device memory.
@@ -139,12 +137,13 @@ impl Window {
             .filter(|&rank| runtime.node.mate(team.members[rank]).is_some())
             .collect();
 
-        let (file, said) = exchange(team, &call, offer(team, &plan, &mates))?;
+        let mut steps = team.begin(&call);
+        let (file, said) = steps.exchange(offer(team, &plan, &mates))?;
         let offers = said.iter().enumerate().map(|(rank, bytes)| Ok(wire::split(bytes, rank)?.0));
         let offers: Vec<Offer> = offers.collect::<Result<_>>()?;
         // SAFETY: the caller vouches for lent memory.
         let exposed = unsafe { expose(team, flavor, &offers, &mates, file.as_ref()) };
-        let (mut exposure, places) = exchange(team, &call, exposed)?;
+        let (mut exposure, places) = steps.exchange(exposed)?;
         drop(file);
 
         let target = |rank| make_target(&exposure, rank, flavor, offers[rank], &places[rank]);
@@ -167,7 +166,7 @@ impl Window {
             used: boxcar::Vec::new(),
             ordered: plan.ordered,
             dynamic: matches!(flavor, Flavor::Dynamic),
-            number: team.windows.fetch_add(1, Relaxed) + 1,
+            number: steps.count_window(),
             summary: Default::default(),
             books: BriefMutex::new(books).into(),
             registration: Mutex::new(exposure.registration.take()),
@@ -181,16 +180,6 @@ impl Window {
     }
 }
 
-/// Tells all ranks this one's bytes, or its error, and returns its value with everyone's bytes.
-fn exchange<T>(
-    team: &Team,
-    call: &Call<'_>,
-    step: Result<(T, Vec<u8>)>,
-) -> Result<(T, Vec<Vec<u8>>)> {
-    let all = team.agree(call, step.as_ref().map(|(_, bytes)| &bytes[..]))?;
-    Ok((step?.0, all))
-}
-
 fn offer(team: &Team, plan: &Plan<'_>, mates: &[usize]) -> Result<(Option<SharedFile>, Vec<u8>)> {
     plan.refusal.clone().map_or(Ok(()), Err)?;
     let (len, unit) = (plan.flavor.len(), plan.unit);
@@ -199,11 +188,12 @@ fn offer(team: &Team, plan: &Plan<'_>, mates: &[usize]) -> Result<(Option<Shared
     if let Flavor::Lend(memory, 1..) = plan.flavor {
         ensure!(!memory.is_null(), Argument, "a null pointer cannot lend {len} bytes");
     }
-    let file = (mates.len() > 1 && mates[0] == team.rank).then(SharedFile::create).transpose()?;
+    let is_first = mates.len() > 1 && mates[0] == team.rank;
+    let (file, id) = is_first.then(SharedFile::create).transpose()?.unzip();
     let offer = Offer {
         len: len as u64,
         unit: unit as u64,
-        descriptor: file.as_ref().map_or(-1, SharedFile::descriptor),
+        file: id.unwrap_or_default(),
         contiguous: (plan.contiguous && matches!(plan.flavor, Flavor::Shared(_))).into(),
     };
     Ok((file, wire::join(&offer, &[])))
@@ -220,20 +210,22 @@ fn map_node(
     let page = rustix::param::page_size();
     let control_size = Control::size(team.size()).next_multiple_of(page);
     let alignment = if offers.iter().any(|offer| offer.contiguous != 0) { 1 } else { page };
-    let (mut end, mut starts) = (control_size * mates.len(), Vec::new());
+    let (mut end, mut starts, mut in_cgroup) = (control_size * mates.len(), Vec::new(), 0);
     for &mate in mates {
         starts.push(end);
         let len = if flavor.is_in_segment() { offers[mate].len as usize } else { 0 };
         let next = end.checked_add(len).and_then(|end| end.checked_next_multiple_of(alignment));
         end = next
             .ok_or_else(|| error!(Resource, "the parts of this node's ranks exceed all memory"))?;
-    }
-    let segment = match (file, team.runtime.node.mate(team.members[mates[0]])) {
-        (Some(file), _) => file.map(end),
-        (None, Some(first)) if mates.len() > 1 => {
-            SharedFile::open(first.pid, offers[mates[0]].descriptor)?.map(end)
+        if team.runtime.node.mate(team.members[mate]).is_some_and(|it| it.shares_cgroup) {
+            in_cgroup += len;
         }
-        _ => Segment::private(end),
+    }
+    team.runtime.check_room_for_window(end, in_cgroup)?;
+    let segment = match file {
+        Some(file) => file.map(end),
+        None if mates.len() > 1 => SharedFile::open(offers[mates[0]].file)?.map(end),
+        None => Segment::private(end),
     }?;
     let mut mapped = vec![None; team.size()];
     for (index, (&mate, start)) in mates.iter().zip(starts).enumerate() {
@@ -282,10 +274,12 @@ unsafe fn expose<'a>(
     let device = inbox.applier.device();
     let on_host = !base.is_null() && len != 0 && device.is_none();
     let wanted = on_host && team.members.iter().any(|&rank| prefers_native(team, rank));
-    let context = runtime.pool.context().filter(|_| wanted);
-    // SAFETY: the registration is dropped before the inbox, and before lent memory is handed back.
-    let registration =
-        context.map(|context| unsafe { ucp::Registration::new(context, base, len) }).transpose()?;
+    let registration = runtime.pool.context().filter(|_| wanted).and_then(|context| {
+        // SAFETY: it is dropped before the inbox, and before lent memory is handed back.
+        let register = |()| unsafe { ucp::Registration::new(context, base, len) };
+        let unregistered = |why: &_| tracing::warn!("a window takes the batched path: {why}");
+        runtime.check_room_to_register(len).and_then(register).inspect_err(unregistered).ok()
+    });
     let key = registration.as_ref().map(ucp::Registration::packed_key).transpose()?;
     let key = key.or_else(|| device.map(|owner| owner.advert(mates.len() > 1)));
 
@@ -301,13 +295,11 @@ unsafe fn expose<'a>(
     ))
 }
 
-/// Whether this rank and the world's `rank` use UCX's puts and gets where memory is not mapped.
+/// Whether this rank and the world's `rank` may use UCX's puts and gets where memory is not mapped.
 fn prefers_native(team: &Team, rank: usize) -> bool {
     let runtime = &team.runtime;
-    runtime
-        .settings
-        .path
-        .map_or(runtime.topology.peers[rank].medium == Medium::Rdma, |path| path == Path::Native)
+    let has_rdma = runtime.topology.peers[rank].best_medium == Medium::Rdma;
+    runtime.settings.path.map_or(has_rdma, |path| path == Path::Native)
 }
 
 fn make_target(
@@ -343,9 +335,7 @@ fn make_target(
         device: on_device.then(|| Remote::of(runtime, world_rank, key, own)).flatten(),
     };
     let (len, unit) = (offer.len as usize, offer.unit as usize);
-    let last_word = len.checked_sub(Word::LEN);
-    let takes_words = path == Path::Batched && !matches!(flavor, Flavor::Dynamic);
-    Ok(Target {
+    let target = Target {
         limits: Default::default(),
         gate: Default::default(),
         origin: runtime.topology.rank as u32,
@@ -355,9 +345,13 @@ fn make_target(
         control: mapped.map(|mapped| mapped.0).filter(|_| direct || rank == team.rank),
         rank,
         path,
-        word_limit: last_word.filter(|_| takes_words).map_or(0, |last| last / unit + 1),
+        word_limit: Default::default(),
         route: Arc::new(route),
         channels: Default::default(),
         first_channel: Default::default(),
-    })
+    };
+    if path == Path::Batched && !matches!(flavor, Flavor::Dynamic) {
+        target.take_words();
+    }
+    Ok(target)
 }

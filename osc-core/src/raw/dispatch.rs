@@ -5,6 +5,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{iter, ptr};
 
 use super::target::{Gate, Target};
@@ -16,6 +17,7 @@ use crate::path::channel::Channel;
 use crate::path::transfer::{Action, Position, Transfer};
 use crate::path::{Outcome, direct};
 use crate::runtime::pool::Seat;
+use crate::runtime::topology::Medium;
 use crate::runtime::wait::Wait;
 use crate::{Path, Result};
 
@@ -61,7 +63,7 @@ impl Window {
         target: &Target,
         displacement: usize,
     ) -> Option<Result<()>> {
-        if displacement >= target.word_limit || target.gate() != Gate::OPEN {
+        if displacement >= target.word_limit.load(Relaxed) || target.gate() != Gate::OPEN {
             return None;
         }
         let Seat { worker, is_owner } = match self.runtime.seat() {
@@ -161,10 +163,9 @@ impl Window {
         completion: Completion<'_, '_>,
     ) -> Option<Result<()>> {
         const SHORT: usize = 256;
-        let usual = target.path == Path::Batched
+        let usual = target.word_limit.load(Relaxed) != 0
             && target.gate() == Gate::OPEN
             && (1..=SHORT).contains(&update.target.block)
-            && !self.dynamic
             && completion.may_buffer();
         update.target.offset =
             target.offset_of(update.target.offset, update.target.block).filter(|_| usual)?;
@@ -172,6 +173,20 @@ impl Window {
         self.runtime.stats.count_operation(Path::Batched);
         // SAFETY: the update has been checked, and the caller vouches for its source.
         Some(unsafe { channel.append(&update, None, None) })
+    }
+
+    /// How puts and gets travel to `target`. UCX's own are worth using only if the endpoint that
+    /// it makes has RDMA, and the first call may make `worker`'s to find out.
+    #[inline]
+    pub(super) fn path_to(&self, target: &Target, worker: usize) -> Path {
+        if target.path != Path::Native
+            || self.runtime.settings.path.is_some()
+            || self.runtime.medium(target.route.rank, worker) == Medium::Rdma
+        {
+            return target.path;
+        }
+        target.take_words();
+        Path::Batched
     }
 
     #[inline(always)]
@@ -267,9 +282,9 @@ impl Window {
                 .try_for_each(|transfer| unsafe { self.apply_directly(target, transfer) });
         }
         let worker = self.worker_for(action);
+        let path = if path == Path::Native { self.path_to(target, worker) } else { path };
         self.admit(target, if path == Path::Batched { Need::Ride(worker) } else { Need::Write })?;
-        self.runtime.stats.count_operation(path);
-        let channel = self.channel(target, worker);
+        let (channel, mut taken) = (self.channel(target, worker), Path::Batched);
         let own_outcome = Outcome::new();
         let outcome = match completion {
             Completion::Now => Some(&own_outcome),
@@ -282,12 +297,13 @@ impl Window {
             // channel fails only once the runtime has ended.
             unsafe {
                 match path {
-                    Path::Native => channel.start_native(&transfer)?,
+                    Path::Native if channel.try_native(&transfer)? => taken = Path::Native,
                     _ if channel.try_shortcut(&transfer)? => {}
                     _ => channel.append(&transfer, whole, outcome)?,
                 }
             }
         }
+        self.runtime.stats.count_operation(taken);
         match completion {
             Completion::Tracked(tracker) if tracker.at_once => {
                 channel.send();

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use crate::error::error;
+use crate::path::batch::Word;
 use crate::path::channel::{Channel, Route};
 use crate::path::control::Control;
 use crate::{Error, Path, Result};
@@ -51,9 +52,10 @@ pub(crate) struct Target {
     pub(super) control: Option<Control>,
     /// In the window's group.
     pub(super) rank: usize,
+    /// The best that it allows: see [`Window::path_to`](super::Window::path_to).
     pub(super) path: Path,
     /// A word at a displacement below this is in bounds, and goes into a batch as it is.
-    pub(super) word_limit: usize,
+    pub(super) word_limit: AtomicUsize,
     pub(crate) route: Arc<Route>,
     pub(super) channels: OnceLock<Channels>,
     /// The channel that was used first, and often is the only one, with its worker. The processor
@@ -89,6 +91,14 @@ impl Target {
         self.limits[0].store(limit(gate == Gate::READ || gate == Gate::WRITE), Release);
         self.limits[1].store(limit(gate == Gate::WRITE), Release);
         self.gate.store(gate.0, Release);
+    }
+
+    /// Lets short updates go straight into batches, once it is known that they all go that way.
+    pub(super) fn take_words(&self) {
+        let limit = self.len.checked_sub(Word::LEN).map_or(0, |last| last / self.unit + 1);
+        if self.word_limit.load(Relaxed) != limit {
+            self.word_limit.store(limit, Relaxed);
+        }
     }
 
     /// Whether the gate lets an operation that `writes`, or does not, reach up to `end` inline.

@@ -142,7 +142,7 @@ impl Window {
 
     /// How puts and gets travel to `target`.
     pub fn path(&self, target: usize) -> Result<Path> {
-        Ok(self.target(target)?.path)
+        Ok(self.path_to(self.target(target)?, 0))
     }
 
     /// Where the memory of `target` is in this process, if it is mapped here. It stays so while
@@ -207,6 +207,14 @@ impl Window {
         ensure!(!freed, Sync, "{call} is not allowed now: the window has been freed");
         let regions = self.inbox.applier.regions();
         regions.ok_or_else(|| error!(Flavor, "{call} needs a dynamic window"))
+    }
+
+    /// Does what a guard does when dropped, unless this is a forked child, whose guards are copies.
+    #[inline(always)]
+    pub(crate) fn on_drop<R>(&self, end: impl FnOnce(&Self) -> R) {
+        if !self.runtime.is_inherited() {
+            end(self);
+        }
     }
 
     /// The owner of the program's own memory, once the window is freed.

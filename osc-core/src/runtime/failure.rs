@@ -6,8 +6,8 @@
 //! at once cannot outrun the news.
 
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,9 @@ use super::Runtime;
 use super::message::system;
 use super::topology::Medium;
 use crate::error::error;
-use crate::{Error, Result};
+use crate::sys::fork::Inheritable;
+use crate::sys::limits::Limit;
+use crate::{Error, Result, ucp};
 
 const RANK_BITS: u32 = 28;
 pub(super) const MOST_RANKS: usize = 1 << RANK_BITS;
@@ -27,26 +29,33 @@ const GRACE: Duration = Duration::from_millis(500);
 /// What a rank did to end the job.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Cause {
-    Died = 1,
+    Died,
     Left,
     Panicked,
     Unreachable,
     Silent,
     Garbled,
-    Exhausted,
+    Exhausted(Limit),
     Device,
+    NoRoute,
+    Orphaned,
 }
 
 impl Cause {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 13] = [
         Self::Died,
         Self::Left,
         Self::Panicked,
         Self::Unreachable,
         Self::Silent,
         Self::Garbled,
-        Self::Exhausted,
+        Self::Exhausted(Limit::Descriptors),
+        Self::Exhausted(Limit::Memory),
+        Self::Exhausted(Limit::LockedMemory),
+        Self::Exhausted(Limit::SharedMemory),
         Self::Device,
+        Self::NoRoute,
+        Self::Orphaned,
     ];
 }
 
@@ -59,12 +68,13 @@ struct Failure {
 
 impl Failure {
     fn pack(self) -> u64 {
-        ((self.cause as u64) << RANK_BITS | self.witness as u64) << RANK_BITS | self.culprit as u64
+        let code = Cause::ALL.iter().position(|&cause| cause == self.cause).map_or(0, |at| at + 1);
+        ((code as u64) << RANK_BITS | self.witness as u64) << RANK_BITS | self.culprit as u64
     }
 
     fn unpack(word: u64) -> Option<Self> {
         let field = |index: u32| (word >> (index * RANK_BITS)) as usize % MOST_RANKS;
-        let cause = Cause::ALL.into_iter().find(|&cause| cause as usize == field(2))?;
+        let cause = *Cause::ALL.get(field(2).checked_sub(1)?)?;
         Some(Self { culprit: field(0), witness: field(1), cause })
     }
 
@@ -77,8 +87,13 @@ impl Failure {
             Cause::Unreachable => format!("died or lost its connection to rank {witness}"),
             Cause::Silent => format!("did not answer rank {witness} within OSC_PEER_TIMEOUT"),
             Cause::Garbled => format!("sent rank {witness} something that it refused"),
-            Cause::Exhausted => "ran out of descriptors for a connection (check ulimit -n)".into(),
+            Cause::Exhausted(limit) => format!("ran out of {limit}"),
             Cause::Device => "could not reach its window's GPU memory".into(),
+            Cause::NoRoute => format!(
+                "died, or no transport leads there from rank {witness} (check UCX_TLS and \
+                 UCX_NET_DEVICES)"
+            ),
+            Cause::Orphaned => return error!(Launcher, "the launcher of rank {culprit} has gone"),
         };
         let colon = if detail.is_empty() { "" } else { ": " };
         error!(PeerFailed, "rank {culprit} {what}{colon}{detail}").caused_by(culprit)
@@ -92,27 +107,57 @@ struct Ending {
     error: Error,
 }
 
+/// The stages of a runtime, in the order that it goes through them.
+mod stage {
+    pub const RUNNING: u8 = 0;
+    pub const DECIDED: u8 = 1;
+    pub const CARRIED_OUT: u8 = 2;
+    /// It is a copy, in a forked child.
+    pub const INHERITED: u8 = 3;
+}
+
 #[derive(Default)]
 pub(super) struct Fate {
     decided: OnceLock<Ending>,
-    carried_out: AtomicBool,
+    stage: AtomicU8,
     /// Set for the last step of finalize, in which peers are expected to go away.
     closing: AtomicBool,
     /// The first connection lost: when, to whom and why.
-    suspicion: OnceLock<(Instant, usize, String)>,
+    suspicion: OnceLock<(Instant, usize, Cause, String)>,
+}
+
+impl Inheritable for Runtime {
+    fn mark_inherited(&self) {
+        self.fate.stage.store(stage::INHERITED, Relaxed);
+    }
 }
 
 impl Runtime {
     /// Fails if the runtime has ended.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        if self.fate.carried_out.load(Acquire) { Err(self.final_error()) } else { Ok(()) }
+        if self.has_ended() { Err(self.final_error()) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn has_ended(&self) -> bool {
+        self.fate.stage.load(Acquire) >= stage::CARRIED_OUT
+    }
+
+    /// Whether this process is a forked child of the rank. Its drops must then do nothing.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.fate.stage.load(Relaxed) == stage::INHERITED
     }
 
     /// Waits for the end, which is known to be near, and returns its error.
     #[cold]
     pub fn final_error(&self) -> Error {
-        while !self.fate.carried_out.load(Acquire) {
+        if self.is_inherited() {
+            let rank = self.topology.rank;
+            return error!(Finalized, "this process was forked from rank {rank}, and has no World");
+        }
+        while !self.has_ended() {
             thread::sleep(Duration::from_micros(200));
         }
         self.fate.decided.wait().error.clone()
@@ -126,8 +171,8 @@ impl Runtime {
     }
 
     /// Ends the job because of `rank`, unless news of another failure comes first.
-    pub(super) fn suspect(&self, rank: usize, why: String) {
-        self.fate.suspicion.get_or_init(|| (Instant::now(), rank, why));
+    pub(super) fn suspect(&self, rank: usize, cause: Cause, why: String) {
+        self.fate.suspicion.get_or_init(|| (Instant::now(), rank, cause, why));
     }
 
     /// Whether a connection has been lost, so that UCX's word of completion is not to be trusted.
@@ -146,10 +191,17 @@ impl Runtime {
     /// Acts on the reports of mates, and on a suspicion that has had its time.
     pub(super) fn review_reports(&self, now: Instant) {
         self.hear_failure(self.node.own().failure.load(Acquire));
-        if let Some((since, rank, why)) = self.fate.suspicion.get()
+        if let Some((since, rank, cause, why)) = self.fate.suspicion.get()
             && now >= *since + GRACE
         {
-            self.fail(*rank, Cause::Unreachable, why);
+            self.fail(*rank, *cause, why);
+        }
+    }
+
+    /// Ends the job if UCX has run out of something.
+    pub(super) fn review_shortage(&self) {
+        if let Some((limit, why)) = ucp::log::shortage().and_then(|it| Some((it.limit()?, it))) {
+            self.fail(self.topology.rank, Cause::Exhausted(limit), &why.to_string());
         }
     }
 
@@ -176,7 +228,7 @@ impl Runtime {
     /// Whether the runtime has ended or is about to.
     #[inline]
     pub fn is_decided(&self) -> bool {
-        self.fate.decided.get().is_some()
+        self.fate.stage.load(Acquire) != stage::RUNNING
     }
 
     fn decide_failure(&self, failure: Failure, error: Error) {
@@ -187,6 +239,7 @@ impl Runtime {
 
     fn decide(&self, failure: Option<Failure>, error: Error) {
         self.fate.decided.get_or_init(|| Ending { failure, error });
+        self.fate.stage.fetch_max(stage::DECIDED, SeqCst);
         self.progress.kick();
     }
 
@@ -202,7 +255,7 @@ impl Runtime {
         }
         self.pool.close();
         self.close_resources(failure.is_some());
-        self.fate.carried_out.store(true, SeqCst);
+        self.fate.stage.store(stage::CARRIED_OUT, SeqCst);
         self.node.own().bell.ring();
     }
 
@@ -210,7 +263,7 @@ impl Runtime {
     /// Without progress they touch no buffer again, but a network card would, so a worker that may
     /// have given it work is destroyed all the same.
     fn abandon_workers(&self) {
-        let has_hardware = self.topology.peers.iter().any(|peer| peer.medium == Medium::Rdma);
+        let has_hardware = self.topology.peers.iter().any(|peer| peer.best_medium == Medium::Rdma);
         for worker in self.pool.others().chain([self.pool.receiver()]) {
             worker.abandon(has_hardware);
         }

@@ -4,6 +4,7 @@
 //! sees its neighbours' processes end. Elsewhere it pings its successor, and also any rank that it
 //! has long been waiting for. The progress thread answers, so a rank that computes is not silent.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -57,17 +58,31 @@ impl Runtime {
     }
 
     pub(super) fn check_liveness(&self, schedule: &mut Schedule, now: Instant) {
+        self.review_shortage();
         if now >= schedule.review {
             schedule.review = now + PERIOD;
             // A mate that left because of another's failure reported that before it went.
             let departed = self.node.departed();
             self.review_reports(now);
             departed.inspect(|&rank| self.fail(rank, Cause::Died, ""));
+            if crate::bootstrap::has_lost_launcher() {
+                self.fail(self.topology.rank, Cause::Orphaned, "");
+            }
+            self.guard_connections();
         }
         if now >= schedule.ping {
             schedule.ping = now + self.ping_interval();
             if !self.is_closing() {
                 self.ping();
+            }
+        }
+    }
+
+    /// A child that held this rank's connections would keep them open after its death.
+    fn guard_connections(&self) {
+        if self.progress.has_new_links.swap(false, Relaxed) {
+            for worker in self.pool.others().chain([self.pool.receiver()]) {
+                worker.with_port(|port| port.guard_connections());
             }
         }
     }

@@ -6,10 +6,12 @@ use rustc_hash::FxHashMap;
 
 use super::Runtime;
 use super::message::system;
-use crate::wire;
+use crate::{ucp, wire};
 
 /// Letters go in pieces of this size, since UCX reassembles each message in a buffer of its own.
 const PIECE: usize = 1 << 20;
+/// Verbs would register a longer one, which can fail.
+const VERBS_PIECE: usize = ucp::ZERO_COPY_FROM - 256;
 
 /// Names one message of one collective.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -78,10 +80,11 @@ impl Mailbox {
 
 impl Runtime {
     pub fn send_letter(&self, rank: usize, label: Label, head: [u64; 2], bytes: &[u8]) {
+        let most = if self.topology.has_verbs { VERBS_PIECE } else { PIECE };
         self.pool.receiver().with_port(|port| {
-            for offset in (0..bytes.len().max(1)).step_by(PIECE) {
+            for offset in (0..bytes.len().max(1)).step_by(most) {
                 let piece = Piece { label, head, total: bytes.len() as u64, offset: offset as u64 };
-                let part = &bytes[offset..bytes.len().min(offset + PIECE)];
+                let part = &bytes[offset..bytes.len().min(offset + most)];
                 port.post(rank, system::LETTER, &[bytemuck::bytes_of(&piece), part]);
             }
         });

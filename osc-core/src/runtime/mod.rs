@@ -3,7 +3,9 @@
 
 pub(crate) mod bell;
 pub(crate) mod board;
+mod budget;
 mod crowding;
+mod exchange;
 mod failure;
 mod hatch;
 mod liveness;
@@ -18,6 +20,7 @@ mod shutdown;
 mod start;
 pub(crate) mod stats;
 pub(crate) mod topology;
+mod transport;
 pub(crate) mod wait;
 pub(crate) mod worker;
 
@@ -28,8 +31,10 @@ pub(crate) use progress::{Chore, Tended};
 pub(crate) use shutdown::Resource;
 pub(crate) use start::Options;
 
+use self::topology::Medium;
 use crate::memory::kernel::Kernel;
 use crate::settings::Settings;
+use crate::sys::room::Cgroups;
 use crate::{Bootstrap, Result};
 
 pub(crate) struct Runtime {
@@ -44,6 +49,7 @@ pub(crate) struct Runtime {
     #[cfg(feature = "device")]
     pub staging: crate::device::Pool,
     bootstrap: Mutex<Box<dyn Bootstrap>>,
+    cgroups: Cgroups,
     waits: wait::Waits,
     progress: progress::Progress,
     liveness: liveness::Liveness,
@@ -56,8 +62,22 @@ impl Runtime {
     /// the same answer.
     pub fn is_direct(&self, rank: usize) -> bool {
         self.settings.path.is_none()
-            && self.topology.peers[rank].medium == topology::Medium::Memory
+            && self.topology.peers[rank].best_medium == Medium::Memory
             && self.node.mate(rank).is_some()
+    }
+
+    /// What really connects this rank to `rank`. The first call may make `worker`'s endpoint to it.
+    ///
+    /// Only verbs leave doubt: UCX gives up `rc` in a large job, and a device may not reach the peer.
+    #[inline]
+    pub fn medium(&self, rank: usize, worker: usize) -> Medium {
+        let peer = &self.topology.peers[rank];
+        *peer.medium.get_or_init(|| {
+            let is_open = self.topology.has_verbs && rank != self.topology.rank;
+            let used =
+                is_open.then(|| self.pool.get(worker).with_port(|port| port.transports(rank)));
+            used.flatten().and_then(|it| Medium::of_endpoint(&it)).unwrap_or(peer.best_medium)
+        })
     }
 
     /// What carries messages to `rank`: `self`, `shm`, or UCX's name for a network transport.
@@ -66,8 +86,8 @@ impl Runtime {
         if self.is_direct(rank) {
             return Ok(if rank == self.topology.rank { "self" } else { "shm" }.into());
         }
-        let named = self.pool.receiver().with_port(|port| port.transport(rank)).flatten();
-        Ok(match named.as_deref() {
+        let named = self.pool.receiver().with_port(|port| port.transports(rank));
+        Ok(match named.iter().flatten().next().map(String::as_str) {
             Some("posix" | "sysv" | "xpmem") => "shm".into(),
             Some(name) => name.into(),
             None => "unknown".into(),

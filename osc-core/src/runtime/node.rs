@@ -16,7 +16,7 @@ use super::hatch::Hatch;
 use crate::Result;
 use crate::error::ensure;
 use crate::memory::process::{self, Direction};
-use crate::memory::segment::{Segment, SharedFile};
+use crate::memory::segment::{FileId, Segment, SharedFile};
 use crate::sys::fence;
 
 /// How many groups of a rank can have a [`Board`] at once.
@@ -27,8 +27,6 @@ const HATCHES: usize = 32;
 /// One rank's corner of shared memory. All zeros is its first state.
 #[repr(C)]
 pub(crate) struct Presence {
-    /// Proves to a mate that it has opened the right file.
-    nonce: AtomicU64,
     /// A failure that a mate has reported, or 0.
     pub(super) failure: AtomicU64,
     /// The threads that are waiting in the library, asleep or not.
@@ -88,15 +86,18 @@ impl Presence {
 
 /// A rank of this node whose memory this process can map. It may be this rank.
 pub(crate) struct Mate {
-    pub pid: u32,
+    pid: u32,
+    /// Whether it is under the same limit on memory as this rank.
+    pub shares_cgroup: bool,
     segment: Segment,
     /// Cleared once the kernel has refused any copy to or from this process.
     allows_copies: AtomicBool,
 }
 
 impl Mate {
-    fn map(file: &SharedFile, pid: u32) -> Result<Self> {
-        Ok(Self { pid, segment: file.map(size_of::<Presence>())?, allows_copies: true.into() })
+    fn map(file: &SharedFile, pid: u32, shares_cgroup: bool) -> Result<Self> {
+        let segment = file.map(size_of::<Presence>())?;
+        Ok(Self { pid, shares_cgroup, segment, allows_copies: true.into() })
     }
 
     #[inline]
@@ -131,7 +132,7 @@ impl Mate {
 pub(crate) struct Node {
     own: Mate,
     /// Held for as long as this rank takes part in the job.
-    file: SharedFile,
+    _file: SharedFile,
     rank: usize,
     /// The other ranks of the node, or none unless they can all map each other.
     mates: FxHashMap<usize, Mate>,
@@ -142,33 +143,23 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    pub(super) fn new(rank: usize, nonce: u64) -> Result<Self> {
-        let file = SharedFile::create()?;
-        let own = Mate::map(&file, std::process::id())?;
-        own.presence().nonce.store(nonce, SeqCst);
+    /// Also returns what the other ranks need to [`meet`](Self::meet) this one.
+    pub(super) fn new(rank: usize) -> Result<(Self, FileId)> {
+        let (file, id) = SharedFile::create()?;
+        let own = Mate::map(&file, id.pid, true)?;
         file.hold()?;
         own.presence().boards[0].claim(WORLD, 0);
         let free_boards = Mutex::new((1..BOARDS as u32).rev().collect());
-        Ok(Self { own, file, rank, mates: Default::default(), watched: Vec::new(), free_boards })
-    }
-
-    pub(super) fn descriptor(&self) -> i32 {
-        self.file.descriptor()
+        let (mates, watched) = Default::default();
+        Ok((Self { own, _file: file, rank, mates, watched, free_boards }, id))
     }
 
     /// Maps the presence of `rank`. Call it in ring order, starting after this rank.
-    pub(super) fn meet(
-        &mut self,
-        rank: usize,
-        pid: u32,
-        descriptor: i32,
-        nonce: u64,
-    ) -> Result<()> {
+    pub(super) fn meet(&mut self, rank: usize, id: FileId, shares_cgroup: bool) -> Result<()> {
         // Closing a second descriptor of a file would release this process's hold on it.
-        ensure!(pid != self.own.pid, Resource, "rank {rank} is in this process");
-        let file = SharedFile::open(pid, descriptor)?;
-        let mate = Mate::map(&file, pid)?;
-        ensure!(mate.presence().nonce.load(SeqCst) == nonce, Resource, "{pid} is not rank {rank}");
+        ensure!(id.pid != self.own.pid, Resource, "rank {rank} is in this process");
+        let file = SharedFile::open(id)?;
+        let mate = Mate::map(&file, id.pid, shares_cgroup)?;
         self.mates.insert(rank, mate);
         self.watched.truncate(1);
         self.watched.push((rank, file));
@@ -223,7 +214,7 @@ mod tests {
 
     #[test]
     fn memory_that_the_kernel_cannot_reach_fails_only_its_own_copy() {
-        let (node, from, mut to) = (Node::new(0, 1).unwrap(), 7u8, 0u8);
+        let (node, from, mut to) = (Node::new(0).unwrap().0, 7u8, 0u8);
         // SAFETY: both bytes are this test's, and the kernel checks the other address.
         let mut read = |at: usize| unsafe { node.own.copy(Direction::Read, &mut to, at as u64, 1) };
         assert!(!read(0));

@@ -126,11 +126,13 @@ impl Runtime {
 
     /// Makes the next worker, if the pool has room, and returns its index.
     fn make_worker(self: &Arc<Self>) -> Result<Option<usize>> {
+        self.check()?;
         let context = self.pool.context.lock();
         let index = self.pool.len();
         let (Some(context), Some(place)) = (&*context, self.pool.others.get(index - 1)) else {
             return Ok(None);
         };
+        self.check_room_for_worker()?;
         let port = OwnedPort::new(self.clone(), index, ucp::Worker::new(context.clone())?)?;
         place.get_or_init(|| Box::new(CachePadded::new(Worker::new(index, Some(port)))));
         Ok(Some(index))

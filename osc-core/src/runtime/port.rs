@@ -28,6 +28,9 @@ use crate::{Result, wire};
 pub(crate) struct Port {
     own: Address,
     links: RefCell<FxHashMap<Address, Link>>,
+    has_new_links: Cell<bool>,
+    /// Counts the messages that have arrived.
+    pub(super) arrivals: Cell<u32>,
     greetings: RefCell<FxHashMap<Address, Greeting>>,
     hatches: Hatches,
     sending: RefCell<Vec<(ucp::Request, Vec<u8>, Loan)>>,
@@ -56,6 +59,8 @@ impl OwnedPort {
         let port = Rc::new(Port {
             own: Address { rank: runtime.topology.rank as u32, worker: index as u32 },
             links: Default::default(),
+            has_new_links: Default::default(),
+            arrivals: Default::default(),
             greetings: Default::default(),
             hatches: Default::default(),
             sending: Default::default(),
@@ -261,15 +266,27 @@ impl Port {
         known.unwrap_or_else(|| self.connect_to_receiver(rank)).endpoint()
     }
 
-    pub(super) fn transport(&self, rank: usize) -> Option<String> {
+    pub(super) fn transports(&self, rank: usize) -> Vec<String> {
         // SAFETY: this port's worker is locked.
-        unsafe { self.endpoint(rank)?.transport() }
+        self.endpoint(rank).map(|endpoint| unsafe { endpoint.transports() }).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn context(&self) -> &ucp::Context {
+        &self.ucp.context
+    }
+
+    /// Keeps the connections that are new from the process's children.
+    pub(super) fn guard_connections(&self) {
+        if self.has_new_links.take() {
+            self.ucp.guard_connections();
+        }
     }
 
     /// Notes that the connection to `peer` does not work.
     #[cold]
     pub fn lost(&self, peer: Address, why: impl fmt::Display) {
-        self.runtime.suspect(peer.rank as usize, why.to_string());
+        self.runtime.suspect(peer.rank as usize, Cause::Unreachable, why.to_string());
     }
 
     /// Reaps finished sends and resumes the watched subscribers.
@@ -315,6 +332,7 @@ impl ucp::Listener for Port {
     fn received(&self, mut message: &[u8]) {
         // From shared memory, its start then arrives while its subscriber is being found.
         racy::prefetch_all(&message[..message.len().min(1024)]);
+        self.arrivals.set(self.arrivals.get().wrapping_add(1));
         let runtime = &self.runtime;
         let Some(envelope) = wire::take::<Envelope>(&mut message) else { return };
         let rank = envelope.from.rank as usize;

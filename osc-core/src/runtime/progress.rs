@@ -2,7 +2,8 @@
 //! other threads have left behind.
 //!
 //! With nothing to do it sleeps on the worker's descriptor. While messages come and a thread polls
-//! for them without saying when it will stop, or work is left over, it looks once per [`TICK`].
+//! for them without saying when it will stop, or work is left over, it looks once per [`TICK`]. So it
+//! does all the time if a transport has no wake-up events.
 
 #![allow(unsafe_code)]
 
@@ -23,11 +24,18 @@ use super::worker::{Armed, Worker};
 use crate::Result;
 use crate::error::error;
 use crate::sys::fence;
+use crate::ucp::log;
 
 const TICK: Duration = Duration::from_millis(1);
 /// After this long without a message, the thread sleeps on the descriptor even if another polls.
 /// A program that only uses mapped memory then never loses a core to it.
 const QUIET: Duration = Duration::from_millis(4);
+/// Without wake-up events, the time between two looks until the worker has gone quiet.
+const GLANCE: Duration = Duration::from_micros(50);
+/// A message that is found after this long a sleep, which no event ended, has probably had none.
+const LONG_SLEEP: Duration = Duration::from_millis(10);
+/// So many such sleeps in a row prove it.
+const MISSED_EVENTS: u32 = 2;
 /// A program that polls at least this often answers sooner than a thread that has to be woken.
 const POLL_GAP: Duration = Duration::from_micros(10);
 
@@ -61,6 +69,10 @@ pub(super) struct Progress {
     stand_ins: AtomicU32,
     chores: Mutex<Vec<Arc<dyn Chore>>>,
     has_chores: AtomicBool,
+    /// Whether some worker has made a connection since the last review.
+    pub(super) has_new_links: AtomicBool,
+    /// Whether a transport is known to have no wake-up events.
+    lacks_events: bool,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -80,7 +92,24 @@ impl Progress {
         let kick = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|why| error!(Resource, "cannot make an event descriptor: {why}"))?;
         let (ticking, traffic, polls, stand_ins, chores, has_chores, thread) = Default::default();
-        Ok(Self { kick, ticking, traffic, polls, stand_ins, chores, has_chores, thread })
+        let (has_new_links, lacks_events) = Default::default();
+        Ok(Self {
+            kick,
+            ticking,
+            traffic,
+            polls,
+            stand_ins,
+            chores,
+            has_chores,
+            has_new_links,
+            lacks_events,
+            thread,
+        })
+    }
+
+    /// EFA's `srd` has no events, though UCX lets a worker be armed for them.
+    pub fn for_transports(self, transports: &[String]) -> Self {
+        Self { lacks_events: transports.iter().any(|it| it.starts_with("srd/")), ..self }
     }
 
     /// Makes the thread look at everything again.
@@ -146,26 +175,32 @@ impl Runtime {
 
     /// Serves the receive worker once, for a program that spins outside the library.
     pub fn poll(&self) {
+        if self.is_inherited() {
+            return;
+        }
         self.hurry_chores();
         self.pool.receiver().poll();
         self.progress.polls.store(self.progress.polls.load(Relaxed).saturating_add(1), Relaxed);
     }
 
     pub(super) fn start_progress(self: &Arc<Self>) -> Result<()> {
-        let runtime = self.clone();
+        let (runtime, watch) = (self.clone(), log::Watch::new());
         let spawned = with_signals_blocked(|| {
-            thread::Builder::new().name("osc-progress".into()).spawn(move || runtime.run_progress())
+            thread::Builder::new()
+                .name("osc-progress".into())
+                .spawn(move || runtime.run_progress(watch))
         });
         let thread = spawned.map_err(|why| error!(Resource, "cannot start a thread: {why}"))?;
         *self.progress.thread.lock() = Some(thread);
         Ok(())
     }
 
-    fn run_progress(&self) {
+    fn run_progress(&self, watch: log::Watch) {
         fence::enable_heavy();
         let mut schedule = Schedule::new(Instant::now());
         let (mut next_tick, mut program_polls) = (Instant::now(), false);
         let mut quiet_from = Instant::now();
+        let mut missed_events = if self.progress.lacks_events { MISSED_EVENTS } else { 0 };
         let mut events = Vec::with_capacity(1 + self.settings.max_workers);
         while !self.is_decided() {
             let now = Instant::now();
@@ -183,9 +218,19 @@ impl Runtime {
             events.clear();
             events.push(PollFd::from_borrowed_fd(self.progress.kick.as_fd(), PollFlags::IN));
             let Some(must_tick) = self.serve_and_arm(&mut events, unattended) else { continue };
-            let wake = if self.keep_ticking(must_tick) { next_tick } else { schedule.next() };
-            let timeout = wake.saturating_duration_since(Instant::now()).try_into().ok();
-            let _ = rustix::event::poll(&mut events, timeout.as_ref());
+            let lacks_events = missed_events == MISSED_EVENTS && events.len() > 1;
+            let ticking = self.keep_ticking(must_tick || lacks_events);
+            let wake = match ticking {
+                true if lacks_events && now < quiet_from => now + GLANCE,
+                true => next_tick,
+                false => schedule.next(),
+            };
+            let sleep = wake.saturating_duration_since(Instant::now());
+            let woken = rustix::event::poll(&mut events, sleep.try_into().ok().as_ref());
+            if woken == Ok(0) && sleep >= LONG_SLEEP && missed_events < MISSED_EVENTS {
+                let found = self.slept_on(unattended).any(Worker::poll_for_messages);
+                missed_events = if found { missed_events + 1 } else { 0 };
+            }
             if !events[0].revents().is_empty() {
                 let _ = rustix::io::read(&self.progress.kick, &mut [0; 8]);
             }
@@ -193,6 +238,10 @@ impl Runtime {
         drop(events);
         self.progress.chores.lock().clear();
         self.carry_out_end();
+        // The workers are left as they are, and UCX's own thread may go on complaining for them.
+        if log::shortage().is_some() {
+            std::mem::forget(watch);
+        }
     }
 
     fn tick(&self) {
@@ -219,11 +268,9 @@ impl Runtime {
         self.node.own().dormant.store(unattended, Relaxed);
         // Whoever writes to a hatch from now on sees that, and the rest is seen below.
         fence::full();
-        let slept_on = |worker: &&Worker| worker.sleepers.load(SeqCst) != 0;
-        let receiver = unattended.then(|| self.pool.receiver());
         let mut must_tick = !unattended && self.progress.stand_ins.load(SeqCst) == 0;
         let mut active = false;
-        for worker in receiver.into_iter().chain(self.pool.others().filter(slept_on)) {
+        for worker in self.slept_on(unattended) {
             match worker.drain_and_arm() {
                 Armed::On(descriptor) => {
                     // SAFETY: it is open until this same thread destroys the worker, after the loop.
@@ -235,6 +282,12 @@ impl Runtime {
             }
         }
         (!active).then_some(must_tick)
+    }
+
+    /// The workers whose events this thread waits for.
+    fn slept_on(&self, receiver_too: bool) -> impl Iterator<Item = &Worker> {
+        let others = self.pool.others().filter(|worker| worker.sleepers.load(SeqCst) != 0);
+        receiver_too.then(|| self.pool.receiver()).into_iter().chain(others)
     }
 
     /// Decides whether to look again after a tick, without missing work that is published meanwhile.

@@ -11,6 +11,7 @@ use std::{mem, process, thread};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::exchange::{Step, exchange};
 use super::message::Token;
 use super::{Cause, Runtime};
 use crate::Result;
@@ -89,7 +90,7 @@ impl Runtime {
         self.seal().and_then(|()| quiesce()).inspect_err(|_| self.unseal())?;
         // Only the bootstrap can say that every rank is past its last use of UCX.
         self.begin_closing();
-        self.bootstrap.lock().all_gather(&[])?;
+        exchange(&mut **self.bootstrap.lock(), Step::Finalize, Ok(((), Vec::new())))?;
         self.decide_finalized();
         self.progress.join();
         if let Some(line) = self.stats_line() {
@@ -112,6 +113,9 @@ impl Runtime {
 
     /// Shuts down alone, which ends the job, unless the runtime has ended already.
     pub fn leave(&self) {
+        if self.is_inherited() {
+            return;
+        }
         let panicking = thread::panicking();
         self.decide_to_leave(if panicking { Cause::Panicked } else { Cause::Left });
         self.progress.join();

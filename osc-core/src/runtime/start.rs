@@ -2,13 +2,16 @@
 //! its addresses. Whatever fails on one rank before an exchange is every rank's error after it.
 
 use std::collections::BTreeSet;
-use std::ffi::CStr;
 use std::hash::{BuildHasher, RandomState};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+use std::{fs, thread};
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
+use super::exchange::{Step, exchange};
 use super::mailbox::Label;
 use super::node::Node;
 use super::pool::Pool;
@@ -16,11 +19,15 @@ use super::port::OwnedPort;
 use super::progress::Progress;
 use super::stats::Counters;
 use super::topology::{self, Abilities, Medium, Peer, Topology};
+use super::transport::{Needs, Segments, Transport};
 use super::wait::{Hook, Wait, Waits};
-use super::{Runtime, failure};
+use super::{Runtime, budget, failure};
 use crate::error::{ensure, error};
 use crate::memory::kernel::Kernel;
+use crate::memory::segment::FileId;
 use crate::settings::Settings;
+use crate::sys::room::Cgroups;
+use crate::sys::{fork, limits};
 use crate::ucp::{self, Reach};
 use crate::{Bootstrap, Result, wire};
 
@@ -31,45 +38,42 @@ pub(crate) struct Options {
     pub kernels: &'static [Kernel],
 }
 
-/// The front of both exchanges, in every version.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Preamble {
-    magic: u32,
-    version: u32,
-}
-
-/// Also tells byte orders and pointer widths apart.
-const MAGIC: u32 = u32::from_be_bytes([b'o', b's', b'c', usize::BITS as u8]);
-
 /// What a rank says in the first exchange.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Whereabouts {
     node: u64,
     pid_space: u64,
+    cgroup: u64,
+    /// The file system in which UCX could open other ranks' segments by name, or 0.
+    named_segments: u64,
+    /// Makes the exchange differ from any other job's.
     nonce: u64,
-    pid: u32,
-    descriptor: i32,
+    presence: FileId,
     /// The forced path, counting from 1.
-    path: u64,
+    path: u16,
+    max_workers: u16,
+    /// The cores that it may run on, and those of its whole machine.
+    own_cores: u16,
+    cores: u16,
 }
 
 /// What it says in the second, before its addresses for its own node and for others.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Contact {
+    /// A digest of its one RDMA device, 0 for none, or [`SEVERAL`].
+    rail: u64,
     abilities: u32,
     maps_its_node: u32,
+    free_descriptors: u32,
     node_address_len: u32,
 }
 
-/// This rank's UCX, before the others are known.
-struct Transport {
-    context: Arc<ucp::Context>,
-    receiver: ucp::Worker,
-    names: Vec<String>,
-}
+const SEVERAL: u64 = u64::MAX;
+
+/// Each rank's [`Contact`], and its addresses.
+type Contacts = Vec<(Contact, Vec<u8>)>;
 
 impl Runtime {
     pub fn start(options: Options) -> Result<Arc<Self>> {
@@ -78,24 +82,24 @@ impl Runtime {
         ensure!(rank < size, Launcher, "the bootstrap says that this is rank {rank} of {size}");
         ensure!(size <= failure::MOST_RANKS, Launcher, "{size} ranks are more than a job can have");
 
-        let located = settings.and_then(|settings| locate(settings, rank));
-        let ((settings, mut node, progress), said) = exchange(&mut *bootstrap, located)?;
+        let cgroups = Cgroups::of_process();
+        let located = settings.and_then(|settings| locate(settings, rank, &cgroups));
+        let ((mut settings, mut node, progress), said) =
+            exchange(&mut *bootstrap, Step::Whereabouts, located)?;
         let places = said.iter().enumerate().map(|(rank, bytes)| Ok(wire::split(bytes, rank)?.0));
         let places: Vec<Whereabouts> = places.collect::<Result<_>>()?;
         if let Some(other) = places.iter().position(|place| place.path != places[0].path) {
             return Err(error!(Setting, "ranks 0 and {other} have different values of OSC_PATH"));
         }
 
-        let maps_its_node = meet_mates(&mut node, rank, &places);
-        let opened = open_transport(&places, maps_its_node);
-        let (transport, contacts) = exchange(&mut *bootstrap, opened)?;
-        let (peers, node_is_mapped) = read_contacts(rank, &places, &contacts, &transport)?;
-        if !node_is_mapped {
-            node.forget_mates();
-        }
+        let (transport, contacts) = connect(&mut *bootstrap, &settings, &mut node, &places)?;
+        let topology = read_contacts(rank, &places, &contacts, &transport)?;
+        let descriptors = contacts.iter().map(|it| it.0.free_descriptors).min().unwrap_or(0);
+        limit_workers(&mut settings, descriptors as usize, &topology);
 
         let runtime = Arc::new(Self {
-            topology: Topology { rank, peers, transports: transport.names },
+            progress: progress.for_transports(&topology.transports),
+            topology,
             node,
             pool: Pool::new(transport.context, settings.max_workers),
             mailbox: Default::default(),
@@ -103,8 +107,8 @@ impl Runtime {
             kernels,
             launcher: bootstrap.name().to_owned(),
             bootstrap: Mutex::new(bootstrap),
+            cgroups,
             waits: Waits::new(hook),
-            progress,
             liveness: Default::default(),
             fate: Default::default(),
             shutdown: Default::default(),
@@ -112,12 +116,15 @@ impl Runtime {
             staging: Default::default(),
             settings,
         });
+        fork::tell_in_children(Arc::<Self>::downgrade(&runtime));
         // Messages that peers have sent already wait until the first progress, which comes later.
         let port = OwnedPort::new(runtime.clone(), 0, transport.receiver)?;
         runtime.pool.receiver().replace_port(Some(port));
         runtime.start_progress().inspect_err(|_| runtime.pool.close())?;
         runtime.end_at_exit();
         runtime.greet_neighbours().inspect_err(|_| runtime.leave())?;
+        // It is by these connections that a death is noticed, so no child may ever have them.
+        runtime.pool.receiver().with_port(|port| port.guard_connections());
         Ok(runtime)
     }
 
@@ -138,44 +145,76 @@ impl Runtime {
     }
 }
 
-/// Tells all ranks this one's bytes, or its error, and returns its value with everyone's bytes.
-fn exchange<T>(
-    bootstrap: &mut dyn Bootstrap,
-    step: Result<(T, Vec<u8>)>,
-) -> Result<(T, Vec<Vec<u8>>)> {
-    let outcome = wire::pack_outcome(step.as_ref().map(|(_, bytes)| &bytes[..]));
-    let said = bootstrap
-        .all_gather(&wire::join(&Preamble { magic: MAGIC, version: wire::VERSION }, &outcome))?;
-    let (answers, size) = (said.len(), bootstrap.size());
-    ensure!(answers == size, Launcher, "the bootstrap gathered {answers} values from {size} ranks");
-    let outcomes = said.iter().enumerate().map(|(rank, bytes)| {
-        let (Preamble { magic, version }, outcome) = wire::split(bytes, rank)?;
-        ensure!(magic == MAGIC, Protocol, "rank {rank} has another byte order or pointer width");
-        ensure!(
-            version == wire::VERSION,
-            Protocol,
-            "rank {rank} speaks wire version {version} and this rank version {}: build all ranks \
-             with the same release of osc",
-            wire::VERSION
-        );
-        Ok(outcome.to_vec())
-    });
-    let all = wire::unpack_outcomes(outcomes.collect::<Result<_>>()?, "start-up")?;
-    Ok((step?.0, all))
-}
-
-fn locate(settings: Settings, rank: usize) -> Result<((Settings, Node, Progress), Vec<u8>)> {
-    let nonce = RandomState::new().hash_one(rank);
-    let node = Node::new(rank, nonce)?;
+fn locate(
+    settings: Settings,
+    rank: usize,
+    cgroups: &Cgroups,
+) -> Result<((Settings, Node, Progress), Vec<u8>)> {
+    let (node, presence) = Node::new(rank)?;
+    let folder = fs::metadata(ucp::leftovers::folder()).ok();
     let place = Whereabouts {
         node: topology::node_id(settings.ranks_per_node.map(|ranks| rank / ranks)),
         pid_space: topology::pid_space(),
-        nonce,
-        pid: std::process::id(),
-        descriptor: node.descriptor(),
-        path: settings.path.map_or(0, |path| path as u64 + 1),
+        cgroup: cgroups.id(),
+        named_segments: folder
+            .filter(|_| limits::is_initial_namespace("pid"))
+            .map_or(0, |it| it.dev()),
+        nonce: RandomState::new().hash_one(rank),
+        presence,
+        path: settings.path.map_or(0, |path| path as u16 + 1),
+        max_workers: settings.max_workers as u16,
+        own_cores: thread::available_parallelism().map_or(1, usize::from) as u16,
+        cores: limits::online_cores() as u16,
     };
     Ok(((settings, node, Progress::new()?), wire::join(&place, &[])))
+}
+
+/// Opens UCX and makes the second exchange. If that shows a node whose ranks cannot all map each
+/// other, neither can UCX there, and it is all done once more.
+fn connect(
+    bootstrap: &mut dyn Bootstrap,
+    settings: &Settings,
+    node: &mut Node,
+    places: &[Whereabouts],
+) -> Result<(Transport, Contacts)> {
+    let (rank, here) = (bootstrap.rank(), places[bootstrap.rank()]);
+    let local = || (0..places.len()).filter(|&other| places[other].node == here.node);
+    if local().next() == Some(rank) {
+        ucp::leftovers::remove();
+    }
+    let maps_its_node = meet_mates(node, rank, places);
+    let mut before = wire::digest(bytemuck::cast_slice::<_, u8>(places));
+    let mut attempt = |segments| {
+        let needs = Needs {
+            ranks: places.len(),
+            one_node: local().count() == places.len(),
+            workers: likely_workers(places),
+            most_workers: places.iter().map(|it| it.max_workers.into()).max().unwrap_or(1),
+            segments,
+            peer_timeout: settings.peer_timeout,
+        };
+        let opened = Transport::open(needs).and_then(|transport| {
+            let said = introduce(&transport, needs, maps_its_node)?;
+            Ok((transport, said))
+        });
+        let (transport, said) = exchange(bootstrap, Step::Contacts(before), opened)?;
+        before = before.wrapping_add(1);
+        let contacts = said.iter().enumerate().map(|(rank, bytes)| {
+            wire::split(bytes, rank).map(|(contact, addresses)| (contact, addresses.to_vec()))
+        });
+        Ok((transport, contacts.collect::<Result<Contacts>>()?))
+    };
+    let (transport, contacts) = attempt(Segments::Nameless)?;
+    if contacts.iter().all(|(contact, _)| contact.maps_its_node != 0) {
+        return Ok((transport, contacts));
+    }
+    drop(transport);
+    if local().all(|other| contacts[other].0.maps_its_node != 0) {
+        return attempt(Segments::Nameless);
+    }
+    node.forget_mates();
+    let has_names = |other: usize| places[other].named_segments == here.named_segments.max(1);
+    attempt(if local().all(has_names) { Segments::Named } else { Segments::SystemV })
 }
 
 /// Maps the other ranks of this node, and says whether it could. Containers may not allow it.
@@ -183,85 +222,85 @@ fn meet_mates(node: &mut Node, rank: usize, places: &[Whereabouts]) -> bool {
     let here = places[rank];
     let ring = (rank + 1..places.len()).chain(0..rank);
     ring.filter(|&mate| places[mate].node == here.node).all(|mate| {
-        let Whereabouts { pid_space, pid, descriptor, nonce, .. } = places[mate];
+        let Whereabouts { pid_space, presence, cgroup, .. } = places[mate];
         let unmapped = |error: &_| tracing::info!("rank {mate} is reached by messages: {error}");
         pid_space == here.pid_space
-            && node.meet(mate, pid, descriptor, nonce).inspect_err(unmapped).is_ok()
+            && node.meet(mate, presence, cgroup == here.cgroup).inspect_err(unmapped).is_ok()
     })
 }
 
-fn open_transport(places: &[Whereabouts], maps_its_node: bool) -> Result<(Transport, Vec<u8>)> {
-    let one_node = places.iter().all(|place| place.node == places[0].node);
-    let context = Arc::new(ucp::Context::new(places.len(), &ucx_defaults(one_node))?);
-    let names = context.transports();
-    ensure!(
-        places.len() == 1 || Abilities::of(&names).reach(one_node),
-        Transport,
-        "UCX opened only {}, which cannot reach {}",
-        names.join(", "),
-        match one_node {
-            true => "the other ranks: check UCX_TLS and /dev/shm",
-            false => "other nodes: check UCX_TLS and UCX_NET_DEVICES",
-        }
-    );
-    let receiver = ucp::Worker::new(context.clone())?;
-    let mut addresses = receiver.address(Reach::Node)?;
+/// A worker for each core that a rank may run on, but no more on a node than that has cores, or
+/// ranks. All ranks come to the same number, as they must to choose the same transports.
+fn likely_workers(places: &[Whereabouts]) -> usize {
+    let mut nodes = FxHashMap::<u64, [usize; 3]>::default();
+    for place in places {
+        let [ranks, workers, cores] = nodes.entry(place.node).or_default();
+        *ranks += 1;
+        *workers += usize::from(place.max_workers.min(place.own_cores));
+        *cores = place.cores.into();
+    }
+    nodes.values().map(|&[ranks, workers, cores]| workers.min(cores).max(ranks)).sum()
+}
+
+/// This rank's bytes in the second exchange.
+fn introduce(transport: &Transport, needs: Needs, maps_its_node: bool) -> Result<Vec<u8>> {
+    let names = transport.context.transports();
+    let verbs = names.iter().filter(|name| ucp::is_verbs(name));
+    let rails = BTreeSet::from_iter(verbs.filter_map(|name| Some(name.split_once('/')?.1)));
+    let mut addresses = transport.receiver.address(Reach::Node)?;
     let contact = Contact {
-        abilities: Abilities::of(&names).0,
+        rail: if rails.len() > 1 { SEVERAL } else { rails.first().map_or(0, wire::digest) },
+        abilities: Abilities::of(names).0,
         maps_its_node: maps_its_node.into(),
+        free_descriptors: budget::descriptors(needs.most_workers, needs.ranks) as u32,
         node_address_len: addresses.len() as u32,
     };
-    if !one_node {
-        addresses.extend(receiver.address(Reach::Network)?);
+    if !needs.one_node {
+        addresses.extend(transport.receiver.address(Reach::Network)?);
     }
-    Ok((Transport { context, receiver, names }, wire::join(&contact, &addresses)))
+    Ok(wire::join(&contact, &addresses))
 }
 
-/// The settings of UCX that the user's own override.
-fn ucx_defaults(one_node: bool) -> Vec<(&'static str, &'static CStr)> {
-    // TCP listens for anyone, so one node does without it. System V segments are open to the group.
-    let mut defaults = vec![("TLS", if one_node { c"posix,cma,self" } else { c"^sysv" })];
-    // A whole batch in one fragment, and no thread held up by connecting to a silent host.
-    defaults.extend([
-        ("TCP_TX_SEG_SIZE", c"256K"),
-        ("TCP_RX_SEG_SIZE", c"256K"),
-        ("TCP_CONN_NB", c"y"),
-    ]);
-    // With UCX's 2 s, the kernel would end a silent connection after 28 s, whatever our own timeout.
-    defaults.push(("TCP_KEEPINTVL", c"120s"));
-    // Twice the fragment halves the cost of bulk data, and fewer buffers make a worker cheaper.
-    defaults.extend([("MM_SEG_SIZE", c"16640"), ("MM_RX_BUFS_GROW", c"96")]);
-    // The queue that newer UCX has, which many threads take longer to fill.
-    defaults.push(("MM_FIFO_SIZE", c"256"));
-    // Without shared memory for its queues, newer UCX takes private memory and then crashes.
-    defaults.push(("MM_ALLOC", c"md"));
-    // The build reads this one. UCX would warn of it, on standard output, as a misspelt setting.
-    if std::env::var_os("UCX_DIR").is_some() {
-        defaults.push(("WARN_UNUSED_ENV_VARS", c"n"));
-    }
-    defaults
-}
-
-/// The peers, and whether all ranks of this node could map each other.
 fn read_contacts(
     rank: usize,
     places: &[Whereabouts],
-    contacts: &[Vec<u8>],
+    contacts: &Contacts,
     transport: &Transport,
-) -> Result<(Box<[Peer]>, bool)> {
-    let (own, mut node_is_mapped) = (Abilities::of(&transport.names), true);
-    let peers = places.iter().zip(contacts).enumerate().map(|(peer, (place, bytes))| {
-        let (contact, addresses) = wire::split::<Contact>(bytes, peer)?;
+) -> Result<Topology> {
+    let mut rails = FxHashMap::default();
+    for (place, (contact, _)) in places.iter().zip(contacts).filter(|(_, it)| it.0.rail != 0) {
+        let rail = rails.entry(place.node).or_insert(contact.rail);
+        *rail = if *rail == contact.rail { *rail } else { SEVERAL };
+    }
+    let transports = transport.context.transports().to_vec();
+    let own = Abilities::of(&transports);
+    let peers = places.iter().zip(contacts).enumerate().map(|(peer, (place, contact))| {
+        let (contact, addresses) = contact;
         let (near, far) = addresses
             .split_at_checked(contact.node_address_len as usize)
             .ok_or_else(|| error!(Protocol, "rank {peer} sent part of an address"))?;
         let same_node = place.node == places[rank].node;
-        node_is_mapped &= !same_node || contact.maps_its_node != 0;
-        let medium = match peer == rank {
-            true => Medium::Memory,
-            false => own.medium_to(Abilities(contact.abilities), same_node),
-        };
-        Ok(Peer { address: if same_node { near } else { far }.to_vec(), node: place.node, medium })
+        Ok(Peer {
+            address: if same_node { near } else { far }.to_vec(),
+            node: place.node,
+            best_medium: match peer == rank {
+                true => Medium::Memory,
+                false => own.medium_to(Abilities(contact.abilities), same_node),
+            },
+            medium: Default::default(),
+            has_several_rails: rails.get(&place.node) == Some(&SEVERAL),
+        })
     });
-    Ok((peers.collect::<Result<_>>()?, node_is_mapped))
+    let (peers, has_verbs) = (peers.collect::<Result<_>>()?, transport.context.has_verbs());
+    Ok(Topology { rank, peers, transports, has_verbs })
+}
+
+/// Lowers the most workers to what the poorest rank's `descriptors` allow.
+fn limit_workers(settings: &mut Settings, descriptors: usize, topology: &Topology) {
+    let tcp_peers = topology.peers.iter().filter(|it| it.best_medium == Medium::Sockets).count();
+    let affordable = budget::affordable_workers(descriptors, tcp_peers);
+    if affordable < settings.max_workers {
+        tracing::info!("ulimit -n allows {affordable} workers, so further threads will share them");
+        settings.max_workers = affordable;
+    }
 }

@@ -1,8 +1,9 @@
 //! Where the ranks are, and what connects this one to each.
 
 use std::fs;
+use std::sync::OnceLock;
 
-use crate::ucp::Reach;
+use crate::ucp::{self, Reach};
 use crate::wire::digest;
 
 pub(crate) struct Topology {
@@ -10,6 +11,7 @@ pub(crate) struct Topology {
     pub peers: Box<[Peer]>,
     /// What UCX opened here, each as `transport/device`.
     pub transports: Vec<String>,
+    pub has_verbs: bool,
 }
 
 pub(crate) struct Peer {
@@ -17,14 +19,21 @@ pub(crate) struct Peer {
     pub address: Vec<u8>,
     /// Equal for ranks of one node.
     pub node: u64,
-    pub medium: Medium,
+    /// The best that both ranks have opened. UCX may choose another.
+    pub best_medium: Medium,
+    /// What it did choose, once [that has been asked](super::Runtime::medium).
+    pub medium: OnceLock<Medium>,
+    /// Whether the ranks of its node use more than one RDMA device between them.
+    pub has_several_rails: bool,
 }
 
-/// What UCX will use between two ranks, as far as it decides how to send.
+/// What connects two ranks, as far as it decides how to send.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Medium {
     Memory,
     Rdma,
+    /// Verbs on which UCX can only emulate puts and gets.
+    Datagrams,
     Sockets,
 }
 
@@ -36,11 +45,13 @@ impl Abilities {
     const MEMORY: u32 = 1;
     const RDMA: u32 = 2;
     const NETWORK: u32 = 4;
+    const DATAGRAMS: u32 = 8;
 
     pub fn of(transports: &[String]) -> Self {
         let bit = |transport: &String| match transport.split(['/', '_']).next() {
             Some("posix" | "sysv" | "xpmem") => Self::MEMORY,
             Some("rc" | "dc" | "ugni" | "srd") => Self::RDMA | Self::NETWORK,
+            _ if ucp::is_verbs(transport) => Self::DATAGRAMS | Self::NETWORK,
             // These only copy, within a process or a node.
             Some("self" | "cma" | "knem" | "cuda" | "gdr" | "rocm" | "ze") => 0,
             _ => Self::NETWORK,
@@ -57,8 +68,20 @@ impl Abilities {
         match self.0 & other.0 {
             both if same_node && both & Self::MEMORY != 0 => Medium::Memory,
             both if both & Self::RDMA != 0 => Medium::Rdma,
+            both if both & Self::DATAGRAMS != 0 => Medium::Datagrams,
             _ => Medium::Sockets,
         }
+    }
+}
+
+impl Medium {
+    /// The medium of an endpoint that uses `transports`, the first of them for messages.
+    pub(super) fn of_endpoint(transports: &[String]) -> Option<Self> {
+        let of = |transports| Abilities::of(transports).medium_to(Abilities(u32::MAX), true);
+        Some(match of(transports.get(..1)?) {
+            Self::Memory => Self::Memory,
+            _ => Abilities::of(transports).medium_to(Abilities(u32::MAX), false),
+        })
     }
 }
 

@@ -130,8 +130,10 @@ impl Runtime {
 
     /// Does once what a wait does, for a call that must not block.
     pub fn glance(&self, worker: Option<&Worker>) -> Result<()> {
-        self.hurry_chores();
-        self.serve(worker, true);
+        if !self.is_inherited() {
+            self.hurry_chores();
+            self.serve(worker, true);
+        }
         self.call_hook();
         self.check()
     }
@@ -154,6 +156,10 @@ impl Runtime {
 
     #[inline(never)]
     fn wait_and_serve(&self, wait: &Wait<'_>, done: &mut dyn FnMut() -> bool) -> Result<bool> {
+        // A forked child must leave the workers and the counts alone.
+        if self.is_inherited() {
+            return Err(self.final_error());
+        }
         // Declared first, so that it ends after the thread has stopped counting as waiting.
         let mut stand_in = None;
         let _waiting = Counted::new(&self.node.own().waiting);

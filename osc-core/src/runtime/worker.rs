@@ -38,11 +38,12 @@ impl Worker {
         *port = None;
     }
 
-    /// Runs `work` under the lock, unless the runtime has ended.
+    /// Runs `work` under the lock, unless the runtime has ended or is a forked child's copy.
     #[inline]
     pub fn with_port<R>(&self, work: impl FnOnce(&Port) -> R) -> Option<R> {
         let guard = self.port.lock();
-        let port = guard.as_ref()?.port();
+        let port =
+            guard.as_ref().map(OwnedPort::port).filter(|port| !port.runtime.is_inherited())?;
         let result = work(port);
         self.publish_busy(port);
         Some(result)
@@ -53,6 +54,15 @@ impl Worker {
     pub fn poll(&self) -> bool {
         let Some(mut guard) = self.port.try_lock() else { return false };
         guard.as_mut().is_some_and(|owned| self.progress(owned))
+    }
+
+    /// As [`poll`](Self::poll), but says only whether a message has arrived.
+    pub(super) fn poll_for_messages(&self) -> bool {
+        let Some(mut guard) = self.port.try_lock() else { return false };
+        guard.as_mut().is_some_and(|owned| {
+            let before = owned.port().arrivals.get();
+            self.progress(owned) && owned.port().arrivals.get() != before
+        })
     }
 
     /// Advances the worker until nothing happens, and returns a descriptor for its next event. It

@@ -1,7 +1,9 @@
 //! Barrier, all-gather, broadcast and all-reduce, each one or two passes of [`dissemination`].
 
+use parking_lot::MutexGuard;
+
 use super::dissemination::{self, Cargo};
-use super::team::{Carrier, Pass, Team};
+use super::team::{Carrier, Counts, Pass, Team};
 use crate::error::error;
 use crate::memory::kernel::Kernel;
 use crate::{Error, Result, wire};
@@ -60,30 +62,53 @@ impl<'a> Call<'a> {
     }
 }
 
+/// A collective of several steps, between which no other thread's can come.
+pub(crate) struct Steps<'a> {
+    team: &'a Team,
+    call: &'a Call<'a>,
+    counts: MutexGuard<'a, Counts>,
+}
+
+impl Steps<'_> {
+    /// Tells all ranks this one's bytes, or its error, and returns its value with everyone's bytes.
+    pub fn exchange<T>(&mut self, step: Result<(T, Vec<u8>)>) -> Result<(T, Vec<Vec<u8>>)> {
+        let mine = wire::pack_outcome(step.as_ref().map(|(_, bytes)| &bytes[..]));
+        let all = self.team.gather(&mut self.counts.passes, self.call, &mine)?;
+        let all = wire::unpack_outcomes(all, &(self.call.describe)())?;
+        Ok((step?.0, all))
+    }
+
+    /// The number of the window that this collective has made.
+    pub fn count_window(&mut self) -> u64 {
+        self.counts.windows += 1;
+        self.counts.windows
+    }
+}
+
 impl Team {
     #[inline]
     pub fn barrier(&self, call: &Call<'_>) -> Result<()> {
-        self.pass(&mut self.passes.lock(), call, &mut ())
+        self.pass(&mut self.counts.lock().passes, call, &mut ())
     }
 
     /// Every rank's bytes, in rank order.
     pub fn all_gather(&self, call: &Call<'_>, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.gather(&mut self.passes.lock(), call, mine)
+        self.gather(&mut self.counts.lock().passes, call, mine)
     }
 
-    /// [`all_gather`](Self::all_gather) of a step that may have failed, which then fails everywhere.
-    pub fn agree(&self, call: &Call<'_>, mine: Result<&[u8], &Error>) -> Result<Vec<Vec<u8>>> {
-        wire::unpack_outcomes(self.all_gather(call, &wire::pack_outcome(mine))?, &(call.describe)())
+    /// Begins a collective of several steps.
+    pub fn begin<'a>(&'a self, call: &'a Call<'a>) -> Steps<'a> {
+        Steps { team: self, call, counts: self.counts.lock() }
     }
 
     /// Gives `bytes` the value that it has at `root`. The call vouches that the lengths are equal.
     pub fn broadcast(&self, call: &Call<'_>, root: usize, bytes: &mut [u8]) -> Result<()> {
-        self.spread(&mut self.passes.lock(), call, root, bytes)
+        self.spread(&mut self.counts.lock().passes, call, root, bytes)
     }
 
     /// Combines all ranks' `bytes` in rank order at one rank, so that all get the very same bits.
     pub fn all_reduce(&self, call: &Call<'_>, kernel: &Kernel, bytes: &mut [u8]) -> Result<()> {
-        let (passes, last) = (&mut *self.passes.lock(), self.size() - 1);
+        let (passes, last) = (&mut self.counts.lock().passes, self.size() - 1);
         let mut cargo = Reduce {
             partial: bytes.to_vec(),
             before_last: last - self.rank,

@@ -25,14 +25,19 @@ pub(crate) struct Team {
     pub members: Box<[usize]>,
     /// For each member that this rank shares memory with, itself included, the index of its board.
     boards: Box<[Option<u32>]>,
-    /// The passes made so far. It is held throughout a collective, so threads take turns.
-    pub(super) passes: Mutex<u64>,
-    /// The windows made so far.
-    pub windows: AtomicU64,
+    /// Held throughout a collective, all its passes included, so that threads take turns.
+    pub(super) counts: Mutex<Counts>,
     /// Counts this rank's splits, to make their groups' ids differ.
     pub splits: AtomicU64,
     /// How often each choice of members has been picked, for the same purpose.
     pub picks: Mutex<FxHashMap<u64, u64>>,
+}
+
+/// What a team has made so far, alike on all its members.
+#[derive(Default)]
+pub(super) struct Counts {
+    pub passes: u64,
+    pub windows: u64,
 }
 
 impl Team {
@@ -68,15 +73,14 @@ impl Team {
     }
 
     fn new(runtime: Arc<Runtime>, id: u64, rank: usize, members: Box<[usize]>) -> Self {
-        let (passes, windows, splits, picks) = Default::default();
+        let (counts, splits, picks) = Default::default();
         Self {
             runtime,
             id,
             rank,
             boards: vec![None; members.len()].into(),
             members,
-            passes,
-            windows,
+            counts,
             splits,
             picks,
         }
@@ -118,7 +122,7 @@ impl Team {
 
 impl Drop for Team {
     fn drop(&mut self) {
-        if let Some(index) = self.boards[self.rank] {
+        if let Some(index) = self.boards[self.rank].filter(|_| !self.runtime.is_inherited()) {
             self.runtime.node.own().boards[index as usize].release();
             self.runtime.node.return_board(index);
         }

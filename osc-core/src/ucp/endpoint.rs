@@ -125,18 +125,19 @@ impl Endpoint {
         Ok(RemoteKey(key))
     }
 
-    /// UCX's name for the transport that carries this endpoint's messages.
+    /// UCX's names for the transports that it has chosen, first the one that carries messages.
     ///
     /// # Safety
     ///
     /// See the module.
-    pub unsafe fn transport(self) -> Option<String> {
+    pub unsafe fn transports(self) -> Vec<String> {
         // SAFETY: the caller's promise.
         let info = printed(|stream| unsafe { sys::ucp_ep_print_info(self.0, stream) });
-        // The line reads like `#  lane[0]:  3:posix/memory.0 md[3] -> md[3]/posix am am_bw#0`.
-        let mut lanes = info.lines().filter(|line| line.contains("lane["));
-        let lane = lanes.find(|line| line.split_whitespace().any(|word| word == "am"))?;
-        Some(lane.split_once('/')?.0.rsplit(':').next()?.trim().to_owned())
+        // A line reads like `#  lane[0]:  3:posix/memory.0 md[3] -> md[3]/posix am am_bw#0`.
+        let mut lanes = Vec::from_iter(info.lines().filter(|line| line.contains("lane[")));
+        lanes.sort_by_key(|line| !line.split_whitespace().any(|word| word == "am"));
+        let name = |lane: &str| Some(lane.split_once('/')?.0.rsplit(':').next()?.trim().to_owned());
+        lanes.into_iter().filter_map(name).collect()
     }
 }
 

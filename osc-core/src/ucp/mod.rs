@@ -5,9 +5,14 @@
 
 #![allow(unsafe_code)]
 
+mod config;
 mod context;
 mod endpoint;
+pub(crate) mod leftovers;
+pub(crate) mod log;
 mod registration;
+mod signals;
+mod sockets;
 mod worker;
 
 use std::ffi::CStr;
@@ -15,6 +20,7 @@ use std::{fmt, ptr};
 
 use ucx_sys as sys;
 
+pub(crate) use config::{Setting, ZERO_COPY_FROM, is_verbs};
 pub(crate) use context::Context;
 pub(crate) use endpoint::{Endpoint, RemoteKey, Request, Started};
 pub(crate) use registration::Registration;
@@ -42,6 +48,17 @@ impl Status {
     fn failed_to(self, what: &str) -> crate::Error {
         error!(Transport, "UCX could not {what}: {self}")
     }
+}
+
+/// Makes a call that sets something up. If it fails to do `what`, the error has the reason that UCX
+/// would have printed.
+fn attempt(what: impl fmt::Display, call: impl FnOnce() -> sys::ucs_status_t) -> crate::Result<()> {
+    let (status, complaint) = log::capture(call);
+    complaint.inspect(|complaint| tracing::debug!("UCX, asked to {what}: {complaint}"));
+    Status::check(status).map_err(|status| match complaint {
+        Some(complaint) => error!(Transport, "UCX could not {what}: {status}: {complaint}"),
+        None => status.failed_to(&what.to_string()),
+    })
 }
 
 impl fmt::Display for Status {

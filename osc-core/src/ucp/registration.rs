@@ -5,36 +5,70 @@ use std::sync::Arc;
 
 use ucx_sys::{self as sys, ucp_mem_map_params_field as field};
 
-use super::{Context, Status};
+use super::{Context, Status, attempt};
 use crate::Result;
 
+/// A window's memory. It neither inherits a registration from UCX's cache nor leaves one there: UCX
+/// does not see memory go if an allocator makes its own system calls, and a key that stays cached
+/// stays valid, and its pages pinned.
 pub(crate) struct Registration {
     handle: sys::ucp_mem_h,
+    memory: *mut [u8],
     context: Arc<Context>,
 }
 
 // SAFETY: a registration belongs to the context, which any thread may use.
 unsafe impl Send for Registration {}
 
+impl Context {
+    /// Whether UCX can use these bytes as the buffer of a put or get. It registers a long one, as
+    /// writable even for a put, and its failure to would break the connection. What this registers
+    /// is then in its cache.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are valid.
+    #[inline]
+    pub unsafe fn can_transfer(&self, buffer: *const u8, len: usize) -> bool {
+        // SAFETY: the caller vouches for the bytes, whose handle nothing else sees.
+        len < self.registers_from()
+            || unsafe { self.map(buffer.cast_mut(), len).map(|it| self.unmap(it)).is_ok() }
+    }
+
+    #[inline(never)]
+    unsafe fn map(&self, base: *mut u8, len: usize) -> Result<sys::ucp_mem_h> {
+        let fields = field::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+            | field::UCP_MEM_MAP_PARAM_FIELD_LENGTH
+            | field::UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
+        let params = sys::ucp_mem_map_params_t {
+            field_mask: fields.0.into(),
+            address: base.cast(),
+            length: len,
+            memory_type: sys::ucs_memory_type::UCS_MEMORY_TYPE_HOST,
+            ..Default::default()
+        };
+        let mut handle = ptr::null_mut();
+        // SAFETY: the context is live, and the caller vouches for the memory.
+        let map = || unsafe { sys::ucp_mem_map(self.handle(), &params, &mut handle) };
+        attempt(format_args!("register {len} bytes"), map).map(|()| handle)
+    }
+
+    unsafe fn unmap(&self, memory: sys::ucp_mem_h) {
+        // SAFETY: the caller vouches for the handle. A failure leaves nothing more to undo.
+        unsafe { sys::ucp_mem_unmap(self.handle(), memory) };
+    }
+}
+
 impl Registration {
     /// # Safety
     ///
     /// The `len` bytes at `base` outlive the registration, and peers may write them at any time.
     pub unsafe fn new(context: Arc<Context>, base: *mut u8, len: usize) -> Result<Self> {
-        let fields = field::UCP_MEM_MAP_PARAM_FIELD_ADDRESS | field::UCP_MEM_MAP_PARAM_FIELD_LENGTH;
-        let params = sys::ucp_mem_map_params_t {
-            field_mask: fields.0.into(),
-            address: base.cast(),
-            length: len,
-            ..Default::default()
-        };
-        let mut handle = ptr::null_mut();
-        // SAFETY: the context is live, and the caller vouches for the memory.
-        Status::check(unsafe { sys::ucp_mem_map(context.handle(), &params, &mut handle) })
-            .map_err(|status| {
-                status.failed_to(&format!("register {len} bytes (check ulimit -l)"))
-            })?;
-        Ok(Self { handle, context })
+        let memory = ptr::slice_from_raw_parts_mut(base, len);
+        evict(memory);
+        // SAFETY: the caller's promise.
+        let handle = unsafe { context.map(base, len) }?;
+        Ok(Self { handle, memory, context })
     }
 
     /// The key that a peer needs to reach this memory.
@@ -58,7 +92,14 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // SAFETY: both handles are live. A failure leaves nothing more to undo.
-        unsafe { sys::ucp_mem_unmap(self.context.handle(), self.handle) };
+        // SAFETY: the handle is live, and this context's.
+        unsafe { self.context.unmap(self.handle) };
+        evict(self.memory);
     }
+}
+
+/// Drops whatever overlaps `memory` from UCX's caches. A registration in use lasts until that ends.
+fn evict(memory: *mut [u8]) {
+    // SAFETY: the call only tells the caches, and touches no memory.
+    unsafe { sys::ucm_vm_munmap(memory.cast(), memory.len()) }
 }

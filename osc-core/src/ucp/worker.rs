@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ucx_sys::{self as sys, ucs_status_t};
 
-use super::{Context, Endpoint, Status};
+use super::{Context, Endpoint, Status, attempt, sockets};
 use crate::Result;
 
 /// The id of the one active-message handler.
@@ -34,7 +34,7 @@ pub(crate) enum Reach {
 
 pub(crate) struct Worker {
     handle: sys::ucp_worker_h,
-    _context: Arc<Context>,
+    pub context: Arc<Context>,
 }
 
 // SAFETY: the worker is `SERIALIZED`, so any thread may use it, one at a time. It is not `Sync`.
@@ -49,9 +49,15 @@ impl Worker {
         };
         let mut handle = ptr::null_mut();
         // SAFETY: the context is live and the field named in the mask is set.
-        Status::check(unsafe { sys::ucp_worker_create(context.handle(), &params, &mut handle) })
-            .map_err(|status| status.failed_to("make a worker (check ulimit -n and /dev/shm)"))?;
-        Ok(Self { handle, _context: context })
+        let create = || unsafe { sys::ucp_worker_create(context.handle(), &params, &mut handle) };
+        let what = "make a worker (check ulimit -n, -l and -v, and /dev/shm)";
+        sockets::guard_listeners(|| attempt(what, create))?;
+        Ok(Self { handle, context })
+    }
+
+    /// Keeps the connections that it has by now from the process's children.
+    pub fn guard_connections(&self) {
+        self.events().inspect(|&events| sockets::guard_connections(events));
     }
 
     /// Delivers all messages to `listener`.
@@ -146,12 +152,14 @@ impl Worker {
 
     /// Returns a descriptor that the next event will make readable, unless one is waiting already.
     pub fn arm(&self) -> Option<RawFd> {
+        // SAFETY: the worker is live, and its context has the wake-up feature.
+        self.events().filter(|_| Status::check(unsafe { sys::ucp_worker_arm(self.handle) }).is_ok())
+    }
+
+    fn events(&self) -> Option<RawFd> {
         let mut descriptor = -1;
         // SAFETY: the worker is live, and its context has the wake-up feature.
-        unsafe {
-            Status::check(sys::ucp_worker_get_efd(self.handle, &mut descriptor)).ok()?;
-            Status::check(sys::ucp_worker_arm(self.handle)).ok()?;
-        }
+        Status::check(unsafe { sys::ucp_worker_get_efd(self.handle, &mut descriptor) }).ok()?;
         Some(descriptor)
     }
 }

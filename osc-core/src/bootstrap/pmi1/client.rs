@@ -7,6 +7,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{FdFlags, fcntl_setfd, ioctl_fionbio};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
@@ -94,6 +95,12 @@ impl Store for Client {
         let reply = self.call(&self.about("get", key), "get_result")?;
         let value = reply.field::<String>("value").and_then(|digits| hex::decode(digits).ok());
         value.ok_or_else(|| incomplete(&reply))
+    }
+
+    fn is_lost(&self) -> bool {
+        let mut socket = [PollFd::from_borrowed_fd(self.channel.socket(), PollFlags::RDHUP)];
+        let _ = poll(&mut socket, Some(&Timespec::default()));
+        socket[0].revents().intersects(PollFlags::RDHUP | PollFlags::HUP)
     }
 
     fn finalize(&mut self) {

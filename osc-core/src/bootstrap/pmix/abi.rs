@@ -2,9 +2,10 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, fs, mem, ptr};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
@@ -15,6 +16,8 @@ use crate::error::error;
 const LIBRARY: &str = "libpmix.so.2";
 
 pub(super) const SUCCESS: Status = 0;
+/// The event of a lost server, from version 4 on and before it.
+pub(super) static LOST_CONNECTION: [Status; 2] = [-61, -101];
 pub(super) const RANK_WILDCARD: u32 = u32::MAX - 1;
 pub(super) const SCOPE_GLOBAL: u8 = 3;
 pub(super) const JOB_SIZE: &CStr = c"pmix.job.size";
@@ -86,6 +89,49 @@ pub(super) struct Api {
     pub fence: unsafe extern "C" fn(*const Proc, usize, *const Info, usize) -> Status,
     pub get: Get,
     pub error_string: unsafe extern "C" fn(Status) -> *const c_char,
+    pub register_event_handler: Register,
+}
+
+type Opaque = *const c_void;
+
+/// Its last two arguments are an optional callback and its data. Old versions return nothing.
+type Register =
+    unsafe extern "C" fn(*const Status, usize, *const Info, usize, OnEvent, Opaque, Opaque);
+
+/// `pmix_notification_fn_t`
+type OnEvent = unsafe extern "C" fn(
+    usize,
+    Status,
+    Opaque,
+    Opaque,
+    usize,
+    Opaque,
+    usize,
+    Option<Handled>,
+    Opaque,
+);
+
+/// `pmix_event_notification_cbfunc_fn_t`
+type Handled = unsafe extern "C" fn(Status, Opaque, usize, Opaque, Opaque, Opaque);
+
+/// Set by [`note_lost_connection`].
+pub(super) static IS_LOST: AtomicBool = AtomicBool::new(false);
+
+/// A handler that then lets the process's other handlers have the event.
+pub(super) unsafe extern "C" fn note_lost_connection(
+    _id: usize,
+    _event: Status,
+    _source: Opaque,
+    _info: Opaque,
+    _info_len: usize,
+    _results: Opaque,
+    _results_len: usize,
+    handled: Option<Handled>,
+    data: Opaque,
+) {
+    IS_LOST.store(true, Ordering::Relaxed);
+    // SAFETY: it is called once, with no results and with the data that came with it.
+    handled.inspect(|it| unsafe { it(SUCCESS, ptr::null(), 0, ptr::null(), ptr::null(), data) });
 }
 
 type Get =
@@ -115,6 +161,7 @@ impl Api {
                 fence: *library.get(b"PMIx_Fence")?,
                 get: *library.get(b"PMIx_Get")?,
                 error_string: *library.get(b"PMIx_Error_string")?,
+                register_event_handler: *library.get(b"PMIx_Register_event_handler")?,
             })
         }
     }

@@ -4,15 +4,24 @@
 
 mod abi;
 
+use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
+use std::io::ErrorKind::AddrInUse;
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::ptr::{self, NonNull};
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering;
 use std::{env, slice};
 
 use self::abi::{Api, Bytes, Data, Info, NO_INFO, Proc, Status, Value};
 use super::environment;
 use super::store::{Identity, Store};
-use crate::Result;
 use crate::error::{ensure, error};
+use crate::sys::fork;
+use crate::{Result, wire};
 
 /// The shared-memory store of PMIx 4 refuses a value that does not fit one 4 MiB segment.
 const CAPACITY: usize = 1 << 20;
@@ -32,6 +41,12 @@ impl Client {
             Launcher,
             "the launcher set PMIX_RANK={rank} but no PMIX_SERVER_URI"
         );
+        ensure!(
+            claim_rank(),
+            Launcher,
+            "another process is rank {rank} of this job: a rank started this one, which inherited \
+             PMIX_RANK. Remove that and OMPI_COMM_WORLD_SIZE from its environment to run it alone"
+        );
         let me = Proc { namespace: [0; 256], rank };
         let mut client = Self { api: Api::load()?, me, size: 0 };
         // SAFETY: `me` is writable, and there are no options.
@@ -39,6 +54,20 @@ impl Client {
         client.check("PMIx_Init", status)?;
         let size = client.fetch(abi::RANK_WILDCARD, abi::JOB_SIZE)?.uint32();
         client.size = size.ok_or_else(|| error!(Launcher, "PMIx gave no job size"))? as usize;
+        let (events, none) = (&abi::LOST_CONNECTION, ptr::null());
+        // SAFETY: the codes are static, and there are no options and no callback.
+        unsafe {
+            let register = client.api.register_event_handler;
+            register(
+                events.as_ptr(),
+                events.len(),
+                NO_INFO,
+                0,
+                abi::note_lost_connection,
+                none,
+                none,
+            );
+        }
         Ok(client)
     }
 
@@ -94,6 +123,10 @@ impl Store for Client {
         Ok(bytes.to_vec())
     }
 
+    fn is_lost(&self) -> bool {
+        abi::IS_LOST.load(Ordering::Relaxed)
+    }
+
     fn finalize(&mut self) {
         // SAFETY: it undoes our one `PMIx_Init`; the library counts its users.
         unsafe { (self.api.finalize)(NO_INFO, 0) };
@@ -102,6 +135,32 @@ impl Store for Client {
     fn abort(&mut self) {
         // An exit without `PMIx_Finalize` is a failure already, and `PMIx_Abort` would wait.
     }
+}
+
+/// Says whether this process is the first that lives to take the rank which PMIx's variables name.
+///
+/// A rank's children inherit those, and the server would take one for the rank and leave it waiting
+/// for the others. The claim is the name of a socket, which takes no messages and ends with us.
+pub(crate) fn claim_rank() -> bool {
+    static CLAIM: LazyLock<Result<Option<UnixDatagram>, ()>> = LazyLock::new(|| {
+        let names_rank = |name: &str| {
+            ["PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_URI"].iter().any(|it| name.starts_with(it))
+        };
+        let variables = env::vars_os().filter(|(name, _)| name.to_str().is_some_and(names_rank));
+        let rank = BTreeSet::from_iter(variables);
+        if rank.is_empty() {
+            return Ok(None);
+        }
+        let address = SocketAddr::from_abstract_name(format!("osc-{:x}", wire::digest(rank)));
+        match address.and_then(|address| UnixDatagram::bind_addr(&address)) {
+            Err(why) if why.kind() == AddrInUse => Err(()),
+            bound => Ok(bound.ok().inspect(|socket| {
+                let _ = socket.shutdown(Shutdown::Both);
+                fork::close_in_children(socket.as_raw_fd());
+            })),
+        }
+    });
+    CLAIM.is_ok()
 }
 
 fn c_key(key: &str) -> CString {

@@ -2,6 +2,7 @@
 
 mod job;
 mod rank;
+mod reaping;
 mod status;
 
 use std::env;
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use self::job::Job;
 use self::rank::Rank;
+use self::reaping::KeepStatuses;
 pub use self::status::JobStatus;
 use super::environment;
 use crate::Result;
@@ -21,7 +23,7 @@ use crate::error::{ensure, error};
 ///
 /// The ranks reach it over inherited sockets, so it opens no port. They share this process's
 /// output, and rank 0 its input. They are killed if this process dies, and no signal handler is
-/// installed for that. Spawn before making a `World`, or the ranks inherit UCX's descriptors.
+/// installed for that. If the process ignores SIGCHLD, it stops doing so until they have ended.
 ///
 /// ```no_run
 /// use std::process::ExitCode;
@@ -88,6 +90,7 @@ impl Spawner {
         let program = program.map_err(|why| error!(Launcher, "cannot find this program: {why}"))?;
         let args = self.args.clone().unwrap_or_else(|| env::args_os().skip(1).collect());
 
+        let _statuses = KeepStatuses::new();
         let start = |rank| {
             let mut command = Command::new(&program);
             for name in environment::launcher_variables() {

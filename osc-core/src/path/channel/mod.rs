@@ -118,7 +118,7 @@ impl Channel {
             tray: Tray::new(),
             ledger: Ledger::new(outbox),
             last_fetch: AtomicU64::new(0),
-            sizes: Sizes::of(runtime.topology.peers[route.rank].medium),
+            sizes: Sizes::of(runtime.medium(route.rank, worker)),
             is_near: route.rank != runtime.topology.rank && runtime.is_direct(route.rank),
             native: Native::default(),
             route,

@@ -18,7 +18,7 @@ impl Sizes {
         let (capacity, packet, packets) = match medium {
             Medium::Sockets => (65_000, 65_000, 4),
             Medium::Memory => (16_000, 16_384, 1),
-            Medium::Rdma => (8_000, 8_064, 1),
+            Medium::Rdma | Medium::Datagrams => (8_000, 8_064, 1),
         };
         Self { capacity, packet, packets }
     }

@@ -7,14 +7,14 @@
 //! until both have.
 
 use std::mem;
-
-use rustix::event::EventfdFlags;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Port;
 use crate::memory::racy;
 use crate::runtime::Cause;
 use crate::runtime::message::{Address, ENVELOPE, Envelope, Resumed, system};
 use crate::settings::WORKER_LIMIT;
+use crate::sys::limits::Limit;
 use crate::ucp::{self, Endpoint};
 
 /// With its envelope, this much of an address is a short message on every transport.
@@ -120,6 +120,8 @@ impl Port {
             return Resumed::new(false, advanced);
         }
         self.links.borrow_mut().insert(to, Link::Open(endpoint));
+        self.has_new_links.set(true);
+        self.runtime.progress.has_new_links.store(true, Relaxed);
         for mut message in mem::take(&mut greeting.held) {
             // SAFETY: nothing is lent.
             unsafe { self.transmit(to, endpoint, &mut message, None) };
@@ -164,9 +166,8 @@ impl Port {
     }
 
     fn connect(&self, to: Address, address: &[u8]) -> Link {
-        // UCX 1.13 aborts the process if it cannot open a socket for an endpoint.
-        if rustix::event::eventfd(0, EventfdFlags::CLOEXEC).is_err() {
-            self.runtime.fail(self.runtime.topology.rank, Cause::Exhausted, "");
+        if to != self.own && !self.runtime.has_room_for_connection() {
+            self.runtime.fail(self.runtime.topology.rank, Cause::Exhausted(Limit::Descriptors), "");
             return Link::Unreachable;
         }
         // SAFETY: the address is one that a rank of this job got from UCX; see `OwnedPort::new`.
@@ -174,7 +175,7 @@ impl Port {
             Ok(endpoint) if to == self.own => Link::Open(endpoint),
             Ok(endpoint) => Link::Made(endpoint),
             Err(status) => {
-                self.lost(to, status);
+                self.runtime.suspect(to.rank as usize, Cause::NoRoute, status.to_string());
                 Link::Unreachable
             }
         };

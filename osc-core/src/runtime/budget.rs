@@ -1,0 +1,98 @@
+//! What workers, connections and windows take of the process's limits, and whether that is left.
+
+use super::Runtime;
+use crate::Result;
+use crate::error::ensure;
+use crate::sys::limits::{self, Limit};
+use crate::sys::room;
+
+/// The most that a worker takes before it has connections.
+const WORKER_DESCRIPTORS: usize = 12;
+const WORKER_MEMORY: usize = 16 << 20;
+/// With what its pools grow to, and what the allocator takes for its thread.
+const WORKER_ADDRESS_SPACE: usize = 48 << 20;
+/// The descriptors that further workers leave for windows and for the program.
+const SPARE_DESCRIPTORS: usize = 32;
+/// For a worker of this rank's and one of a peer's over TCP. Each has a socket to the other rank,
+/// and for a moment one from it.
+const PAIR_DESCRIPTORS: usize = 4;
+/// Windows from this size up are checked against the memory that is free.
+const LARGE_WINDOW: usize = 64 << 20;
+const LARGE_WINDOW_IN_CGROUP: usize = 1 << 20;
+
+/// Checks that UCX can be started.
+pub(super) fn check_start() -> Result<()> {
+    let has_memory = limits::has_address_space(WORKER_ADDRESS_SPACE);
+    ensure!(has_memory, Resource, "there is too little {} to start UCX", Limit::Memory);
+    Ok(())
+}
+
+/// The descriptors that this process has free, as far as `workers` in a job of `ranks` could use.
+pub(super) fn descriptors(workers: usize, ranks: usize) -> usize {
+    limits::free_descriptors(SPARE_DESCRIPTORS + workers * per_worker(ranks))
+}
+
+/// How many workers each rank can have, if all reach all and the poorest has `descriptors` free.
+/// A rank's own count would not do, since it is the others' workers that connect to it.
+pub(super) fn affordable_workers(descriptors: usize, tcp_peers: usize) -> usize {
+    (descriptors.saturating_sub(SPARE_DESCRIPTORS) / per_worker(tcp_peers)).max(1)
+}
+
+fn per_worker(tcp_peers: usize) -> usize {
+    WORKER_DESCRIPTORS + PAIR_DESCRIPTORS * tcp_peers
+}
+
+fn has_descriptors(count: usize) -> bool {
+    limits::free_descriptors(count) == count
+}
+
+impl Runtime {
+    /// Checks that another worker fits, and leaves room for those that there are to grow.
+    pub(super) fn check_room_for_worker(&self) -> Result<()> {
+        let fits = |room: Option<usize>| room.is_none_or(|bytes| bytes >= 2 * WORKER_MEMORY);
+        let descriptors = has_descriptors(WORKER_DESCRIPTORS + SPARE_DESCRIPTORS);
+        ensure!(descriptors, Resource, "there are too few {}", Limit::Descriptors);
+        let memory = limits::has_address_space(2 * WORKER_ADDRESS_SPACE);
+        ensure!(memory, Resource, "there is too little {}", Limit::Memory);
+        ensure!(fits(self.cgroups.room()), Resource, "the cgroup's memory limit is near");
+        let lockable = !self.topology.has_verbs || fits(limits::lockable_memory());
+        ensure!(lockable, Resource, "there is too little {}", Limit::LockedMemory);
+        Ok(())
+    }
+
+    /// Whether each worker could make one more connection. UCX 1.13 aborts if it cannot.
+    pub(super) fn has_room_for_connection(&self) -> bool {
+        has_descriptors(1 + self.pool.len())
+    }
+
+    /// Checks that a window of `len` bytes can be pinned, with room left for UCX's own buffers.
+    pub fn check_room_to_register(&self, len: usize) -> Result<()> {
+        let lockable = limits::lockable_memory().filter(|_| self.topology.has_verbs);
+        let fits = lockable.is_none_or(|bytes| bytes.saturating_sub(WORKER_MEMORY) >= len);
+        ensure!(fits, Resource, "there is too little {}", Limit::LockedMemory);
+        Ok(())
+    }
+
+    /// Refuses a window that could be mapped but never filled. `on_node` is the bytes of all the
+    /// parts that are mapped here, and `in_cgroup` those of the ranks that share this one's limit.
+    pub fn check_room_for_window(&self, on_node: usize, in_cgroup: usize) -> Result<()> {
+        if let Some(free) = (on_node >= LARGE_WINDOW).then(room::on_machine).flatten() {
+            let fits = on_node <= free;
+            ensure!(
+                fits,
+                Resource,
+                "{on_node} bytes are wanted, but this node has {free} available"
+            );
+        }
+        if let Some(free) =
+            (in_cgroup >= LARGE_WINDOW_IN_CGROUP).then(|| self.cgroups.room()).flatten()
+        {
+            ensure!(
+                in_cgroup <= free,
+                Resource,
+                "{in_cgroup} bytes are wanted, but the cgroup's memory limit leaves {free} available"
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! Opening UCX, with the settings that suit the job. docs/settings.md lists them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::budget;
+use super::topology::Abilities;
+use crate::Result;
+use crate::error::ensure;
+use crate::sys::limits;
+use crate::ucp::{self, Setting, ZERO_COPY_FROM};
+
+/// How the ranks of a node get at each other's queues.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Segments {
+    /// Nameless files, opened through `/proc`.
+    Nameless,
+    /// Files with names, for ranks that may not look into each other's `/proc`. UCX uses these only
+    /// in the machine's own PID namespace.
+    Named,
+    /// The last choice, since UCX opens them to the user's group.
+    SystemV,
+}
+
+/// What UCX's settings depend on.
+#[derive(Clone, Copy)]
+pub(super) struct Needs {
+    pub ranks: usize,
+    pub one_node: bool,
+    /// The workers that the whole job is likely to have, all of which may connect to one rank.
+    pub workers: usize,
+    /// The most that any one rank may have.
+    pub most_workers: usize,
+    pub segments: Segments,
+    pub peer_timeout: Option<Duration>,
+}
+
+/// This rank's UCX, before the others are known.
+pub(super) struct Transport {
+    pub context: Arc<ucp::Context>,
+    pub receiver: ucp::Worker,
+}
+
+impl Transport {
+    pub fn open(needs: Needs) -> Result<Self> {
+        budget::check_start()?;
+        let context = Arc::new(ucp::Context::new(needs.workers, &defaults(needs))?);
+        let names = context.transports();
+        ensure!(
+            needs.ranks == 1 || Abilities::of(names).reach(needs.one_node),
+            Transport,
+            "UCX opened only {}, which cannot reach {}",
+            names.join(", "),
+            match needs.one_node {
+                true => "the other ranks: check UCX_TLS and /dev/shm",
+                false => "other nodes: check UCX_TLS and UCX_NET_DEVICES",
+            }
+        );
+        Ok(Self { receiver: ucp::Worker::new(context.clone())?, context })
+    }
+}
+
+/// The settings of UCX that the user's own override.
+fn defaults(needs: Needs) -> Vec<Setting> {
+    let mut defaults = vec![
+        // A whole batch in one fragment, and no thread held up by connecting to a silent host.
+        ("TCP_TX_SEG_SIZE", "256K"),
+        ("TCP_RX_SEG_SIZE", "256K"),
+        ("TCP_CONN_NB", "y"),
+        // With UCX's 2 s, the kernel would end a silent connection after 28 s, whatever our timeout.
+        ("TCP_KEEPINTVL", "120s"),
+        // Twice the fragment halves the cost of bulk data, and fewer buffers make a worker cheaper.
+        ("MM_SEG_SIZE", "16640"),
+        ("MM_RX_BUFS_GROW", "96"),
+        // The queue that newer UCX has, which many threads take longer to fill.
+        ("MM_FIFO_SIZE", "256"),
+        // Without shared memory for its queues, newer UCX takes private memory and then crashes.
+        ("MM_ALLOC", "md"),
+        // UCX sizes these for one worker in a process, and pins them all.
+        ("IB_RX_QUEUE_LEN", "256"),
+        ("IB_RX_BUFS_GROW", "128"),
+        ("IB_TX_BUFS_GROW", "128"),
+        // Soft RoCE takes UCX's 7 to mean for ever, and would never report a dead peer.
+        ("RC_RETRY_COUNT", "6"),
+    ];
+    // TCP listens for anyone, so one node does without it.
+    defaults.push(match (needs.segments, needs.one_node) {
+        (Segments::Nameless, true) => ("TLS", "posix,cma,self"),
+        (Segments::Nameless, false) => ("TLS", "^sysv"),
+        (Segments::Named, true) => ("TLS", "posix,self"),
+        (Segments::Named, false) => ("TLS", "^sysv,cma"),
+        (Segments::SystemV, true) => ("TLS", "sysv,self"),
+        (Segments::SystemV, false) => ("TLS", "^posix,cma"),
+    });
+    if needs.segments != Segments::Nameless {
+        defaults.push(("POSIX_USE_PROC_LINK", "n"));
+    }
+    // The build reads this one. UCX would warn of it, on standard output, as a misspelt setting.
+    if std::env::var_os("UCX_DIR").is_some() {
+        defaults.push(("WARN_UNUSED_ENV_VARS", "n"));
+    }
+    let mut defaults = Vec::from_iter(defaults.into_iter().map(|(name, it)| (name, it.into())));
+    defaults.push(("ZCOPY_THRESH", zero_copy_threshold()));
+    // UCX would give up on a rank that is stopped after 30 s, whatever our own timeout.
+    let patience = needs.peer_timeout.unwrap_or(Duration::MAX).as_secs().min(1 << 24) + 30;
+    defaults.push(("UD_TIMEOUT", format!("{patience}s")));
+    defaults
+}
+
+/// No message is as long as the usual threshold, so only puts and gets have their buffers
+/// registered, and those are checked first. Registrations stay cached, so under a low limit on
+/// locked memory they would soon take what UCX needs for its own buffers.
+fn zero_copy_threshold() -> String {
+    match limits::lockable_memory() {
+        Some(bytes) if bytes < 1 << 30 => "inf".into(),
+        _ => ZERO_COPY_FROM.to_string(),
+    }
+}

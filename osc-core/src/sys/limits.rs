@@ -1,0 +1,91 @@
+//! How far the process is from its limits on descriptors, address space and locked memory.
+//!
+//! UCX may abort, or try again without end, when it meets one. So the library looks first.
+
+#![allow(unsafe_code)]
+
+use std::os::unix::fs::MetadataExt;
+use std::{fmt, fs, ptr};
+
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+/// Something that a process can run out of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Limit {
+    Descriptors,
+    Memory,
+    LockedMemory,
+    SharedMemory,
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Descriptors => "descriptors for a connection (check ulimit -n)",
+            Self::Memory => "memory (check ulimit -v and -d)",
+            Self::LockedMemory => "locked memory (check ulimit -l)",
+            Self::SharedMemory => "shared memory (check the size of /dev/shm)",
+        })
+    }
+}
+
+/// How many more descriptors the process can open, counting no further than `enough`.
+pub(crate) fn free_descriptors(enough: usize) -> usize {
+    const AT_ONCE: usize = 64;
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let (mut end, mut free) = (limit.min(i32::MAX as u64) as usize, 0);
+    // The lowest free number is always used next, so the free ones are mostly at the top.
+    while end != 0 && free < enough {
+        let start = end.saturating_sub(AT_ONCE);
+        let mut numbers: [_; AT_ONCE] = std::array::from_fn(|index| libc::pollfd {
+            fd: (start + index) as i32,
+            events: 0,
+            revents: 0,
+        });
+        // SAFETY: there are that many entries, and the call takes any numbers.
+        let polled = unsafe { libc::poll(numbers.as_mut_ptr(), (end - start) as _, 0) };
+        // It fails only if a signal came and none is free.
+        if polled > 0 {
+            free += numbers.iter().filter(|it| it.revents & libc::POLLNVAL != 0).count();
+        }
+        end = start;
+    }
+    free.min(enough)
+}
+
+/// Whether `len` more bytes of private memory could be mapped.
+pub(crate) fn has_address_space(len: usize) -> bool {
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // SAFETY: the kernel picks the address, and only that mapping is removed.
+    unsafe {
+        let base = libc::mmap(ptr::null_mut(), len, access, flags, -1, 0);
+        base != libc::MAP_FAILED && libc::munmap(base, len) == 0
+    }
+}
+
+/// How many more bytes an RDMA device may pin for this process, if there is a limit.
+pub(crate) fn lockable_memory() -> Option<usize> {
+    let limit = getrlimit(Resource::Memlock).current? as usize;
+    let has_right =
+        capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
+    if has_right && is_initial_namespace("user") {
+        return None;
+    }
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    Some(limit.saturating_sub(super::room::field(&status, "VmPin:").unwrap_or(0) << 10))
+}
+
+/// The cores of the machine, whether or not this process may run on them.
+pub(crate) fn online_cores() -> usize {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize
+}
+
+/// Whether this process is in the machine's own namespace of `kind`, which is `user` or `pid`.
+pub(crate) fn is_initial_namespace(kind: &str) -> bool {
+    // The kernel's constants for those two.
+    const INODES: [u64; 2] = [0xEFFF_FFFD, 0xEFFF_FFFC];
+    fs::metadata(format!("/proc/self/ns/{kind}")).is_ok_and(|it| INODES.contains(&it.ino()))
+}
