@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use osc_core::Path;
 
-use crate::Launcher;
+use crate::{Launcher, verbs};
 
 static CURRENT: Mutex<Option<Config>> = Mutex::new(None);
 
@@ -14,7 +14,7 @@ static CURRENT: Mutex<Option<Config>> = Mutex::new(None);
 pub enum Transport {
     /// Shared memory, as by default on one machine.
     Shm,
-    /// TCP over loopback.
+    /// TCP over loopback, or [`verbs`] in its place.
     Tcp,
     /// Pretend nodes of two ranks each: shared memory within one and TCP between them.
     Mixed,
@@ -24,13 +24,23 @@ impl Transport {
     /// All three.
     pub const ALL: [Self; 3] = [Self::Shm, Self::Tcp, Self::Mixed];
 
-    /// The variable that selects it.
-    pub(crate) fn setting(self) -> Option<(&'static str, &'static str)> {
-        match self {
-            Self::Shm => None,
-            Self::Tcp => Some(("UCX_TLS", "tcp,self")),
-            Self::Mixed => Some(("OSC_RANKS_PER_NODE", "2")),
+    /// The variables that select it.
+    pub(crate) fn settings(self) -> Vec<(&'static str, String)> {
+        let mut settings = Vec::new();
+        if verbs().is_none() {
+            settings.push(("UCX_NET_DEVICES", "lo".into()));
         }
+        if self == Self::Mixed {
+            settings.push(("OSC_RANKS_PER_NODE", "2".into()));
+        }
+        match (self, verbs()) {
+            (Self::Tcp, verbs) => {
+                settings.push(("UCX_TLS", format!("{},self", verbs.as_deref().unwrap_or("tcp"))))
+            }
+            (_, Some(verbs)) => settings.push(("UCX_TLS", format!("posix,cma,{verbs},self"))),
+            (_, None) => {}
+        }
+        settings
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use osc_core::{Error, Path, World};
 
 use crate::launch::Launch;
-use crate::{Config, Launcher, Outcome, Transport, variables};
+use crate::{Config, Launcher, Outcome, Transport, variables, verbs};
 
 /// A test's ranks, and the configurations to run them in.
 #[derive(Clone, Debug)]
@@ -16,6 +16,7 @@ pub struct Job {
     pub(crate) ranks: usize,
     pub(crate) env: Vec<(OsString, OsString)>,
     pub(crate) mpirun_args: Vec<OsString>,
+    pub(crate) wrapper: Vec<OsString>,
     pub(crate) time_limit: Duration,
     pub(crate) grace: Option<Duration>,
     launcher: Launcher,
@@ -30,6 +31,7 @@ impl Job {
             ranks,
             env: Vec::new(),
             mpirun_args: Vec::new(),
+            wrapper: Vec::new(),
             time_limit: Duration::from_secs(120),
             grace: None,
             launcher: Launcher::by_default(),
@@ -76,6 +78,12 @@ impl Job {
         self
     }
 
+    /// Starts each rank through this command, such as `unshare` or `prlimit` with its options.
+    pub fn wrapper(mut self, words: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        self.wrapper.extend(words.into_iter().map(Into::into));
+        self
+    }
+
     /// How long one launch may take before it is killed and the test fails: 2 minutes by default.
     pub fn time_limit(mut self, limit: Duration) -> Self {
         self.time_limit = limit;
@@ -97,7 +105,7 @@ impl Job {
     /// Unless the body and `finalize` succeed everywhere, in time.
     #[track_caller]
     pub fn run(&self, mut body: impl FnMut(&World) -> Result<()>) {
-        for &transport in &self.transports {
+        for transport in self.chosen_transports() {
             let configs = self.configs(transport);
             let on_each_path = || {
                 configs.iter().try_for_each(|&config| {
@@ -118,7 +126,7 @@ impl Job {
     /// the ranks is shown.
     #[track_caller]
     pub fn launch(&self, mut body: impl FnMut() -> Result<()>, mut check: impl FnMut(&Outcome)) {
-        for config in self.transports.iter().flat_map(|&transport| self.configs(transport)) {
+        for config in self.chosen_transports().flat_map(|transport| self.configs(transport)) {
             Launch::next(self, config).perform(&mut body, &mut check);
         }
     }
@@ -127,8 +135,25 @@ impl Job {
         self.time_limit * variables::get(variables::TIME_SCALE).unwrap_or(1)
     }
 
+    /// On verbs, only those with a network. The emulated machine is slow.
+    fn chosen_transports(&self) -> impl Iterator<Item = Transport> {
+        let is_scattered = self.env.iter().any(|(name, _)| name == "OSC_RANKS_PER_NODE");
+        let has_network = move |it: &Transport| *it != Transport::Shm || is_scattered;
+        self.transports.iter().copied().filter(move |it| verbs().is_none() || has_network(it))
+    }
+
     fn configs(&self, transport: Transport) -> Vec<Config> {
-        self.paths.iter().map(|&path| Config { launcher: self.launcher, transport, path }).collect()
+        // On verbs, a forced path is left out if the library's own choice covers it.
+        let is_covered = |path: &Option<Path>| match verbs().filter(|_| self.paths.contains(&None))
+        {
+            Some(verbs) => *path == Some(Path::Native) || (verbs == "ud" && path.is_some()),
+            None => false,
+        };
+        self.paths
+            .iter()
+            .filter(|path| !is_covered(path))
+            .map(|&path| Config { launcher: self.launcher, transport, path })
+            .collect()
     }
 
     fn in_world(&self, config: Config, body: impl FnOnce(&World) -> Result<()>) -> Result<()> {

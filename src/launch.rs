@@ -92,10 +92,9 @@ impl<'a> Launch<'a> {
 
     /// The command line of a rank. It carries the variables, which not every launcher forwards.
     pub fn rank_command(&self, folder: &Path) -> Vec<OsString> {
-        let path = self.config.path_name();
-        let settings = [("UCX_NET_DEVICES", "lo"), ("OSC_PATH", &path)].into_iter();
-        let settings = settings.chain(self.config.transport.setting());
+        let settings = self.config.transport.settings().into_iter();
         let assignments = settings
+            .chain([("OSC_PATH", self.config.path_name())])
             .map(|(name, value)| (name.into(), value.into()))
             .chain(self.child_variables(folder))
             .chain(self.job.env.iter().cloned())
@@ -105,6 +104,7 @@ impl<'a> Launch<'a> {
         words.extend([folder.into(), "env".into()]);
         words.extend(assignments);
         words.extend(variables::words(variables::WRAPPER).into_iter().map(OsString::from));
+        words.extend(self.job.wrapper.iter().cloned());
         words.extend(this_test());
         words
     }

@@ -10,6 +10,7 @@ pub const WRAPPER: &str = "OSC_TEST_WRAPPER";
 pub const TIME_SCALE: &str = "OSC_TEST_TIME_SCALE";
 pub const SEED: &str = "OSC_TEST_SEED";
 pub const SOAK: &str = "OSC_TEST_SOAK";
+pub const VERBS: &str = "OSC_TEST_VERBS";
 
 /// Which of the test's launches the child belongs to, counted from 0.
 pub const LAUNCH: &str = "OSC_TEST_LAUNCH";
@@ -40,4 +41,9 @@ pub fn seed() -> u64 {
 /// How many times longer than usual a stress test should run: `OSC_TEST_SOAK`, or else 1.
 pub fn soak() -> u32 {
     get(SOAK).unwrap_or(1)
+}
+
+/// The transport that stands in for TCP under `ci/rdma`: `OSC_TEST_VERBS`, which is `rc` or `ud`.
+pub fn verbs() -> Option<String> {
+    get(VERBS)
 }

@@ -214,3 +214,24 @@ fn a_launcher_that_hangs_up_is_an_error_and_not_a_sigpipe() {
     let job = Job::new(1).launcher(Launcher::None).env("PMI_RANK", "0").env("PMI_SIZE", "2");
     job.launch(body, Outcome::assert_success);
 }
+
+#[test]
+fn other_launchers_are_an_error_but_torchrun_is_no_launcher() {
+    let alone = || Job::new(1).launcher(Launcher::None);
+    for (name, value) in [("PALS_RANKID", "0"), ("PALS_RANKID", "1"), ("FLUX_JOB_SIZE", "2")] {
+        let refused = || {
+            let error = World::init().unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Launcher);
+            assert!(error.to_string().contains(&format!("{name}={value}")), "{error}");
+            Ok(())
+        };
+        alone().env(name, value).launch(refused, Outcome::assert_success);
+    }
+    let torchrun = alone().env("RANK", "1").env("WORLD_SIZE", "2").env("LOCAL_RANK", "1");
+    for job in [torchrun, alone().env("FLUX_JOB_SIZE", "1")] {
+        job.run(|world| {
+            assert_eq!(world.launcher(), "none");
+            Ok(())
+        });
+    }
+}

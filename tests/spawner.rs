@@ -102,3 +102,17 @@ fn no_rank_outlives_a_spawner_that_is_interrupted_or_killed() {
         });
     }
 }
+
+#[test]
+fn a_process_that_ignores_sigchld_learns_how_its_ranks_ended() {
+    let body = || {
+        // SAFETY: neither action runs any code.
+        let set = |action| unsafe { libc::signal(libc::SIGCHLD, action) };
+        set(libc::SIG_IGN);
+        assert!(shell(2, "true").run()?.success());
+        assert_eq!(ExitCode::from(shell(2, "exit 7").run()?), ExitCode::from(7));
+        assert_eq!(set(libc::SIG_DFL), libc::SIG_IGN);
+        Ok(())
+    };
+    Job::new(1).launcher(Launcher::None).launch(body, Outcome::assert_success);
+}

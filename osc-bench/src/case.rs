@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use osc_core::{Group, Op, World};
+use osc_core::{Group, Op, Path, World};
 
 use crate::memory::Arena;
 use crate::stopwatch::Timing;
@@ -153,6 +153,22 @@ pub struct Outcome {
     /// The path to the [`next_rank`].
     pub path: String,
     pub verified: bool,
+}
+
+impl Outcome {
+    /// For atomics and layouts, which go by batches where puts and gets are native.
+    pub fn of_packed(self) -> Self {
+        self.instead_of_native("batched")
+    }
+
+    /// For a workload that has both kinds.
+    pub fn of_both(self) -> Self {
+        self.instead_of_native("native+batched")
+    }
+
+    fn instead_of_native(self, path: &str) -> Self {
+        Self { path: self.path.replace(&Path::Native.to_string(), path), ..self }
+    }
 }
 
 impl Case {

@@ -1,8 +1,10 @@
 //! Collectives, and the groups that make them.
 
+use std::sync::{Barrier, Mutex};
+
 use anyhow::Result;
-use osc_core::{ErrorKind, Group, Op, Path};
-use osc_tests::{Arena, Flavor, on_threads, same};
+use osc_core::{Error, ErrorKind, Group, LockKind, Op, Path};
+use osc_tests::{Arena, Flavor, Transport, on_threads, same};
 
 use crate::{mixed, neighbours, pattern, refused};
 
@@ -139,5 +141,37 @@ fn a_bad_argument_of_a_collective_is_refused_and_the_group_goes_on() {
         refused(world.transport(2), ErrorKind::Rank, "rank 2");
         assert_eq!(data, [1.0]);
         check_group(&world.pick(&[0, 1])?, &[0, 1], world.rank())
+    });
+}
+
+/// The two threads of one rank may meet the other rank's in either order.
+#[test]
+fn windows_that_two_threads_make_at_once_each_reach_the_memory_whose_length_they_have() {
+    let job = osc_tests::Job::new(2).transports([Transport::Shm, Transport::Tcp]);
+    job.run(|world| {
+        let peer = 1 - world.rank();
+        for _ in 0..300 {
+            let (start, windows) = (Barrier::new(2), Mutex::new(Vec::new()));
+            on_threads(2, |thread| {
+                let len = [8, 4096][thread];
+                start.wait();
+                let window = world.create(vec![len; len]).map_err(Error::from)?;
+                windows.lock().unwrap().push(window);
+                Ok(())
+            })?;
+            let mut windows = windows.into_inner().unwrap();
+            // Their numbers, which this shows, must be alike on both ranks too.
+            windows.sort_by_key(|window| {
+                let shown = format!("{window:?}");
+                (shown.len(), shown)
+            });
+            for window in windows {
+                let mut first = [0];
+                window.lock(peer, LockKind::Shared)?.get(&mut first, peer, 0)?;
+                assert_eq!(first[0], window.len(peer)?);
+                window.free().map_err(Error::from)?;
+            }
+        }
+        Ok(())
     });
 }

@@ -17,10 +17,13 @@ impl Process {
         Self(getpid())
     }
 
+    pub fn with_id(pid: u32) -> Self {
+        Self(Pid::from_raw(pid as i32).unwrap())
+    }
+
     /// A collective.
     pub fn of_rank(world: &World, rank: usize) -> Result<Self> {
-        let pid = world.all_gather(&[process::id() as i32])?[rank];
-        Ok(Self(Pid::from_raw(pid).unwrap()))
+        Ok(Self::with_id(world.all_gather(&[process::id()])?[rank]))
     }
 
     /// Returns once none of its threads runs.
@@ -36,6 +39,11 @@ impl Process {
     /// Returns once it is gone.
     pub fn kill(self) {
         kill_process(self.0, Signal::KILL).unwrap();
+        self.wait();
+    }
+
+    /// Waits until it is gone.
+    pub fn wait(self) {
         until(|| self.all_threads_are("Z"));
     }
 

@@ -136,5 +136,6 @@ pub fn run(group: &Group, case: &Case) -> Result<Outcome> {
     guard.unlock()?;
 
     let timing = Timing::new(threads.iter().map(|(laps, _)| laps), group.size() * 2 * keys);
-    Ok(Outcome { timing, path: arena.close()?, verified: threads.iter().all(|&(_, right)| right) })
+    let verified = threads.iter().all(|&(_, right)| right);
+    Ok(Outcome { timing, path: arena.close()?, verified }.of_both())
 }

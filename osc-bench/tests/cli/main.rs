@@ -5,6 +5,7 @@ mod options;
 mod output;
 mod peers;
 mod probes;
+mod released;
 mod workloads;
 
 use std::process::{Command, Stdio};

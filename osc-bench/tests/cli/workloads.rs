@@ -72,6 +72,16 @@ fn a_forced_path_is_the_one_reported() {
 }
 
 #[test]
+fn atomics_and_layouts_are_reported_as_batched_where_puts_are_native() {
+    let paths = |args: &str| {
+        let job = Job::bench(args).words("--seconds 0.006").env("OSC_PATH", "native");
+        column(&job.json(), "path")
+    };
+    assert_eq!(paths("acc-rate fadd-lat cas-lat gups halo --size 8"), json!(vec!["batched"; 5]));
+    assert_eq!(paths("hash-table halo --size 64 -n 4"), json!(vec!["native+batched"; 2]));
+}
+
+#[test]
 fn under_a_launcher_it_uses_the_launchers_ranks_and_prints_once() {
     let rows = Job::mpirun(3, "gups --size 4K --seconds 0.006").json();
     assert_eq!([column(&rows, "ranks"), column(&rows, "verified")], [json!([3]), json!([true])]);

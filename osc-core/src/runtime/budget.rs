@@ -5,12 +5,15 @@ use crate::Result;
 use crate::error::ensure;
 use crate::sys::limits::{self, Limit};
 use crate::sys::room;
+use crate::ucp;
 
 /// The most that a worker takes before it has connections.
 const WORKER_DESCRIPTORS: usize = 12;
 const WORKER_MEMORY: usize = 16 << 20;
 /// With what its pools grow to, and what the allocator takes for its thread.
 const WORKER_ADDRESS_SPACE: usize = 48 << 20;
+/// What it pins for each verbs transport of each device.
+const PINNED_PER_TRANSPORT: usize = 7 << 20;
 /// The descriptors that further workers leave for windows and for the program.
 const SPARE_DESCRIPTORS: usize = 32;
 /// For a worker of this rank's and one of a peer's over TCP. Each has a socket to the other rank,
@@ -24,6 +27,22 @@ const LARGE_WINDOW_IN_CGROUP: usize = 1 << 20;
 pub(super) fn check_start() -> Result<()> {
     let has_memory = limits::has_address_space(WORKER_ADDRESS_SPACE);
     ensure!(has_memory, Resource, "there is too little {} to start UCX", Limit::Memory);
+    Ok(())
+}
+
+/// Checks that `workers` more could pin their buffers for `transports`, and `window` bytes besides.
+/// UCX would never return from making a worker that cannot.
+pub(super) fn check_lockable(transports: &[String], workers: usize, window: usize) -> Result<()> {
+    let verbs = transports.iter().filter(|it| ucp::is_verbs(it)).count();
+    let wanted = window + workers * verbs * PINNED_PER_TRANSPORT;
+    if let Some(left) = (verbs != 0).then(limits::lockable_memory).flatten() {
+        let limit = Limit::LockedMemory;
+        ensure!(
+            wanted <= left,
+            Resource,
+            "RDMA needs {wanted} bytes of {limit}, but {left} are left"
+        );
+    }
     Ok(())
 }
 
@@ -49,15 +68,13 @@ fn has_descriptors(count: usize) -> bool {
 impl Runtime {
     /// Checks that another worker fits, and leaves room for those that there are to grow.
     pub(super) fn check_room_for_worker(&self) -> Result<()> {
-        let fits = |room: Option<usize>| room.is_none_or(|bytes| bytes >= 2 * WORKER_MEMORY);
         let descriptors = has_descriptors(WORKER_DESCRIPTORS + SPARE_DESCRIPTORS);
         ensure!(descriptors, Resource, "there are too few {}", Limit::Descriptors);
         let memory = limits::has_address_space(2 * WORKER_ADDRESS_SPACE);
         ensure!(memory, Resource, "there is too little {}", Limit::Memory);
-        ensure!(fits(self.cgroups.room()), Resource, "the cgroup's memory limit is near");
-        let lockable = !self.topology.has_verbs || fits(limits::lockable_memory());
-        ensure!(lockable, Resource, "there is too little {}", Limit::LockedMemory);
-        Ok(())
+        let in_cgroup = self.cgroups.room().is_none_or(|bytes| bytes >= 2 * WORKER_MEMORY);
+        ensure!(in_cgroup, Resource, "the cgroup's memory limit is near");
+        check_lockable(&self.topology.transports, 2, 0)
     }
 
     /// Whether each worker could make one more connection. UCX 1.13 aborts if it cannot.
@@ -67,10 +84,7 @@ impl Runtime {
 
     /// Checks that a window of `len` bytes can be pinned, with room left for UCX's own buffers.
     pub fn check_room_to_register(&self, len: usize) -> Result<()> {
-        let lockable = limits::lockable_memory().filter(|_| self.topology.has_verbs);
-        let fits = lockable.is_none_or(|bytes| bytes.saturating_sub(WORKER_MEMORY) >= len);
-        ensure!(fits, Resource, "there is too little {}", Limit::LockedMemory);
-        Ok(())
+        check_lockable(&self.topology.transports, 1, len)
     }
 
     /// Refuses a window that could be mapped but never filled. `on_node` is the bytes of all the

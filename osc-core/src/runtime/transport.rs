@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::time::Duration;
+use std::{env, fs};
 
 use super::budget;
 use super::topology::Abilities;
@@ -56,6 +57,7 @@ impl Transport {
                 false => "other nodes: check UCX_TLS and UCX_NET_DEVICES",
             }
         );
+        budget::check_lockable(names, 1, 0)?;
         Ok(Self { receiver: ucp::Worker::new(context.clone())?, context })
     }
 }
@@ -80,8 +82,6 @@ fn defaults(needs: Needs) -> Vec<Setting> {
         ("IB_RX_QUEUE_LEN", "256"),
         ("IB_RX_BUFS_GROW", "128"),
         ("IB_TX_BUFS_GROW", "128"),
-        // Soft RoCE takes UCX's 7 to mean for ever, and would never report a dead peer.
-        ("RC_RETRY_COUNT", "6"),
     ];
     // TCP listens for anyone, so one node does without it.
     defaults.push(match (needs.segments, needs.one_node) {
@@ -95,8 +95,14 @@ fn defaults(needs: Needs) -> Vec<Setting> {
     if needs.segments != Segments::Nameless {
         defaults.push(("POSIX_USE_PROC_LINK", "n"));
     }
+    if has_soft_roce() {
+        // It takes UCX's 7 retries to mean for ever, and each ping restarts a longer timer.
+        defaults.extend([("RC_RETRY_COUNT", "6"), ("RC_TIMEOUT", "500ms")]);
+        // It reports the end of a queue pair several times, and UCX crashes on the second.
+        defaults.push(("IB_ASYNC_EVENTS", "n"));
+    }
     // The build reads this one. UCX would warn of it, on standard output, as a misspelt setting.
-    if std::env::var_os("UCX_DIR").is_some() {
+    if env::var_os("UCX_DIR").is_some() {
         defaults.push(("WARN_UNUSED_ENV_VARS", "n"));
     }
     let mut defaults = Vec::from_iter(defaults.into_iter().map(|(name, it)| (name, it.into())));
@@ -105,6 +111,12 @@ fn defaults(needs: Needs) -> Vec<Setting> {
     let patience = needs.peer_timeout.unwrap_or(Duration::MAX).as_secs().min(1 << 24) + 30;
     defaults.push(("UD_TIMEOUT", format!("{patience}s")));
     defaults
+}
+
+/// Only its devices name the network interface beneath them.
+fn has_soft_roce() -> bool {
+    let devices = fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
+    devices.map(|device| device.path().join("parent")).any(|path| path.exists())
 }
 
 /// No message is as long as the usual threshold, so only puts and gets have their buffers

@@ -141,10 +141,10 @@ fn overrides(variable: &str, name: &str) -> bool {
 }
 
 /// What `ucp_config_modify` calls a setting. Before 1.17 it knows one that belongs to a single
-/// transport only without the prefix, and from then on only with it.
+/// transport or memory domain only without the prefix, and from then on only with it.
 fn key(name: &str, version: (u32, u32)) -> &str {
-    let bare = ["TCP_", "POSIX_"].into_iter().find_map(|prefix| name.strip_prefix(prefix));
-    bare.filter(|_| version < (1, 17)).unwrap_or(name)
+    let is_own = ["TCP_", "POSIX_", "IB_ASYNC_"].iter().any(|start| name.starts_with(start));
+    name.split_once('_').filter(|_| is_own && version < (1, 17)).map_or(name, |(_, bare)| bare)
 }
 
 /// The loader may have found a newer UCX than the headers were of, such as an MPI library's own.

@@ -51,11 +51,14 @@ impl Status {
 }
 
 /// Makes a call that sets something up. If it fails to do `what`, the error has the reason that UCX
-/// would have printed.
-fn attempt(what: impl fmt::Display, call: impl FnOnce() -> sys::ucs_status_t) -> crate::Result<()> {
+/// would have printed. UCX may complain and succeed all the same.
+fn attempt(
+    what: impl fmt::Display,
+    call: impl FnOnce() -> sys::ucs_status_t,
+) -> crate::Result<Option<log::Complaint>> {
     let (status, complaint) = log::capture(call);
     complaint.inspect(|complaint| tracing::debug!("UCX, asked to {what}: {complaint}"));
-    Status::check(status).map_err(|status| match complaint {
+    Status::check(status).map(|()| complaint).map_err(|status| match complaint {
         Some(complaint) => error!(Transport, "UCX could not {what}: {status}: {complaint}"),
         None => status.failed_to(&what.to_string()),
     })

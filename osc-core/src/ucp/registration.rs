@@ -50,7 +50,7 @@ impl Context {
         let mut handle = ptr::null_mut();
         // SAFETY: the context is live, and the caller vouches for the memory.
         let map = || unsafe { sys::ucp_mem_map(self.handle(), &params, &mut handle) };
-        attempt(format_args!("register {len} bytes"), map).map(|()| handle)
+        attempt(format_args!("register {len} bytes"), map).map(|_| handle)
     }
 
     unsafe fn unmap(&self, memory: sys::ucp_mem_h) {

@@ -9,6 +9,7 @@ use ucx_sys::{self as sys, ucs_status_t};
 
 use super::{Context, Endpoint, Status, attempt, sockets};
 use crate::Result;
+use crate::error::error;
 
 /// The id of the one active-message handler.
 pub(super) const MESSAGE_ID: u32 = 0;
@@ -51,8 +52,13 @@ impl Worker {
         // SAFETY: the context is live and the field named in the mask is set.
         let create = || unsafe { sys::ucp_worker_create(context.handle(), &params, &mut handle) };
         let what = "make a worker (check ulimit -n, -l and -v, and /dev/shm)";
-        sockets::guard_listeners(|| attempt(what, create))?;
-        Ok(Self { handle, context })
+        let complaint = sockets::guard_listeners(|| attempt(what, create))?;
+        let worker = Self { handle, context };
+        // UCX may call it a success though the worker has no buffers to receive in.
+        match complaint.and_then(|it| Some((it.limit()?, it))) {
+            Some((limit, why)) => Err(error!(Resource, "a worker ran out of {limit}: {why}")),
+            None => Ok(worker),
+        }
     }
 
     /// Keeps the connections that it has by now from the process's children.

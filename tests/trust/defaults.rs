@@ -1,0 +1,27 @@
+//! The library's defaults reach UCX, whichever version that is. `ci/test --long` tries several.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use osc_core::{Error, World};
+use rustix::net::sockopt::{socket_keepalive, tcp_keepintvl};
+
+use crate::process::descriptors;
+use crate::verdicts::{assert_quiet_success, scattered_job};
+
+#[test]
+fn the_defaults_for_tcp_apply_without_a_warning() {
+    let body = || {
+        let world = World::init()?;
+        let sockets = descriptors().into_iter().filter(|(_, file)| file.starts_with("socket:"));
+        let intervals = Vec::from_iter(sockets.filter_map(|(path, _)| {
+            // SAFETY: it stays open, or at worst the calls fail.
+            let socket =
+                unsafe { BorrowedFd::borrow_raw(path.file_name()?.to_str()?.parse().ok()?) };
+            tcp_keepintvl(socket).ok().filter(|_| socket_keepalive(socket) == Ok(true))
+        }));
+        assert!(intervals.contains(&Duration::from_secs(120)), "{intervals:?}");
+        Ok(world.finalize().map_err(Error::from)?)
+    };
+    scattered_job(2).launch(body, assert_quiet_success);
+}

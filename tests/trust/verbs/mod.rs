@@ -1,0 +1,20 @@
+//! What shows only on an RDMA device. `ci/rdma` runs these, with `OSC_TEST_VERBS` set.
+
+mod deaths;
+mod limits;
+mod paths;
+mod registrations;
+
+use osc_tests::{Job, verbs};
+
+use crate::verdicts::scattered_job;
+
+/// Two ranks, with nothing between them but the device.
+fn job() -> Job {
+    assert!(verbs().is_some(), "this test runs only under ci/rdma");
+    scattered_job(2)
+}
+
+fn has_rdma() -> bool {
+    verbs().as_deref() == Some("rc")
+}
