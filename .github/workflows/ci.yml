@@ -23,3 +23,15 @@ jobs:
         with:
           init-shell: none
       - run: ci/test
+
+  # The emulated machine and the instruction counts of the full ci/test are x86-64's.
+  aarch64:
+    runs-on: ubuntu-24.04-arm
+    container:
+      image: debian:12
+      options: --init --shm-size=8g --cap-add=SYS_PTRACE
+    timeout-minutes: 45
+    steps:
+      - run: apt-get update -qq && apt-get install -y -qq ca-certificates git
+      - uses: actions/checkout@v4
+      - run: ci/test --engine
