@@ -54,11 +54,8 @@ fn spawn(launch: &Launch, folder: &Path) -> Result<()> {
 
     let mut words = launch.rank_command(folder).into_iter();
     let program = words.next().context("a command has a program")?;
-    let mut spawner = Spawner::new(launch.job.ranks).program(program).args(words);
-    if let Some(grace) = launch.job.grace {
-        spawner = spawner.grace(grace);
-    }
-    let job = spawner.run()?;
+    let grace = launch.job.grace * variables::time_scale();
+    let job = Spawner::new(launch.job.ranks).program(program).args(words).grace(grace).run()?;
     for (rank, status) in job.ranks().iter().enumerate() {
         fs::write(RankFile::Status.path(folder, rank), status.into_raw().to_string())?;
     }

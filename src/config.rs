@@ -37,8 +37,11 @@ impl Transport {
             (Self::Tcp, verbs) => {
                 settings.push(("UCX_TLS", format!("{},self", verbs.as_deref().unwrap_or("tcp"))))
             }
-            (_, Some(verbs)) => settings.push(("UCX_TLS", format!("posix,cma,{verbs},self"))),
-            (_, None) => {}
+            // The library's default would choose `rc`.
+            (_, Some(verbs)) if verbs != "rc" => {
+                settings.push(("UCX_TLS", format!("posix,cma,{verbs},self")))
+            }
+            _ => {}
         }
         settings
     }

@@ -18,7 +18,7 @@ pub struct Job {
     pub(crate) mpirun_args: Vec<OsString>,
     pub(crate) wrapper: Vec<OsString>,
     pub(crate) time_limit: Duration,
-    pub(crate) grace: Option<Duration>,
+    pub(crate) grace: Duration,
     launcher: Launcher,
     transports: Vec<Transport>,
     paths: Vec<Option<Path>>,
@@ -33,7 +33,7 @@ impl Job {
             mpirun_args: Vec::new(),
             wrapper: Vec::new(),
             time_limit: Duration::from_secs(120),
-            grace: None,
+            grace: Duration::from_secs(10),
             launcher: Launcher::by_default(),
             transports: vec![Transport::Shm],
             paths: vec![None],
@@ -92,7 +92,7 @@ impl Job {
 
     /// Sets the [grace period](osc_core::Spawner::grace) of [`Launcher::Spawner`].
     pub fn grace(mut self, grace: Duration) -> Self {
-        self.grace = Some(grace);
+        self.grace = grace;
         self
     }
 
@@ -132,7 +132,7 @@ impl Job {
     }
 
     pub(crate) fn scaled_time_limit(&self) -> Duration {
-        self.time_limit * variables::get(variables::TIME_SCALE).unwrap_or(1)
+        self.time_limit * variables::time_scale()
     }
 
     /// On verbs, only those with a network. The emulated machine is slow.

@@ -44,7 +44,7 @@ pub use config::{Config, Transport};
 pub use job::Job;
 pub use launcher::Launcher;
 pub use outcome::{Outcome, RankOutcome};
-pub use variables::{seed, soak, verbs};
+pub use variables::{seed, soak, time_scale, verbs};
 
 /// The manual's examples, compiled and run as one rank.
 #[cfg(doctest)]

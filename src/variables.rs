@@ -47,3 +47,8 @@ pub fn soak() -> u32 {
 pub fn verbs() -> Option<String> {
     get(VERBS)
 }
+
+/// How many times longer than usual anything may take: `OSC_TEST_TIME_SCALE`, or else 1.
+pub fn time_scale() -> u32 {
+    get(TIME_SCALE).unwrap_or(1)
+}

@@ -7,11 +7,12 @@ use std::{env, fs, panic, thread};
 
 use anyhow::Result;
 use osc_core::{Error, ErrorKind, LockKind, Op, World};
-use osc_tests::{Launcher, Outcome, Transport, on_threads, rank};
+use osc_tests::{Launcher, Transport, on_threads, rank};
 
 use crate::process::{Process, meet, until};
 use crate::verdicts::{
-    SOON, assert_blames, assert_says, assert_survived, error_of, mortal_job, scattered_job,
+    assert_blames, assert_quiet_success, assert_says, assert_survived, error_of, mortal_job,
+    scattered_job, soon,
 };
 
 /// Runs `work` in a forked child, which then exits with 0, or with 1 if it panicked.
@@ -76,7 +77,7 @@ fn a_forked_childs_drops_do_nothing() {
         Ok(world.finalize().map_err(Error::from)?)
     };
     let job = mortal_job(2).transports([Transport::Shm, Transport::Tcp]);
-    job.launch(body, Outcome::assert_success);
+    job.launch(body, assert_quiet_success);
 }
 
 #[test]
@@ -84,10 +85,11 @@ fn a_forked_childs_calls_are_refused() {
     mortal_job(2).transports([Transport::Shm, Transport::Tcp]).run(|world| {
         let window = world.create(vec![0u8])?;
         let epoch = window.lock_all()?;
-        epoch.get(&mut [0], 1 - world.rank(), 0)?;
+        (0..2).try_for_each(|rank| epoch.put(&[0], rank, 0))?;
         assert_succeeds(fork(|| {
-            let get = epoch.get(&mut [0], 1 - world.rank(), 0);
-            for result in [get, epoch.flush_all(), world.barrier(), world.check()] {
+            let puts = [0, 1].map(|rank| epoch.put(&[1], rank, 0));
+            let others = [epoch.flush_all(), world.barrier(), world.pick(&[0, 1]).map(drop)];
+            for result in puts.into_iter().chain(others) {
                 assert_says(&error_of(result), ErrorKind::Finalized, "was forked from rank");
             }
         }));
@@ -111,7 +113,7 @@ fn a_child_that_outlives_a_rank_does_not_hide_its_death() {
             }
             let start = Instant::now();
             assert_blames(&error_of(world.barrier()), 1, "died");
-            assert!(start.elapsed() < SOON, "it took {:?}", start.elapsed());
+            assert!(start.elapsed() < soon(), "it took {:?}", start.elapsed());
             Ok(())
         };
         scattered_job(2).launch(body, |outcome| assert_survived(outcome, 1));

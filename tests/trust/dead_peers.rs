@@ -9,7 +9,7 @@ use osc_core::{Error, Group, LockKind, Op, Path, Result, Window, World};
 use osc_tests::{Job, Transport};
 
 use crate::process::{Process, arrive, meet};
-use crate::verdicts::{SOON, assert_blames, assert_survived, error_of, mortal_job, near_and_far};
+use crate::verdicts::{assert_blames, assert_survived, error_of, mortal_job, near_and_far, soon};
 
 /// On pretend nodes, it shares one with rank 0 and none with rank 2.
 const VICTIM: usize = 1;
@@ -108,7 +108,7 @@ fn every_call_names_the_victim(job: Job, death: Death) {
                 thread::Builder::new().name(name.into()).spawn_scoped(threads, check).unwrap();
             }
         });
-        assert!(start.elapsed() < LAST_MOMENTS + SOON, "it took {:?}", start.elapsed());
+        assert!(start.elapsed() < LAST_MOMENTS + soon(), "it took {:?}", start.elapsed());
         assert_blames(&error_of(world.finalize()), VICTIM, death.words());
         // On the native path, one that left amid a first connection could crash UCX at the other.
         meet("over", 3);
@@ -151,7 +151,7 @@ fn finalize_names_a_rank_that_is_not_everyones_neighbour() {
         }
         let start = Instant::now();
         assert_blames(&error_of(world.finalize()), 4, "died");
-        assert!(start.elapsed() < SOON, "it took {:?}", start.elapsed());
+        assert!(start.elapsed() < soon(), "it took {:?}", start.elapsed());
         Ok(())
     };
     for job in near_and_far(9) {
@@ -200,7 +200,7 @@ fn an_atomic_names_a_rank_that_died_holding_its_stripe() {
             }
         };
         assert_blames(&error, VICTIM, "died");
-        assert!(start.elapsed() < SOON, "it took {:?}", start.elapsed());
+        assert!(start.elapsed() < soon(), "it took {:?}", start.elapsed());
         Ok(())
     };
     // Rank 0 spins on the stripe itself. Between nodes, its handler parks the batch of rank 2.

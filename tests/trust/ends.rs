@@ -89,7 +89,7 @@ fn a_connection_that_was_made_only_to_name_its_transport_carries_data_later() {
         let target = Process::of_rank(world, 3)?;
         // Rank 3 is no neighbour of rank 0's.
         if world.rank() == 0 {
-            assert_eq!(world.transport(3)?, "tcp");
+            assert!(world.transport(3)?.starts_with(&osc_tests::verbs().unwrap_or("tcp".into())));
             thread::sleep(Duration::from_millis(100));
             let lock = window.lock(3, LockKind::Shared)?;
             // So that it finds two messages at once.

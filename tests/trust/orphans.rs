@@ -7,7 +7,7 @@ use osc_core::{ErrorKind, World};
 use osc_tests::{Launcher, rank};
 
 use crate::process::{Process, meet};
-use crate::verdicts::{SOON, assert_says, error_of, mortal_job};
+use crate::verdicts::{assert_says, error_of, mortal_job, soon};
 
 #[test]
 fn ranks_outlive_their_launcher_only_to_get_an_error() {
@@ -22,7 +22,7 @@ fn ranks_outlive_their_launcher_only_to_get_an_error() {
             if rank() == 0 {
                 Process::with_id(parent_id()).kill();
             }
-            let error = error_of(window.wait_notify(0, 1, Some(2 * SOON)));
+            let error = error_of(window.wait_notify(0, 1, Some(2 * soon())));
             assert_says(&error, ErrorKind::Launcher, "has gone");
             let verdicts = std::path::PathBuf::from(env::var("VERDICTS")?);
             Ok(fs::write(verdicts.join(rank().to_string()), "")?)

@@ -10,7 +10,7 @@ use osc_core::{Epoch, LockKind, Op, Path, Result, Window, World};
 use osc_tests::{Config, Transport, rank, seed};
 
 use crate::process::{Process, meet};
-use crate::verdicts::{SOON, assert_blames, assert_survived, error_of, mortal_job, scattered_job};
+use crate::verdicts::{assert_blames, assert_survived, error_of, mortal_job, scattered_job, soon};
 
 const LEN: usize = 30_000;
 
@@ -124,7 +124,7 @@ fn every_survivor_names_a_rank_that_dies_at_a_random_moment() {
                 thread::park();
             }
             assert_blames(&error, victim, if killed { "died" } else { "left without finalizing" });
-            assert!(start.elapsed() < life + SOON, "it took {:?}", start.elapsed());
+            assert!(start.elapsed() < life + soon(), "it took {:?}", start.elapsed());
             Ok(())
         };
         job.launch(body, |outcome| {

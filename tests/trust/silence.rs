@@ -7,7 +7,7 @@ use osc_core::World;
 use osc_tests::Job;
 
 use crate::process::{Process, compute_for, meet};
-use crate::verdicts::{SOON, assert_blames, assert_survived, error_of, scattered_job};
+use crate::verdicts::{assert_blames, assert_survived, error_of, scattered_job, soon};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -30,7 +30,7 @@ fn a_rank_that_stops_answering_is_named_after_the_timeout() {
         let error = error_of(window.wait_notify(0, 1, None));
         if world.rank() == 0 {
             silent.kill();
-            assert!((TIMEOUT / 2..TIMEOUT + SOON).contains(&start.elapsed()));
+            assert!((TIMEOUT / 2..TIMEOUT + soon()).contains(&start.elapsed()));
         }
         assert_blames(&error, 1, "did not answer rank 0 within OSC_PEER_TIMEOUT");
         Ok(())

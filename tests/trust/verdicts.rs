@@ -6,7 +6,9 @@ use osc_core::{Error, ErrorKind};
 use osc_tests::{Job, Launcher, Outcome, Transport};
 
 /// How soon every survivor must know of a death.
-pub const SOON: Duration = Duration::from_secs(5);
+pub fn soon() -> Duration {
+    Duration::from_secs(5) * osc_tests::time_scale()
+}
 
 /// A job under the one launcher that lets the survivors of a death go on.
 pub fn mortal_job(ranks: usize) -> Job {

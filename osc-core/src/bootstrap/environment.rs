@@ -21,8 +21,8 @@ const SIZES: [&str; 6] = [
     "JSM_NAMESPACE_SIZE",
 ];
 
-/// What launchers set that need not tell the size: those with PMI on a TCP port only, and Cray's.
-const TRACES: [&str; 3] = ["PMI_PORT", "PALS_RANKID", "ALPS_APP_PE"];
+/// What launchers set that need not tell the size: those with PMI on a TCP port only, and PALS.
+const TRACES: [&str; 2] = ["PMI_PORT", "PALS_RANKID"];
 
 /// A way to talk to a launcher.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

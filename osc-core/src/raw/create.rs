@@ -18,12 +18,14 @@ use crate::path::channel::Route;
 use crate::path::control::Control;
 use crate::path::inbox::Inbox;
 use crate::path::regions::Keeper;
+use crate::runtime::budget::Room;
 use crate::runtime::message::Token;
 use crate::runtime::topology::Medium;
 use crate::shim::BriefMutex;
 use crate::sync::collective::{Call, Kind};
 use crate::sync::epochs::Epochs;
 use crate::sync::team::Team;
+use crate::sys::fork;
 use crate::{Path, Result, ucp, wire};
 
 /// Where a rank's part of a window comes from. All ranks choose the same variant.
@@ -137,12 +139,15 @@ impl Window {
             .filter(|&rank| runtime.node.mate(team.members[rank]).is_some())
             .collect();
 
-        let mut steps = team.begin(&call);
+        let own_len = if flavor.is_in_segment() { flavor.len() } else { 0 };
+        let room = runtime.room_for_window(own_len.saturating_mul(mates.len()));
+        let mut steps = team.begin(&call)?;
         let (file, said) = steps.exchange(offer(team, &plan, &mates))?;
         let offers = said.iter().enumerate().map(|(rank, bytes)| Ok(wire::split(bytes, rank)?.0));
         let offers: Vec<Offer> = offers.collect::<Result<_>>()?;
-        // SAFETY: the caller vouches for lent memory.
-        let exposed = unsafe { expose(team, flavor, &offers, &mates, file.as_ref()) };
+        let exposed = map_node(team, flavor, &offers, &mates, file.as_ref(), room)
+            // SAFETY: the caller vouches for lent memory.
+            .and_then(|mapped| unsafe { expose(team, flavor, mates.len() > 1, mapped) });
         let (mut exposure, places) = steps.exchange(exposed)?;
         drop(file);
 
@@ -175,6 +180,7 @@ impl Window {
             keeper: Mutex::new(keeper.take()),
             this: this.clone(),
         });
+        fork::tell_in_children(Arc::<Self>::downgrade(&window));
         runtime.keep(token, window.clone());
         Ok(window)
     }
@@ -206,6 +212,7 @@ fn map_node(
     offers: &[Offer],
     mates: &[usize],
     file: Option<&SharedFile>,
+    room: Room,
 ) -> Result<(Segment, Vec<Option<Mapped>>)> {
     let page = rustix::param::page_size();
     let control_size = Control::size(team.size()).next_multiple_of(page);
@@ -221,7 +228,7 @@ fn map_node(
             in_cgroup += len;
         }
     }
-    team.runtime.check_room_for_window(end, in_cgroup)?;
+    room.check(end, in_cgroup)?;
     let segment = match file {
         Some(file) => file.map(end),
         None if mates.len() > 1 => SharedFile::open(offers[mates[0]].file)?.map(end),
@@ -249,12 +256,10 @@ fn map_node(
 unsafe fn expose<'a>(
     team: &'a Team,
     flavor: Flavor,
-    offers: &[Offer],
-    mates: &[usize],
-    file: Option<&SharedFile>,
+    has_local_peers: bool,
+    (segment, mapped): (Segment, Vec<Option<Mapped>>),
 ) -> Result<(Exposure<'a>, Vec<u8>)> {
     let (runtime, len) = (&team.runtime, flavor.len());
-    let (segment, mapped) = map_node(team, flavor, offers, mates, file)?;
     let (control, base) =
         mapped[team.rank].ok_or_else(|| error!(Protocol, "this rank is not on its node"))?;
     let memory = match flavor {
@@ -281,7 +286,7 @@ unsafe fn expose<'a>(
         runtime.check_room_to_register(len).and_then(register).inspect_err(unregistered).ok()
     });
     let key = registration.as_ref().map(ucp::Registration::packed_key).transpose()?;
-    let key = key.or_else(|| device.map(|owner| owner.advert(mates.len() > 1)));
+    let key = key.or_else(|| device.map(|owner| owner.advert(has_local_peers)));
 
     let token = runtime.pool.receiver().with_port(|port| port.subscribe(inbox.clone()));
     let place = Place {

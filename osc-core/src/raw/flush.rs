@@ -131,6 +131,7 @@ impl Window {
         &self,
         channels: impl Iterator<Item = &'a Arc<Channel>>,
     ) -> Result<()> {
+        self.runtime.check()?;
         note_and_wait(channels, Channel::push)?;
         self.sync()
     }
@@ -139,6 +140,7 @@ impl Window {
         &self,
         channels: impl Iterator<Item = &'a Arc<Channel>>,
     ) -> Result<()> {
+        self.runtime.check()?;
         note_and_wait(channels, Channel::local_mark)?;
         self.runtime.check()
     }

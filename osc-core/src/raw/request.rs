@@ -106,7 +106,8 @@ impl Request {
         let look = || {
             let mut polled = first.worker_index();
             for worker in channels().map(Channel::worker) {
-                if std::mem::replace(&mut polled, worker.index) != worker.index {
+                let is_next = std::mem::replace(&mut polled, worker.index) != worker.index;
+                if is_next && !first.runtime().is_inherited() {
                     worker.poll();
                 }
             }

@@ -25,6 +25,7 @@ use crate::sync::collective::{Call, Kind};
 use crate::sync::epochs::{Access, Epochs};
 use crate::sync::team::Team;
 use crate::sync::turns::Turns;
+use crate::sys::fork::Inheritable;
 use crate::{Error, Path, Result, ucp};
 
 /// A window of bytes. See [the module](super).
@@ -241,6 +242,7 @@ impl Window {
     /// none is opened afterwards.
     #[inline]
     pub(super) fn books(&self) -> Result<BooksGuard<'_>> {
+        self.runtime.check()?;
         let books = self.open_books();
         if self.runtime.is_decided() {
             drop(books);
@@ -322,6 +324,14 @@ impl Resource for Window {
         let _books = self.books.lock();
         self.targets.iter().for_each(|target| target.set_gate(Gate::CLOSED));
         self.registration.lock().take();
+    }
+}
+
+/// With the gates closed, a child's operations get the runtime's error before they touch anything.
+impl Inheritable for Window {
+    fn mark_inherited(&self) {
+        let open = self.targets.iter().filter(|target| target.gate() != Gate::CLOSED);
+        open.for_each(|target| target.set_gate(Gate::CLOSED));
     }
 }
 

@@ -87,24 +87,37 @@ impl Runtime {
         check_lockable(&self.topology.transports, 1, len)
     }
 
+    /// The memory that is free for a window whose parts on this node are likely to have `len` bytes.
+    /// Ask before the ranks meet, since from then on the others may be taking their parts of it.
+    pub fn room_for_window(&self, len: usize) -> Room {
+        Room {
+            on_machine: (len >= LARGE_WINDOW).then(room::on_machine).flatten(),
+            in_cgroup: (len >= LARGE_WINDOW_IN_CGROUP).then(|| self.cgroups.room()).flatten(),
+        }
+    }
+}
+
+/// Free memory in bytes, where it was worth asking.
+#[derive(Clone, Copy)]
+pub(crate) struct Room {
+    on_machine: Option<usize>,
+    in_cgroup: Option<usize>,
+}
+
+impl Room {
     /// Refuses a window that could be mapped but never filled. `on_node` is the bytes of all the
     /// parts that are mapped here, and `in_cgroup` those of the ranks that share this one's limit.
-    pub fn check_room_for_window(&self, on_node: usize, in_cgroup: usize) -> Result<()> {
-        if let Some(free) = (on_node >= LARGE_WINDOW).then(room::on_machine).flatten() {
-            let fits = on_node <= free;
+    pub fn check(self, on_node: usize, in_cgroup: usize) -> Result<()> {
+        let checks = [
+            (on_node, self.on_machine, "this node has"),
+            (in_cgroup, self.in_cgroup, "the cgroup's memory limit leaves"),
+        ];
+        for (wanted, free, which) in checks {
+            let free = free.unwrap_or(usize::MAX);
             ensure!(
-                fits,
+                wanted <= free,
                 Resource,
-                "{on_node} bytes are wanted, but this node has {free} available"
-            );
-        }
-        if let Some(free) =
-            (in_cgroup >= LARGE_WINDOW_IN_CGROUP).then(|| self.cgroups.room()).flatten()
-        {
-            ensure!(
-                in_cgroup <= free,
-                Resource,
-                "{in_cgroup} bytes are wanted, but the cgroup's memory limit leaves {free} available"
+                "{wanted} bytes are wanted, but {which} {free} available"
             );
         }
         Ok(())

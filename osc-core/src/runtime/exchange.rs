@@ -1,6 +1,9 @@
 //! All-gathers through the bootstrap, which may be the program's own and is not trusted: UCX reads
 //! an address without checking it.
 
+use std::thread;
+use std::time::Duration;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::ensure;
@@ -21,7 +24,7 @@ const MAGIC: u32 = u32::from_be_bytes([b'o', b's', b'c', usize::BITS as u8]);
 #[derive(Clone, Copy, Hash)]
 pub(super) enum Step {
     Whereabouts,
-    /// With a digest of the exchange before it, which differs from job to job.
+    /// With a number that differs from job to job.
     Contacts(u64),
     Finalize,
 }
@@ -54,6 +57,23 @@ pub(super) fn exchange<T>(
     });
     let all = wire::unpack_outcomes(outcomes.collect::<Result<_>>()?, "start-up")?;
     Ok((own?.0, all))
+}
+
+/// Returns once all ranks have called it for the world that `job` identifies.
+///
+/// Threads that finalize different worlds share the launcher, and may meet each other's. All then
+/// see that and try again, the world with the lowest number first.
+pub(super) fn meet_at_end(bootstrap: &mut dyn Bootstrap, job: u64) -> Result<()> {
+    let own = job.to_be_bytes();
+    loop {
+        let ((), all) = exchange(bootstrap, Step::Finalize, Ok(((), own.into())))?;
+        if all.iter().all(|other| other[..] == own) {
+            return Ok(());
+        }
+        if all.iter().any(|other| other[..] < own[..]) {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
 }
 
 impl Preamble {

@@ -3,7 +3,7 @@
 
 pub(crate) mod bell;
 pub(crate) mod board;
-mod budget;
+pub(crate) mod budget;
 mod crowding;
 mod exchange;
 mod failure;
@@ -49,6 +49,8 @@ pub(crate) struct Runtime {
     #[cfg(feature = "device")]
     pub staging: crate::device::Pool,
     bootstrap: Mutex<Box<dyn Bootstrap>>,
+    /// The same on all ranks, and different in every other world.
+    job: u64,
     cgroups: Cgroups,
     waits: wait::Waits,
     progress: progress::Progress,

@@ -195,7 +195,7 @@ impl Runtime {
         Ok(())
     }
 
-    fn run_progress(&self, watch: log::Watch) {
+    fn run_progress(&self, _watch: log::Watch) {
         fence::enable_heavy();
         let mut schedule = Schedule::new(Instant::now());
         let (mut next_tick, mut program_polls) = (Instant::now(), false);
@@ -238,10 +238,6 @@ impl Runtime {
         drop(events);
         self.progress.chores.lock().clear();
         self.carry_out_end();
-        // The workers are left as they are, and UCX's own thread may go on complaining for them.
-        if log::shortage().is_some() {
-            std::mem::forget(watch);
-        }
     }
 
     fn tick(&self) {

@@ -11,9 +11,8 @@ use std::{mem, process, thread};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::exchange::{Step, exchange};
 use super::message::Token;
-use super::{Cause, Runtime};
+use super::{Cause, Runtime, exchange};
 use crate::Result;
 
 /// Something that peers can reach, which the runtime keeps until it is freed or the runtime ends.
@@ -90,7 +89,7 @@ impl Runtime {
         self.seal().and_then(|()| quiesce()).inspect_err(|_| self.unseal())?;
         // Only the bootstrap can say that every rank is past its last use of UCX.
         self.begin_closing();
-        exchange(&mut **self.bootstrap.lock(), Step::Finalize, Ok(((), Vec::new())))?;
+        exchange::meet_at_end(&mut **self.bootstrap.lock(), self.job)?;
         self.decide_finalized();
         self.progress.join();
         if let Some(line) = self.stats_line() {

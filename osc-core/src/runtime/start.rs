@@ -107,6 +107,7 @@ impl Runtime {
             kernels,
             launcher: bootstrap.name().to_owned(),
             bootstrap: Mutex::new(bootstrap),
+            job: job_id(&places),
             cgroups,
             waits: Waits::new(hook),
             liveness: Default::default(),
@@ -169,6 +170,10 @@ fn locate(
     Ok(((settings, node, Progress::new()?), wire::join(&place, &[])))
 }
 
+fn job_id(places: &[Whereabouts]) -> u64 {
+    wire::digest(bytemuck::cast_slice::<_, u8>(places))
+}
+
 /// Opens UCX and makes the second exchange. If that shows a node whose ranks cannot all map each
 /// other, neither can UCX there, and it is all done once more.
 fn connect(
@@ -183,7 +188,7 @@ fn connect(
         ucp::leftovers::remove();
     }
     let maps_its_node = meet_mates(node, rank, places);
-    let mut before = wire::digest(bytemuck::cast_slice::<_, u8>(places));
+    let mut before = job_id(places);
     let mut attempt = |segments| {
         let needs = Needs {
             ranks: places.len(),

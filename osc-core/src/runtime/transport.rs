@@ -8,7 +8,7 @@ use super::budget;
 use super::topology::Abilities;
 use crate::Result;
 use crate::error::ensure;
-use crate::sys::limits;
+use crate::sys::{fork, limits};
 use crate::ucp::{self, Setting, ZERO_COPY_FROM};
 
 /// How the ranks of a node get at each other's queues.
@@ -94,6 +94,10 @@ fn defaults(needs: Needs) -> Vec<Setting> {
     });
     if needs.segments != Segments::Nameless {
         defaults.push(("POSIX_USE_PROC_LINK", "n"));
+    }
+    // Otherwise older UCX takes registered pages from a forked child, with whatever shares them.
+    if fork::copies_pinned_pages() {
+        defaults.push(("IB_FORK_INIT", "n"));
     }
     if has_soft_roce() {
         // It takes UCX's 7 retries to mean for ever, and each ping restarts a longer timer.

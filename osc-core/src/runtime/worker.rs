@@ -38,12 +38,11 @@ impl Worker {
         *port = None;
     }
 
-    /// Runs `work` under the lock, unless the runtime has ended or is a forked child's copy.
+    /// Runs `work` under the lock, unless the runtime has ended.
     #[inline]
     pub fn with_port<R>(&self, work: impl FnOnce(&Port) -> R) -> Option<R> {
         let guard = self.port.lock();
-        let port =
-            guard.as_ref().map(OwnedPort::port).filter(|port| !port.runtime.is_inherited())?;
+        let port = guard.as_ref()?.port();
         let result = work(port);
         self.publish_busy(port);
         Some(result)

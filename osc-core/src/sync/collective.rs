@@ -88,27 +88,33 @@ impl Steps<'_> {
 impl Team {
     #[inline]
     pub fn barrier(&self, call: &Call<'_>) -> Result<()> {
-        self.pass(&mut self.counts.lock().passes, call, &mut ())
+        self.pass(&mut self.take_turn()?.passes, call, &mut ())
     }
 
     /// Every rank's bytes, in rank order.
     pub fn all_gather(&self, call: &Call<'_>, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.gather(&mut self.counts.lock().passes, call, mine)
+        self.gather(&mut self.take_turn()?.passes, call, mine)
     }
 
     /// Begins a collective of several steps.
-    pub fn begin<'a>(&'a self, call: &'a Call<'a>) -> Steps<'a> {
-        Steps { team: self, call, counts: self.counts.lock() }
+    pub fn begin<'a>(&'a self, call: &'a Call<'a>) -> Result<Steps<'a>> {
+        Ok(Steps { team: self, call, counts: self.take_turn()? })
+    }
+
+    /// The check comes first, since in a forked child the lock may be held for ever.
+    #[inline]
+    fn take_turn(&self) -> Result<MutexGuard<'_, Counts>> {
+        self.runtime.check().map(|()| self.counts.lock())
     }
 
     /// Gives `bytes` the value that it has at `root`. The call vouches that the lengths are equal.
     pub fn broadcast(&self, call: &Call<'_>, root: usize, bytes: &mut [u8]) -> Result<()> {
-        self.spread(&mut self.counts.lock().passes, call, root, bytes)
+        self.spread(&mut self.take_turn()?.passes, call, root, bytes)
     }
 
     /// Combines all ranks' `bytes` in rank order at one rank, so that all get the very same bits.
     pub fn all_reduce(&self, call: &Call<'_>, kernel: &Kernel, bytes: &mut [u8]) -> Result<()> {
-        let (passes, last) = (&mut self.counts.lock().passes, self.size() - 1);
+        let (passes, last) = (&mut self.take_turn()?.passes, self.size() - 1);
         let mut cargo = Reduce {
             partial: bytes.to_vec(),
             before_last: last - self.rank,

@@ -55,6 +55,7 @@ impl Team {
         rank: usize,
         members: Box<[usize]>,
     ) -> Result<Self> {
+        runtime.check()?;
         let mut team = Self::new(runtime.clone(), id, rank, members);
         let own =
             runtime.is_direct(runtime.topology.rank).then(|| runtime.node.take_board()).flatten();

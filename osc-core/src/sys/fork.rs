@@ -31,7 +31,10 @@ static REGISTRY: BriefMutex<Registry> =
 /// Has `object` told in every child that is forked while it lives.
 pub(crate) fn tell_in_children(object: Weak<dyn Inheritable>) {
     let objects = &mut registry().objects;
-    objects.retain(|object| object.strong_count() != 0);
+    if objects.len() == objects.capacity() {
+        objects.retain(|object| object.strong_count() != 0);
+        objects.reserve(objects.len());
+    }
     objects.push(object);
 }
 
@@ -44,6 +47,15 @@ pub(crate) fn close_in_children(descriptor: RawFd) -> bool {
         unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
     }
     true
+}
+
+/// Whether the kernel gives a child its own copy of pages that a device has pinned, as it does from
+/// 5.12. Before that, a fork could leave the device with the child's page.
+pub(crate) fn copies_pinned_pages() -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let mut numbers = release.split(['.', '-']).map(|number| number.parse().unwrap_or(0));
+    (numbers.next(), numbers.next()) >= (Some(5u32), Some(12))
 }
 
 fn registry() -> BriefGuard<'static, Registry> {

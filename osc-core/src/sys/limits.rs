@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::os::unix::fs::MetadataExt;
-use std::{fmt, fs, ptr};
+use std::{fmt, fs};
 
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -56,25 +56,22 @@ pub(crate) fn free_descriptors(enough: usize) -> usize {
 
 /// Whether `len` more bytes of private memory could be mapped.
 pub(crate) fn has_address_space(len: usize) -> bool {
-    let access = libc::PROT_READ | libc::PROT_WRITE;
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-    // SAFETY: the kernel picks the address, and only that mapping is removed.
-    unsafe {
-        let base = libc::mmap(ptr::null_mut(), len, access, flags, -1, 0);
-        base != libc::MAP_FAILED && libc::munmap(base, len) == 0
-    }
+    let limits = [(Resource::As, "VmSize:"), (Resource::Data, "VmData:")];
+    limits.into_iter().all(|(limit, used)| left(limit, used).is_none_or(|bytes| bytes >= len))
+}
+
+/// What is left of `limit`, if there is one, after what the status field `used` counts.
+fn left(limit: Resource, used: &str) -> Option<usize> {
+    let limit = getrlimit(limit).current? as usize;
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    Some(limit.saturating_sub(super::room::field(&status, used).unwrap_or(0) << 10))
 }
 
 /// How many more bytes an RDMA device may pin for this process, if there is a limit.
 pub(crate) fn lockable_memory() -> Option<usize> {
-    let limit = getrlimit(Resource::Memlock).current? as usize;
     let has_right =
-        capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
-    if has_right && is_initial_namespace("user") {
-        return None;
-    }
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    Some(limit.saturating_sub(super::room::field(&status, "VmPin:").unwrap_or(0) << 10))
+        || capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
+    left(Resource::Memlock, "VmPin:").filter(|_| !(has_right() && is_initial_namespace("user")))
 }
 
 /// The cores of the machine, whether or not this process may run on them.

@@ -11,9 +11,8 @@ struct Controller {
     /// Its name in `/proc/self/cgroup`, and its folder in `/sys/fs/cgroup`.
     name: &'static str,
     limit: &'static str,
-    usage: &'static str,
-    /// The page cache, which the kernel gives up rather than kill.
-    cache: [&'static str; 2],
+    /// The fields of `memory.stat` that the kernel cannot reclaim, as it can its caches.
+    in_use: [&'static str; 2],
     /// The limit on swap, or in version 1 on memory and swap together.
     swap_limit: &'static str,
 }
@@ -22,15 +21,13 @@ static CONTROLLERS: [Controller; 2] = [
     Controller {
         name: "",
         limit: "memory.max",
-        usage: "memory.current",
-        cache: ["active_file ", "inactive_file "],
+        in_use: ["anon ", "shmem "],
         swap_limit: "memory.swap.max",
     },
     Controller {
         name: "memory",
         limit: "memory.limit_in_bytes",
-        usage: "memory.usage_in_bytes",
-        cache: ["total_active_file ", "total_inactive_file "],
+        in_use: ["total_rss ", "total_shmem "],
         swap_limit: "memory.memsw.limit_in_bytes",
     },
 ];
@@ -73,15 +70,14 @@ impl Cgroups {
     /// The bytes that are left under the limits, if there are any.
     pub fn room(&self) -> Option<usize> {
         let room_in = |(controller, folder): &(&Controller, PathBuf)| {
-            let (limit, usage) =
-                (number(folder, controller.limit)?, number(folder, controller.usage)?);
+            let limit = number(folder, controller.limit)?;
             let stat = fs::read_to_string(folder.join("memory.stat")).ok()?;
-            let cache: usize = controller.cache.iter().filter_map(|it| field(&stat, it)).sum();
+            let in_use: usize = controller.in_use.iter().filter_map(|it| field(&stat, it)).sum();
             let swap_limit = number(folder, controller.swap_limit).unwrap_or(usize::MAX);
             let swap_limit =
                 swap_limit.saturating_sub(if controller.name.is_empty() { 0 } else { limit });
             let swap = swap_limit.min(meminfo(["SwapFree:"]).unwrap_or(0));
-            Some((limit + cache + swap).saturating_sub(usage))
+            Some((limit + swap).saturating_sub(in_use))
         };
         self.0.iter().filter_map(room_in).min()
     }
@@ -126,9 +122,8 @@ mod tests {
         let files = [
             ("job/task/memory.max", "max\n"),
             ("job/memory.max", "1000\n"),
-            ("job/memory.current", "700\n"),
             ("job/memory.swap.max", "0\n"),
-            ("job/memory.stat", "anon 500\ninactive_file 150\nactive_file 50\n"),
+            ("job/memory.stat", "anon 450\nfile 400\nshmem 50\n"),
         ];
         assert_eq!(room("0::/job/task\n", &files), Some(500));
         assert_eq!(room("0::/another\n", &files), None);
@@ -138,9 +133,8 @@ mod tests {
     fn a_container_under_version_1_finds_its_limit_at_the_root() {
         let mut files = [
             ("memory/memory.limit_in_bytes", "1000\n"),
-            ("memory/memory.usage_in_bytes", "300\n"),
             ("memory/memory.memsw.limit_in_bytes", "1000\n"),
-            ("memory/memory.stat", "inactive_file 1\ntotal_inactive_file 100\n"),
+            ("memory/memory.stat", "rss 1\ntotal_cache 100\ntotal_rss 200\n"),
         ];
         let memberships = "5:cpu,cpuacct:/docker/ab\n4:memory:/docker/ab\n0::/\n";
         assert_eq!(room(memberships, &files), Some(800));

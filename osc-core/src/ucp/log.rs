@@ -5,7 +5,7 @@
 //!
 //! So a handler takes two kinds of message: the errors of a call that [`capture`] makes, and, while
 //! a [`Watch`] lives, those that report a shortage. It prints nothing, unless the user has set
-//! `UCX_LOG_LEVEL` or `UCX_LOG_FILE`. All other messages go on to UCX's own handler.
+//! `UCX_LOG_LEVEL` or `UCX_LOG_FILE`. Other messages go on to UCX's own handler.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -16,6 +16,7 @@ use std::{env, fmt};
 
 use parking_lot::Mutex;
 
+use crate::sys::fork;
 use crate::sys::limits::Limit;
 
 /// `ucs_log_func_t`. Its `va_list` arrives as a pointer on every 64-bit processor.
@@ -35,6 +36,7 @@ unsafe extern "C" {
 }
 
 const LEVEL_ERROR: c_uint = 1;
+const LEVEL_WARN: c_uint = 2;
 const STOP: c_uint = 0;
 const CONTINUE: c_uint = 1;
 
@@ -76,7 +78,7 @@ thread_local! {
     static CAPTURED: Cell<Option<Complaint>> = const { Cell::new(None) };
 }
 
-/// The number of [`Watch`]es, and the first shortage since there have been any.
+/// The number of [`Watch`]es, and the first shortage since there last were none.
 static WATCHED: Mutex<(usize, Option<Complaint>)> = Mutex::new((0, None));
 static HAS_SHORTAGE: AtomicBool = AtomicBool::new(false);
 
@@ -104,17 +106,17 @@ pub(crate) struct Watch(());
 impl Watch {
     pub fn new() -> Self {
         LazyLock::force(&INSTALLED);
-        WATCHED.lock().0 += 1;
+        let (watches, shortage) = &mut *WATCHED.lock();
+        shortage.take_if(|_| *watches == 0);
+        HAS_SHORTAGE.store(shortage.is_some(), Relaxed);
+        *watches += 1;
         Self(())
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        let (watches, shortage) = &mut *WATCHED.lock();
-        *watches -= 1;
-        shortage.take_if(|_| *watches == 0);
-        HAS_SHORTAGE.store(shortage.is_some(), Relaxed);
+        WATCHED.lock().0 -= 1;
     }
 }
 
@@ -133,12 +135,22 @@ unsafe extern "C" fn on_message(
     arguments: *mut c_void,
 ) -> c_uint {
     if level != LEVEL_ERROR {
-        return CONTINUE;
+        // SAFETY: the format is a C string.
+        let is_needless =
+            level == LEVEL_WARN && is_needless_warning(unsafe { CStr::from_ptr(format) });
+        return if is_needless { STOP } else { CONTINUE };
     }
     let mut complaint = Complaint([0; _]);
     // SAFETY: UCX passes a format with its arguments, which it starts anew for each handler.
     unsafe { vsnprintf(complaint.0.as_mut_ptr(), complaint.0.len(), format, arguments) };
     if take(complaint) && !USER_WANTS_ALL.load(Relaxed) { STOP } else { CONTINUE }
+}
+
+/// Older UCX warns of each fork, even where the kernel has made that safe.
+fn is_needless_warning(format: &CStr) -> bool {
+    let starts = ["IB: ibv_fork_init() was disabled", "IB: data corruption might occur"];
+    starts.iter().any(|start| format.to_bytes().starts_with(start.as_bytes()))
+        && fork::copies_pinned_pages()
 }
 
 /// Keeps `complaint` if it is the first, and says whether it is the library's to report.
@@ -152,6 +164,7 @@ fn take(complaint: Complaint) -> bool {
         *shortage = Some(complaint);
         HAS_SHORTAGE.store(true, Relaxed);
     }
-    // Whatever follows a shortage is its consequence.
-    shortage.is_some()
+    // Whatever follows a shortage is its consequence. Once the job has ended, UCX's own thread may
+    // still meet it again for the workers that are left.
+    shortage.is_some() && (*watches != 0 || complaint.limit().is_some())
 }

@@ -12,7 +12,7 @@ pub(super) fn guard_listeners<R>(call: impl FnOnce() -> R) -> R {
     let result = call();
     for &descriptor in open_descriptors().difference(&before) {
         // Others may be the program's, opened by another thread meanwhile.
-        if is_listening(descriptor) {
+        if is_listening(descriptor) && flags(descriptor) == 0 {
             fork::close_in_children(descriptor);
         }
     }
@@ -34,8 +34,13 @@ pub(super) fn guard_connections(events: RawFd) {
 fn open_descriptors() -> BTreeSet<RawFd> {
     let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let listed = Vec::from_iter(entries.filter_map(|it| it.file_name().to_str()?.parse().ok()));
+    listed.into_iter().filter(|&it| flags(it) != -1).collect()
+}
+
+/// -1 if it is not open, and 0 unless it is close-on-exec, as most programs' sockets are.
+fn flags(descriptor: RawFd) -> libc::c_int {
     // SAFETY: the call takes any number, and changes nothing.
-    listed.into_iter().filter(|&it| unsafe { libc::fcntl(it, libc::F_GETFD) } != -1).collect()
+    unsafe { libc::fcntl(descriptor, libc::F_GETFD) }
 }
 
 fn is_listening(descriptor: RawFd) -> bool {
