@@ -15,6 +15,9 @@ pub(crate) const LAUNCHER_OUTPUT: &str = "launcher";
 /// What the test runner prints in a child before the test begins.
 const BANNER: &str = "\nrunning 1 test\n";
 
+/// And the end of what it prints once that has taken a minute.
+const SLOW: &str = " has been running for over 60 seconds\n";
+
 /// The files of one rank.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum RankFile {
@@ -98,7 +101,8 @@ impl Outcome {
     ) -> Self {
         let text = |path: PathBuf| {
             let text = String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
-            text.replacen(BANNER, "", 1)
+            let text = text.replacen(BANNER, "", 1);
+            text.split_inclusive('\n').filter(|line| !line.ends_with(SLOW)).collect::<String>()
         };
         let rank = |rank| RankOutcome {
             pid: text(RankFile::Started.path(folder, rank)).parse().ok(),

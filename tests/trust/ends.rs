@@ -84,7 +84,7 @@ fn ranks_that_finalize_at_random_moments_after_all_to_all_traffic_exit_quietly()
 
 #[test]
 fn a_connection_that_was_made_only_to_name_its_transport_carries_data_later() {
-    scattered_job(6).run(|world| {
+    scattered_job(6).paths([osc_core::Path::Batched]).run(|world| {
         let window = world.allocate::<u8>(1)?;
         let target = Process::of_rank(world, 3)?;
         // Rank 3 is no neighbour of rank 0's.

@@ -49,7 +49,8 @@ fn a_job_on_one_node_listens_on_no_port_unless_tcp_is_asked_for() {
 fn shared_segments() -> Vec<String> {
     let shared = |line: &String| line.split(' ').nth(1) == Some("rw-s");
     let name = |line: String| line[line.find('/').unwrap()..].to_owned();
-    mappings().into_iter().filter(shared).map(name).collect()
+    let names = mappings().into_iter().filter(shared).map(name);
+    names.filter(|name| !name.starts_with("/dev/infiniband/")).collect()
 }
 
 #[test]

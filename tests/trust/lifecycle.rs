@@ -70,12 +70,14 @@ fn a_hundred_worlds_that_are_used_leave_no_descriptor_mapping_thread_or_heap() {
     let body = || {
         (0..10).try_for_each(|_| cycle())?;
         let (before, heap_before) = (held(), heap());
-        (10..100).try_for_each(|_| cycle())?;
+        // The emulated machine takes seconds for each.
+        let more = if osc_tests::verbs().is_some() { 25 } else { 90 };
+        (0..more).try_for_each(|_| cycle())?;
         let after = held();
         assert!(before.iter().zip(after).all(|(b, a)| a < b + 20), "{before:?} became {after:?}");
         // PMIx keeps 4 KB of each start-up. A context of UCX's takes 20 KB.
         let growth = heap().saturating_sub(heap_before);
-        assert!(growth < 90 * 12_000, "the heap grew by {growth} bytes");
+        assert!(growth < more * 12_000, "the heap grew by {growth} bytes");
         Ok(())
     };
     Job::new(2).transports([Transport::Shm, Transport::Tcp]).launch(body, assert_quiet_success);

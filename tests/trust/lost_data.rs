@@ -8,7 +8,8 @@ use osc_tests::Config;
 
 use crate::process::{Process, meet};
 use crate::verdicts::{
-    assert_blames, assert_survived, error_of, mortal_job, near_and_far, scattered_job,
+    assert_blames, assert_survived, error_of, mortal_job, near_and_far, paths_that_need_the_target,
+    scattered_job,
 };
 
 /// Far more than the buffers of a socket hold.
@@ -58,7 +59,7 @@ fn a_flush_fails_if_its_target_dies_with_the_put_unread() {
     };
     let check = |outcome: &_| assert_survived(outcome, 1);
     mortal_job(2).paths([Path::Batched]).launch(body, check);
-    scattered_job(2).paths([Path::Batched, Path::Native]).launch(body, check);
+    scattered_job(2).paths(paths_that_need_the_target()).launch(body, check);
 }
 
 #[test]

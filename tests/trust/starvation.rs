@@ -4,10 +4,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
-use osc_core::{Epoch, Error, Path, Result, World};
+use osc_core::{Epoch, Error, Result, World};
 use osc_tests::{Job, Launcher, Transport};
 
 use crate::process::{Process, until};
+use crate::verdicts::paths_that_need_the_target;
 
 /// Both targets are stopped, with a get on its way to one. Once `flush` waits for that, another
 /// thread gets from the second, which stays stopped until the flush has returned.
@@ -45,7 +46,7 @@ fn outruns_a_later_get(flush: fn(&Epoch<u8>) -> Result<()>) {
         window.free()?;
         Ok(world.finalize().map_err(Error::from)?)
     };
-    let job = Job::new(3).transports([Transport::Tcp]).paths([Path::Batched, Path::Native]);
+    let job = Job::new(3).transports([Transport::Tcp]).paths(paths_that_need_the_target());
     job.launcher(Launcher::Spawner).launch(body, |outcome| outcome.assert_success());
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use osc_core::{Error, ErrorKind};
+use osc_core::{Error, ErrorKind, Path};
 use osc_tests::{Job, Launcher, Outcome, Transport};
 
 /// How soon every survivor must know of a death.
@@ -23,6 +23,12 @@ pub fn scattered_job(ranks: usize) -> Job {
 /// A job on one node, and one whose ranks share none.
 pub fn near_and_far(ranks: usize) -> [Job; 2] {
     [mortal_job(ranks), scattered_job(ranks)]
+}
+
+/// The paths on which a stopped target holds operations up. An RDMA device would answer for it.
+pub fn paths_that_need_the_target() -> Vec<Path> {
+    let native = osc_tests::verbs().is_none().then_some(Path::Native);
+    [Path::Batched].into_iter().chain(native).collect()
 }
 
 /// The error that `result` must be.

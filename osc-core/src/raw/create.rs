@@ -142,7 +142,9 @@ impl Window {
         let own_len = if flavor.is_in_segment() { flavor.len() } else { 0 };
         let room = runtime.room_for_window(own_len.saturating_mul(mates.len()));
         let mut steps = team.begin(&call)?;
-        let (file, said) = steps.exchange(offer(team, &plan, &mates))?;
+        let offered = offer(team, &plan, &mates);
+        let (file, said) =
+            steps.exchange(offered.and_then(|it| room.check(own_len, own_len).map(|()| it)))?;
         let offers = said.iter().enumerate().map(|(rank, bytes)| Ok(wire::split(bytes, rank)?.0));
         let offers: Vec<Offer> = offers.collect::<Result<_>>()?;
         let exposed = map_node(team, flavor, &offers, &mates, file.as_ref(), room)

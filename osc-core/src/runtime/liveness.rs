@@ -94,6 +94,12 @@ impl Runtime {
             (timeout.div_duration_f64(self.ping_interval()) - 3.0).max(1.0)
         });
         self.pool.receiver().with_port(|port| {
+            // On verbs only a send finds a peer dead, and the one that pings it may be stopped.
+            let size = self.topology.peers.len();
+            let before = (self.topology.rank + size - 1) % size;
+            if self.topology.has_verbs && size > 2 && self.node.mate(before).is_none() {
+                port.post(before, system::NUDGE, &[]);
+            }
             for (&rank, unanswered) in self.liveness.0.lock().iter_mut() {
                 if f64::from(*unanswered) >= patience {
                     return self.fail(rank, Cause::Silent, "");
