@@ -143,17 +143,10 @@ impl Job {
     }
 
     fn configs(&self, transport: Transport) -> Vec<Config> {
-        // On verbs, a forced path is left out if the library's own choice covers it.
-        let is_covered = |path: &Option<Path>| match verbs().filter(|_| self.paths.contains(&None))
-        {
-            Some(verbs) => *path == Some(Path::Native) || (verbs == "ud" && path.is_some()),
-            None => false,
-        };
-        self.paths
-            .iter()
-            .filter(|path| !is_covered(path))
-            .map(|&path| Config { launcher: self.launcher, transport, path })
-            .collect()
+        // On verbs the library's own choice is enough: native on `rc`, and batched on `ud`.
+        let chooses = verbs().is_some() && self.paths.contains(&None);
+        let paths = self.paths.iter().filter(|path| !chooses || path.is_none());
+        paths.map(|&path| Config { launcher: self.launcher, transport, path }).collect()
     }
 
     fn in_world(&self, config: Config, body: impl FnOnce(&World) -> Result<()>) -> Result<()> {

@@ -22,7 +22,7 @@
 //! | `OSC_TEST_TIME_SCALE` | a whole number that multiplies every time limit |
 //! | `OSC_TEST_SEED` | the value of [`seed`] |
 //! | `OSC_TEST_SOAK` | a whole number that multiplies the length of the stress tests |
-//! | `OSC_TEST_VERBS` | `rc` or `ud`: uses that on `UCX_NET_DEVICES` in place of TCP, and skips the launches that have no network |
+//! | `OSC_TEST_VERBS` | `rc` or `ud`: uses that on `UCX_NET_DEVICES` in place of TCP, and skips the launches that have no network or force a path |
 //! | `OSC_PEERS_DIR` | where the prefixes `ompi5` and `mpich5` are: `~/.cache/osc-peers` by default |
 
 #![deny(unsafe_code)]

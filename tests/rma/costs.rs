@@ -55,7 +55,9 @@ fn an_operation_looks_its_thread_up_at_most_once_on_the_path_that_it_should_take
             let ((_, peer), epoch) = (neighbours(world), window.lock_all()?);
             let Config { transport, path, .. } = Config::current();
             let mapped = (transport, window.flavor()) == (Transport::Shm, Flavor::Allocate);
-            let path = path.unwrap_or(if mapped { Path::Direct } else { Path::Batched });
+            let has_rdma = osc_tests::verbs().is_some_and(|verbs| verbs == "rc");
+            let remote = if has_rdma { Path::Native } else { Path::Batched };
+            let path = path.unwrap_or(if mapped { Path::Direct } else { remote });
             assert_eq!(window.path(peer)?, path);
             let on_path: fn(Stats) -> u64 = match path {
                 Path::Direct => |stats| stats.direct,

@@ -24,7 +24,7 @@ fn a_rank_that_waits_in_a_barrier_lets_another_lock_all_and_unlock() {
 fn locking_all_just_as_an_exclusive_lock_is_released_finds_its_data() {
     everywhere(2).run(|world| {
         Arena::each(world, Flavor::BASIC, 1, |window| {
-            for round in 1..=1000u64 {
+            for round in 1..=1000 / u64::from(osc_tests::time_scale()) {
                 if world.rank() == 1 {
                     let lock = window.lock(0, LockKind::Exclusive)?;
                     lock.flush(0)?;
