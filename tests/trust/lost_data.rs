@@ -107,7 +107,11 @@ fn transfers_in_flight_end_with_the_job(victim: usize) {
         let more = more.collect::<Result<Vec<_>>>()?;
         meet("ready", 3);
         if world.rank() != 0 {
-            assert_blames(&error_of(world.barrier()), victim, "died");
+            // On verbs, news for a stopped rank ends with its sender, which that rank then finds gone.
+            let error = error_of(world.barrier());
+            let missed_news = osc_tests::verbs().is_some() && world.rank() == 1;
+            let found_gone = error.failed_rank().filter(|&rank| missed_news && rank == 0);
+            assert_blames(&error, found_gone.unwrap_or(victim), "died");
             return Ok(());
         }
         processes[0].stop();

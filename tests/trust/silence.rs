@@ -9,10 +9,13 @@ use osc_tests::Job;
 use crate::process::{Process, compute_for, meet};
 use crate::verdicts::{assert_blames, assert_survived, error_of, scattered_job, soon};
 
-const TIMEOUT: Duration = Duration::from_secs(1);
+/// The emulated machine can take more than a second just to connect.
+fn timeout() -> Duration {
+    Duration::from_secs(if osc_tests::verbs().is_some() { 5 } else { 1 })
+}
 
 fn impatient_job(ranks: usize) -> Job {
-    scattered_job(ranks).env("OSC_PEER_TIMEOUT", "1")
+    scattered_job(ranks).env("OSC_PEER_TIMEOUT", timeout().as_secs().to_string())
 }
 
 #[test]
@@ -30,7 +33,7 @@ fn a_rank_that_stops_answering_is_named_after_the_timeout() {
         let error = error_of(window.wait_notify(0, 1, None));
         if world.rank() == 0 {
             silent.kill();
-            assert!((TIMEOUT / 2..TIMEOUT + soon()).contains(&start.elapsed()));
+            assert!((timeout() / 2..timeout() + soon()).contains(&start.elapsed()));
         }
         assert_blames(&error, 1, "did not answer rank 0 within OSC_PEER_TIMEOUT");
         Ok(())
@@ -49,7 +52,7 @@ fn computing_is_not_silence(job: Job, time: Duration) {
 
 #[test]
 fn a_rank_that_computes_for_three_timeouts_is_not_taken_for_dead() {
-    computing_is_not_silence(impatient_job(2), 3 * TIMEOUT);
+    computing_is_not_silence(impatient_job(2), 3 * timeout());
 }
 
 #[test]
@@ -65,9 +68,10 @@ fn a_job_that_is_suspended_as_a_whole_goes_on_when_resumed() {
         let pids = world.all_gather(&[std::process::id()])?;
         if world.rank() == 0 {
             let pids = format!("{} {}", pids[0], pids[1]);
-            let script = format!("kill -STOP {pids} && sleep 1.5 && kill -CONT {pids}");
+            let pause = 1.5 * timeout().as_secs_f64();
+            let script = format!("kill -STOP {pids} && sleep {pause} && kill -CONT {pids}");
             assert!(std::process::Command::new("sh").args(["-c", &script]).status()?.success());
-            thread::sleep(TIMEOUT / 4);
+            thread::sleep(timeout() / 4);
         }
         Ok(world.barrier()?)
     });
