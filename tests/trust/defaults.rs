@@ -20,7 +20,9 @@ fn the_defaults_for_tcp_apply_without_a_warning() {
                 unsafe { BorrowedFd::borrow_raw(path.file_name()?.to_str()?.parse().ok()?) };
             tcp_keepintvl(socket).ok().filter(|_| socket_keepalive(socket) == Ok(true))
         }));
-        assert!(intervals.contains(&Duration::from_secs(120)), "{intervals:?}");
+        // Only the side that made a connection probes it.
+        let seconds = world.all_gather(&Vec::from_iter(intervals.iter().map(Duration::as_secs)))?;
+        assert!(!seconds.is_empty() && seconds.iter().all(|&it| it == 120), "{seconds:?}");
         Ok(world.finalize().map_err(Error::from)?)
     };
     scattered_job(2).launch(body, assert_quiet_success);
