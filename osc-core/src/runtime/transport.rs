@@ -78,6 +78,8 @@ fn defaults(needs: Needs) -> Vec<Setting> {
         ("MM_FIFO_SIZE", "256"),
         // Without shared memory for its queues, newer UCX takes private memory and then crashes.
         ("MM_ALLOC", "md"),
+        // No other process reads UCP's own pools, which would fill /dev/shm as they grow.
+        ("ALLOC_PRIO", "mmap,heap"),
         // UCX sizes these for one worker in a process, and pins them all.
         ("IB_RX_QUEUE_LEN", "256"),
         ("IB_RX_BUFS_GROW", "128"),
