@@ -41,7 +41,7 @@ const STOP: c_uint = 0;
 const CONTINUE: c_uint = 1;
 
 /// The words by which UCX reports each shortage. The first that match count.
-const SHORTAGES: [(&str, Limit); 7] = [
+const SHORTAGES: [(&str, Limit); 8] = [
     ("locked memory", Limit::LockedMemory),
     ("ulimit -n", Limit::Descriptors),
     ("Too many open files", Limit::Descriptors),
@@ -49,6 +49,7 @@ const SHORTAGES: [(&str, Limit); 7] = [
     ("No space left on device", Limit::SharedMemory),
     ("Cannot allocate memory", Limit::Memory),
     ("Out of memory", Limit::Memory),
+    ("failed to allocate", Limit::Memory),
 ];
 
 /// One error message. It needs no allocation, since memory may be what has run out.
