@@ -1,16 +1,11 @@
-//! The workloads, one run of one, and its result.
+//! The workloads, and one run of one.
 
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use anyhow::Result;
 use clap::ValueEnum;
-use osc_core::{Group, Op, Path, World};
-
-use crate::memory::Arena;
-use crate::stopwatch::Timing;
-use crate::{micro, programs};
+use osc_core::Group;
 
 /// What is timed.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -144,57 +139,6 @@ pub struct Case {
     pub flavor: Flavor,
     pub memory: Memory,
     pub duration: Duration,
-}
-
-/// What one rank saw of a case.
-pub struct Outcome {
-    /// Meaningful on rank 0.
-    pub timing: Timing,
-    /// The path to the [`next_rank`].
-    pub path: String,
-    pub verified: bool,
-}
-
-impl Outcome {
-    /// For atomics and layouts, which go by batches where puts and gets are native.
-    pub fn of_packed(self) -> Self {
-        self.instead_of_native("batched")
-    }
-
-    /// For a workload that has both kinds.
-    pub fn of_both(self) -> Self {
-        self.instead_of_native("native+batched")
-    }
-
-    fn instead_of_native(self, path: &str) -> Self {
-        Self { path: self.path.replace(&Path::Native.to_string(), path), ..self }
-    }
-}
-
-impl Case {
-    /// Runs the case, collectively. The outcome is verified only if it is on every rank.
-    pub fn run(&self, world: &World) -> Result<Outcome> {
-        let run = match self.workload {
-            #[cfg(feature = "device")]
-            _ if self.memory != Memory::Host => micro::device::run,
-            Workload::PutRate | Workload::PutLat | Workload::BusyTarget => micro::transfer::put,
-            Workload::GetRate | Workload::GetLat => micro::transfer::get,
-            Workload::AccRate => micro::atomic::accumulate::<Arena<_>>,
-            Workload::FaddLat | Workload::CasLat => micro::atomic::count::<Arena<_>>,
-            Workload::NotifyLat => micro::sync::notify,
-            Workload::LockPut => micro::sync::lock_put,
-            Workload::Fence => micro::sync::fence,
-            Workload::Pscw => micro::sync::pscw,
-            Workload::WinCreate => micro::sync::win_create,
-            Workload::Gups => programs::gups::run,
-            Workload::HashTable => programs::hash_table::run,
-            Workload::Halo | Workload::HaloNotify => programs::halo::run,
-        };
-        let outcome = run(world, self)?;
-        let mut verified = [u8::from(outcome.verified)];
-        world.all_reduce(Op::Min, &mut verified)?;
-        Ok(Outcome { verified: verified == [1], ..outcome })
-    }
 }
 
 /// The peer whose transport and path a result names: for rank 0, the target.

@@ -7,9 +7,11 @@ use anyhow::{Context, Result, anyhow};
 use indicatif::{ProgressBar, ProgressStyle};
 use osc_core::World;
 
-use crate::case::{Case, Outcome, next_rank};
+use crate::case::{Case, next_rank};
+use crate::outcome::Outcome;
 use crate::plot;
 use crate::report::{Record, Report, rounded};
+use crate::run::run_case;
 use crate::size::Size;
 
 /// Runs `cases`, collectively. An inner error leaves the job able to end in order.
@@ -34,7 +36,7 @@ pub fn run(
         let name = format!("{} of {}", case.workload, Size(case.size));
         progress.set_message(name.clone());
         let outcome =
-            case.run(world).with_context(|| format!("{name} on rank {}", world.rank()))?;
+            run_case(case, world).with_context(|| format!("{name} on rank {}", world.rank()))?;
         progress.suspend(|| report.print(&record(case, &outcome, world.size(), &transport)))?;
         progress.inc(1);
         if !outcome.verified {

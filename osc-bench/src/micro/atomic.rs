@@ -4,8 +4,9 @@ use anyhow::Result;
 use osc_core::{Group, Op};
 
 use super::{Ground, Lane, ORIGIN, Shape, TARGET, run_lanes};
-use crate::case::{Case, Outcome, Workload};
+use crate::case::{Case, Workload};
 use crate::memory::Aligned;
+use crate::outcome::Outcome;
 use crate::stopwatch::{Laps, Timing};
 
 /// acc-rate: every element ends as the number of rounds.

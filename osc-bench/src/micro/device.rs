@@ -8,8 +8,9 @@ use osc_core::{Element, Group, LockAll};
 use super::{
     COUNTER, Ground, Lane, Shape, atomic, fill_with_pattern, has_pattern, run_lanes, transfer,
 };
-use crate::case::{Case, Memory, Outcome, Workload};
+use crate::case::{Case, Memory, Workload};
 use crate::memory::zeroed;
+use crate::outcome::Outcome;
 use crate::stopwatch::Timing;
 
 pub fn run(group: &Group, case: &Case) -> Result<Outcome> {

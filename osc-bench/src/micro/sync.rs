@@ -6,8 +6,9 @@ use anyhow::Result;
 use osc_core::{Group, LockKind};
 
 use super::{COUNTER, ORIGIN, Shape, TARGET, fill_with_pattern, has_pattern};
-use crate::case::{Case, Flavor, Outcome};
+use crate::case::{Case, Flavor};
 use crate::memory::{Aligned, Arena, zeroed};
+use crate::outcome::Outcome;
 use crate::stopwatch::{Laps, Pace, Stopwatch, Timing};
 use crate::team;
 

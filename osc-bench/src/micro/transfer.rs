@@ -6,8 +6,9 @@ use anyhow::Result;
 use osc_core::Group;
 
 use super::{Ground, Lane, Shape, TARGET, fill_with_pattern, has_pattern, run_lanes};
-use crate::case::{Case, Outcome};
+use crate::case::Case;
 use crate::memory::{Aligned, Arena, zeroed};
+use crate::outcome::Outcome;
 use crate::stopwatch::{Laps, Timing};
 
 /// put-rate, put-lat and busy-target.

@@ -4,8 +4,9 @@ use anyhow::Result;
 use osc_core::{Group, Op};
 
 use super::{mix, place};
-use crate::case::{Case, Outcome};
+use crate::case::Case;
 use crate::memory::Arena;
+use crate::outcome::Outcome;
 use crate::stopwatch::{Pace, Stopwatch, Timing};
 use crate::team;
 

@@ -10,8 +10,9 @@ use osc_core::{Epoch, Group, Layout};
 use parking_lot::RwLock;
 
 use super::tile::Tile;
-use crate::case::{Case, Outcome, Workload};
+use crate::case::{Case, Workload};
 use crate::memory::{Arena, zeroed};
+use crate::outcome::Outcome;
 use crate::stopwatch::{Laps, Pace, Stopwatch, Timing};
 use crate::team::{self, Member};
 

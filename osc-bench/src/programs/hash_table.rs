@@ -9,8 +9,9 @@ use anyhow::Result;
 use osc_core::{Epoch, Group};
 
 use super::{mix, place};
-use crate::case::{Case, Outcome};
+use crate::case::Case;
 use crate::memory::{Arena, zeroed};
+use crate::outcome::Outcome;
 use crate::stopwatch::{Pace, Stopwatch, Timing};
 use crate::team;
 

@@ -48,7 +48,7 @@ pub use variables::{seed, soak, time_scale, verbs};
 
 /// The manual's examples, compiled and run as one rank.
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-#[doc = include_str!("../docs/guide.md")]
-#[doc = include_str!("../docs/settings.md")]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/guide.md")]
+#[doc = include_str!("../../docs/settings.md")]
 struct Manual;
