@@ -2,12 +2,12 @@
 
 /// Decodes `stream` as PMI-1.
 pub fn pmi1_lines(stream: &[u8]) {
-    crate::bootstrap::pmi1::line::check(stream);
+    crate::sys::launcher::pmi1::line::check(stream);
 }
 
 /// Checks and applies a batch: all but the first byte, which picks the window and its state.
 pub fn batch(input: &[u8]) {
     if let Some((&scene, batch)) = input.split_first() {
-        let _verdict = crate::path::model::check(scene, batch);
+        let _verdict = crate::protocol::aggregated::model::check(scene, batch);
     }
 }

@@ -23,50 +23,50 @@
 //! operations. Searching these pages for an MPI name, such as `MPI_Put`, finds its equivalent.
 //! [`raw`] is for bindings to other languages, and the cargo feature `device` adds GPU memory.
 
-// The layers, each using only those after it: api, raw, sync, path, runtime, and then ucp,
-// bootstrap, memory and sys. `unsafe` is allowed per module, so `allow(unsafe_code)` lists what to
-// audit.
+// The layers, from the top: api and raw, window, sync, collective, protocol, completion, runtime,
+// memory, sys. Each imports only those after it, and `ci/layers` checks that. All may import error,
+// settings, shim and wire. docs/architecture.md says what each is for.
+//
+// `unsafe` is allowed file by file, so `allow(unsafe_code)` lists what to audit.
 #![deny(unsafe_code)]
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("osc runs on 64-bit Linux only");
 
 mod api;
-mod bootstrap;
-#[cfg(feature = "device")]
-pub mod device;
-#[cfg(not(feature = "device"))]
-#[path = "device/absent.rs"]
-mod device;
+mod collective;
+mod completion;
 mod error;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod memory;
 #[cfg(all(test, osc_loom))]
 mod models;
-mod path;
+mod protocol;
 pub mod raw;
 mod runtime;
 mod settings;
 mod shim;
 mod sync;
 mod sys;
-mod ucp;
+mod window;
 mod wire;
 
+#[cfg(feature = "device")]
+pub use api::device;
 pub use api::{
     Access, Destination, Element, Epoch, Exposure, Fence, Group, Lock, LockAll, Number,
     OwnedBuffer, OwnedLockAll, Request, Scope, Source, View, Window, WindowBuilder, World,
     WorldBuilder,
 };
-pub use bootstrap::{Bootstrap, JobStatus, Spawner, is_launched};
 pub use bytemuck;
 pub use error::{Error, ErrorKind, Refused, Result};
-pub use memory::kernel::Op;
+pub use memory::control::COUNTERS;
+pub use memory::layout::Layout;
+pub use memory::reduction::Op;
+pub use memory::ticket::LockKind;
 pub use num_complex::Complex;
-pub use path::control::COUNTERS;
-pub use path::ticket::LockKind;
-pub use raw::layout::Layout;
 pub use runtime::stats::Stats;
 pub use settings::Path;
-pub use ucp::ucx_version;
+pub use sys::launcher::{Bootstrap, JobStatus, Spawner, is_launched};
+pub use sys::ucp::ucx_version;

@@ -31,11 +31,15 @@ impl fmt::Display for Path {
 /// The most workers that a process can be told to make.
 pub(crate) const WORKER_LIMIT: usize = 1024;
 
+/// The most receive workers. A control block has one bit for each.
+pub(crate) const RECEIVE_WORKER_LIMIT: usize = 32;
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Settings {
     /// The path to use wherever it can be, instead of the best.
     pub path: Option<Path>,
     pub max_workers: usize,
+    pub receive_workers: usize,
     pub ranks_per_node: Option<usize>,
     pub stats: bool,
     pub stall_warn: Option<Duration>,
@@ -47,6 +51,7 @@ impl Default for Settings {
         Self {
             path: None,
             max_workers: 64,
+            receive_workers: 1,
             ranks_per_node: None,
             stats: false,
             stall_warn: Some(Duration::from_secs(60)),
@@ -91,6 +96,10 @@ impl Settings {
             "OSC_MAX_WORKERS" => {
                 let good = format!("a whole number from 1 to {WORKER_LIMIT}");
                 self.max_workers = count(WORKER_LIMIT).ok_or_else(|| bad(&good))?;
+            }
+            "OSC_RECEIVE_WORKERS" => {
+                let good = format!("a whole number from 1 to {RECEIVE_WORKER_LIMIT}");
+                self.receive_workers = count(RECEIVE_WORKER_LIMIT).ok_or_else(|| bad(&good))?;
             }
             "OSC_RANKS_PER_NODE" => {
                 let ranks = count(usize::MAX).ok_or_else(|| bad("a whole number from 1 up"))?;
@@ -141,6 +150,7 @@ mod tests {
             ("OSC_PATH", "fast", "batched or native"),
             ("OSC_STATS", "2", "0, off"),
             ("OSC_MAX_WORKERS", "0", "1 to 1024"),
+            ("OSC_RECEIVE_WORKERS", "33", "1 to 32"),
             ("OSC_RANKS_PER_NODE", "-1", "from 1 up"),
             ("OSC_STALL_WARN", "nan", "500ms"),
             ("OSC_PEER_TIMEOUT", "0", "or off"),

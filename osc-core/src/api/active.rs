@@ -6,7 +6,9 @@ use std::thread;
 use super::epoch::deref_to_epoch;
 use super::{Element, Epoch, Window};
 use crate::Result;
-use crate::raw::{self, Assertions};
+use crate::sync::epochs::Epochs;
+use crate::sync::fence::{self, Assertions};
+use crate::sync::post_start;
 
 /// An epoch on all ranks that they open, divide into phases and end together. It dereferences to
 /// its [`Epoch`].
@@ -34,7 +36,7 @@ pub struct Access<'w, T: Element> {
 #[must_use = "the origins' operations are complete only after `wait`"]
 pub struct Exposure<'w> {
     /// `None` once it has ended.
-    raw: Option<&'w raw::Window>,
+    epochs: Option<&'w Epochs>,
 }
 
 deref_to_epoch!(Fence);
@@ -44,21 +46,22 @@ impl<T: Element> Window<T> {
     /// Opens a fence epoch, together with the group's other ranks.
     #[doc(alias = "MPI_Win_fence", alias = "MPI_MODE_NOPRECEDE")]
     pub fn fence(&self) -> Result<Fence<'_, T>> {
-        self.raw.guard_fence(true)?;
-        let guard = Fence { epoch: Epoch::on_all(&self.raw) };
-        self.raw.fence(Assertions::empty()).map(|()| guard)
+        fence::set_guarded(self.epochs(), true)?;
+        let guard = Fence { epoch: Epoch::on_all(self.epochs()) };
+        fence::fence(self.epochs(), Assertions::empty()).map(|()| guard)
     }
 
     /// Opens an epoch on `targets`. It does not wait: operations on each wait for its post.
     #[doc(alias = "MPI_Win_start")]
     pub fn start(&self, targets: &[usize]) -> Result<Access<'_, T>> {
-        self.raw.start(targets).map(|()| Access { epoch: Epoch::on_all(&self.raw) })
+        post_start::start(self.epochs(), targets)
+            .map(|()| Access { epoch: Epoch::on_all(self.epochs()) })
     }
 
     /// Lets `origins` reach this rank's memory, each in one epoch that it [starts](Self::start).
     #[doc(alias = "MPI_Win_post")]
     pub fn post(&self, origins: &[usize]) -> Result<Exposure<'_>> {
-        self.raw.post(origins).map(|()| Exposure { raw: Some(&self.raw) })
+        post_start::post(self.epochs(), origins).map(|()| Exposure { epochs: Some(self.epochs()) })
     }
 }
 
@@ -68,19 +71,19 @@ impl<T: Element> Fence<'_, T> {
     #[doc(alias = "MPI_Win_fence")]
     #[inline]
     pub fn next_phase(&mut self) -> Result<()> {
-        self.epoch.raw.next_phase()
+        fence::next_phase(self.epoch.epochs)
     }
 
     /// Ends the last phase, and the epoch, on all ranks together.
     #[doc(alias = "MPI_MODE_NOSUCCEED")]
     pub fn end(self) -> Result<()> {
-        self.epoch.raw.fence(Assertions::NO_SUCCEED)
+        fence::fence(self.epoch.epochs, Assertions::NO_SUCCEED)
     }
 }
 
 impl<T: Element> Drop for Fence<'_, T> {
     fn drop(&mut self) {
-        self.epoch.raw.on_drop(|raw| raw.guard_fence(false));
+        self.epoch.epochs.on_drop(|epochs| fence::set_guarded(epochs, false));
     }
 }
 
@@ -88,14 +91,14 @@ impl<T: Element> Access<'_, T> {
     /// Completes all threads' operations, and tells each target so, once it has posted.
     #[doc(alias = "MPI_Win_complete")]
     pub fn complete(self) -> Result<()> {
-        ManuallyDrop::new(self).epoch.raw.complete()
+        post_start::complete(ManuallyDrop::new(self).epoch.epochs)
     }
 }
 
 impl<T: Element> Drop for Access<'_, T> {
     fn drop(&mut self) {
         if !thread::panicking() {
-            self.epoch.raw.on_drop(raw::Window::complete);
+            self.epoch.epochs.on_drop(post_start::complete);
         }
     }
 }
@@ -104,21 +107,21 @@ impl Exposure<'_> {
     /// Waits until every origin has completed, and so all its operations have.
     #[doc(alias = "MPI_Win_wait")]
     pub fn wait(mut self) -> Result<()> {
-        self.raw.take().map_or(Ok(()), raw::Window::wait)
+        self.epochs.take().map_or(Ok(()), post_start::wait)
     }
 
     /// Whether every origin has completed, in which case the exposure has ended.
     #[doc(alias = "MPI_Win_test")]
     pub fn test(&mut self) -> Result<bool> {
-        if self.raw.map_or(Ok(true), raw::Window::test)? {
-            self.raw = None;
+        if self.epochs.map_or(Ok(true), post_start::test)? {
+            self.epochs = None;
         }
-        Ok(self.raw.is_none())
+        Ok(self.epochs.is_none())
     }
 }
 
 impl Drop for Exposure<'_> {
     fn drop(&mut self) {
-        self.raw.inspect(|raw| raw.on_drop(raw::Window::abandon_exposure));
+        self.epochs.inspect(|epochs| epochs.on_drop(post_start::abandon_exposure));
     }
 }

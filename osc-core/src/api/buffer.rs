@@ -1,9 +1,6 @@
-//! What the origin's side of an operation can be, and the checks of its length.
+//! What the origin's side of an operation can be.
 
 use super::Element;
-use crate::error::ensure;
-use crate::raw::{Layouts, Operation};
-use crate::{Layout, Result};
 
 /// A buffer that an operation can read: a slice, array, `Vec` or boxed slice of `T`, or with the
 /// `device` feature a GPU's.
@@ -66,44 +63,3 @@ readable!([] & [T]);
 writable!([] [T], [const N: usize] [T; N], [] Vec<T>, [] Box<[T]>, [] &mut [T]);
 
 impl<T: Element> OwnedBuffer<T> for Vec<T> {}
-
-/// A put from `data`, and the elements that it may read.
-#[inline(always)]
-pub(super) fn put_from<T, B: Source<T> + ?Sized>(data: &B) -> (Operation, *const [T]) {
-    let elements = data.elements();
-    (B::mark(Operation::put(elements.cast())), elements)
-}
-
-/// A get into `into`, and the elements that it may write.
-#[inline(always)]
-pub(super) fn get_into<T, B: Destination<T> + ?Sized>(into: &mut B) -> (Operation, *const [T]) {
-    let elements = into.elements_mut();
-    (B::mark(Operation::get(elements.cast())), elements)
-}
-
-#[inline(always)]
-pub(super) fn bytes<T>(elements: *const [T]) -> usize {
-    elements.len() * size_of::<T>()
-}
-
-/// The layouts of an operation on `buffer`, if `origin` lies within it.
-pub(super) fn layouts<'a, T>(
-    buffer: *const [T],
-    origin: &'a Layout,
-    target: &'a Layout,
-) -> Result<Layouts<'a>> {
-    let (bounds, len) = (origin.bounds(1), buffer.len());
-    ensure!(
-        bounds.start >= 0 && bounds.end <= len as i128,
-        Range,
-        "elements {bounds:?} are outside a buffer of {len}"
-    );
-    Ok(Layouts::new(origin, target).in_units_of(size_of::<T>()))
-}
-
-#[inline]
-pub(super) fn check_same_len<T>(data: *const [T], old: *const [T]) -> Result<()> {
-    let (data, old) = (data.len(), old.len());
-    ensure!(data == old, Argument, "{data} operands cannot give {old} old values");
-    Ok(())
-}

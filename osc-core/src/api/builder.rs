@@ -1,14 +1,16 @@
 //! Making windows.
 
+#![allow(unsafe_code)]
+
 use std::mem;
 use std::sync::Arc;
 
 use super::element::describe;
 use super::{Element, Group, Window};
 use crate::error::error;
-use crate::path::regions::Keeper;
-use crate::raw::create::Plan;
+use crate::memory::regions::MemoryOwner;
 use crate::raw::{self, Flavor};
+use crate::window::create::{Plan, create};
 use crate::{Refused, Result};
 
 /// No element may need more alignment than the smallest page has.
@@ -69,19 +71,17 @@ impl<'g> WindowBuilder<'g> {
     ) -> Result<Window<T>, Refused<Vec<T>>> {
         let mut memory = memory.into();
         let (base, len) = (memory.as_mut_ptr().cast(), memory.len());
-        let mut keeper: Option<Keeper> = Some(Box::new(memory));
+        let mut owner: Option<MemoryOwner> = Some(Box::new(memory));
         // SAFETY: the window takes the vector, and keeps it for as long as peers can reach it.
-        unsafe { self.typed(len, |bytes| Flavor::Lend(base, bytes), &mut keeper) }.map_err(
-            |error| {
-                let mut memory = super::window::reclaim(keeper).unwrap_or_default();
-                if self.has_ended() {
-                    // A peer that got its window before the job failed may yet write to the original.
-                    let copy = memory.clone();
-                    mem::forget(mem::replace(&mut memory, copy));
-                }
-                Refused::new(error, memory)
-            },
-        )
+        unsafe { self.typed(len, |bytes| Flavor::Lend(base, bytes), &mut owner) }.map_err(|error| {
+            let mut memory = super::window::reclaim(owner).unwrap_or_default();
+            if self.has_ended() {
+                // A peer that got its window before the job failed may yet write to the original.
+                let copy = memory.clone();
+                mem::forget(mem::replace(&mut memory, copy));
+            }
+            Refused::new(error, memory)
+        })
     }
 
     /// As [`create`](Self::create), over memory that the program keeps.
@@ -104,7 +104,10 @@ impl<'g> WindowBuilder<'g> {
     /// is freed or the world finalized.
     pub unsafe fn raw(self, flavor: Flavor, unit: usize) -> Result<Arc<raw::Window>> {
         // SAFETY: the caller's promise.
-        unsafe { raw::Window::new(&self.group.team, self.plan(flavor, unit), &mut None) }
+        let made = unsafe {
+            create(&self.group.team, &self.group.pools, self.plan(flavor, unit), &mut None)
+        };
+        made.map(|window| Arc::new(raw::Window(window)))
     }
 
     /// # Safety
@@ -114,7 +117,7 @@ impl<'g> WindowBuilder<'g> {
         self,
         len: usize,
         flavor: impl FnOnce(usize) -> Flavor,
-        keeper: &mut Option<Keeper>,
+        owner: &mut Option<MemoryOwner>,
     ) -> Result<Window<T>> {
         let (element, bytes) = (describe::<T>(), len.checked_mul(size_of::<T>()));
         let refusal = match bytes {
@@ -125,7 +128,7 @@ impl<'g> WindowBuilder<'g> {
             _ => None,
         };
         // SAFETY: the caller's promise.
-        unsafe { self.typed_unless(refusal, flavor(bytes.unwrap_or(0)), keeper) }
+        unsafe { self.typed_unless(refusal, flavor(bytes.unwrap_or(0)), owner) }
     }
 
     /// Makes the window, unless this rank or another has a `refusal`, which all then hear of.
@@ -137,13 +140,13 @@ impl<'g> WindowBuilder<'g> {
         self,
         refusal: Option<crate::Error>,
         flavor: Flavor,
-        keeper: &mut Option<Keeper>,
+        owner: &mut Option<MemoryOwner>,
     ) -> Result<Window<T>> {
         let element = describe::<T>();
         let plan = Plan { refusal, element: Some(&element), ..self.plan(flavor, size_of::<T>()) };
         // SAFETY: the caller's promise.
-        unsafe { raw::Window::new(&self.group.team, plan, keeper) }
-            .map(|raw| Window::new(raw, self.group.clone()))
+        let made = unsafe { create(&self.group.team, &self.group.pools, plan, owner) };
+        made.map(|window| Window::new(raw::Window(window), self.group.clone()))
     }
 
     /// Whether the job has ended, in which case a peer may have a window that this rank has not.

@@ -1,6 +1,6 @@
 //! The types that windows hold.
 
-use crate::memory::kernel::HasKernels;
+use crate::memory::reduction::HasKernels;
 
 /// A type that a window can hold: one for which any bytes are a value, such as a number, an array
 /// of them, or a struct that derives [`bytemuck::Pod`].

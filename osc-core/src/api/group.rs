@@ -8,9 +8,9 @@ use bytemuck::{Pod, Zeroable};
 
 use super::element::describe;
 use super::{Element, Number, Window, WindowBuilder};
+use crate::collective::{Call, Kind, Team, Turn};
 use crate::error::error;
-use crate::sync::collective::{Call, Kind};
-use crate::sync::team::Team;
+use crate::protocol::pools::Pools;
 use crate::{Op, Refused, Result, wire};
 
 /// Some of the job's ranks, numbered from 0, who make collective calls and windows together.
@@ -24,6 +24,7 @@ use crate::{Op, Refused, Result, wire};
 #[derive(Clone)]
 pub struct Group {
     pub(super) team: Arc<Team>,
+    pub(super) pools: Arc<Pools>,
 }
 
 /// What a rank says in a split.
@@ -37,10 +38,6 @@ struct Choice {
 }
 
 impl Group {
-    pub(super) fn new(team: Team) -> Self {
-        Self { team: Arc::new(team) }
-    }
-
     /// This process's rank in the group.
     #[doc(alias = "MPI_Comm_rank")]
     #[inline]
@@ -71,8 +68,8 @@ impl Group {
     #[doc(alias = "MPI_Bcast")]
     pub fn broadcast<T: Element>(&self, data: &mut [T], root: usize) -> Result<()> {
         let what = format!("a broadcast of {} x {} from rank {root}", data.len(), describe::<T>());
-        self.with_call(Kind::Broadcast, &what, self.team.world_rank(root), |call, _| {
-            self.team.broadcast(call, root, bytemuck::cast_slice_mut(data))
+        self.with_call(Kind::Broadcast, &what, self.team.world_rank(root), |mut turn, _| {
+            turn.broadcast(root, bytemuck::cast_slice_mut(data))
         })
     }
 
@@ -83,10 +80,9 @@ impl Group {
         let sized = size_of::<T>()
             .checked_sub(1)
             .ok_or_else(|| error!(Argument, "{what} has nothing to gather"));
-        self.with_call(Kind::AllGather, &what, sized, |call, _| {
-            Ok(bytemuck::pod_collect_to_vec(
-                &self.team.all_gather(call, bytemuck::cast_slice(data))?.concat(),
-            ))
+        self.with_call(Kind::AllGather, &what, sized, |mut turn, _| {
+            let all = turn.all_gather(bytemuck::cast_slice(data))?;
+            Ok(bytemuck::pod_collect_to_vec(&Vec::from_iter(all.iter()).concat()))
         })
     }
 
@@ -94,8 +90,8 @@ impl Group {
     #[doc(alias = "MPI_Allreduce")]
     pub fn all_reduce<T: Number>(&self, op: Op, data: &mut [T]) -> Result<()> {
         let what = format!("an all-reduce of {} x {} by {op:?}", data.len(), describe::<T>());
-        self.with_call(Kind::AllReduce, &what, T::kernel(op), |call, kernel| {
-            self.team.all_reduce(call, kernel, bytemuck::cast_slice_mut(data))
+        self.with_call(Kind::AllReduce, &what, T::kernel(op), |mut turn, kernel| {
+            turn.all_reduce(kernel, bytemuck::cast_slice_mut(data))
         })
     }
 
@@ -105,10 +101,8 @@ impl Group {
     pub fn split(&self, color: Option<u64>, key: i64) -> Result<Option<Self>> {
         let nonce = self.team.splits.fetch_add(1, Relaxed);
         let mine = Choice { joins: color.is_some().into(), color: color.unwrap_or(0), key, nonce };
-        let said = self.team.all_gather(
-            &Call::new(Kind::Split, 0, &|| "a split".into()),
-            bytemuck::bytes_of(&mine),
-        )?;
+        let call = Call::new(Kind::Split, 0, &|| "a split".into());
+        let said = Turn::take(&self.team, &call)?.all_gather(bytemuck::bytes_of(&mine))?;
         let choices = said
             .iter()
             .enumerate()
@@ -126,9 +120,9 @@ impl Group {
     /// Divides the members into one group per node: those that can share memory.
     #[doc(alias = "MPI_Comm_split_type")]
     pub fn split_by_node(&self) -> Result<Self> {
-        let first_mate =
-            self.members().iter().find(|&&rank| self.team.runtime.node.mate(rank).is_some());
-        self.split_all(first_mate.map_or(0, |&rank| rank as u64))
+        let first_local =
+            self.members().iter().find(|&&rank| self.team.runtime.node.local_peer(rank).is_some());
+        self.split_all(first_local.map_or(0, |&rank| rank as u64))
     }
 
     /// A group of the same members, whose collectives are independent of this one's.
@@ -193,12 +187,12 @@ impl Group {
         kind: Kind,
         what: &str,
         argument: Result<A>,
-        run: impl FnOnce(&Call<'_>, A) -> Result<R>,
+        run: impl FnOnce(Turn<'_>, A) -> Result<R>,
     ) -> Result<R> {
         let describe = || what.to_owned();
         let call = Call::new(kind, wire::digest(what), &describe);
         match argument {
-            Ok(argument) => run(&call, argument),
+            Ok(argument) => run(Turn::take(&self.team, &call)?, argument),
             Err(error) => self.team.barrier(&call).and(Err(error)),
         }
     }
@@ -213,7 +207,8 @@ impl Group {
             error!(Rank, "rank {} is not among the ranks {ranks:?} that it picks", self.rank())
         })?;
         let members = ranks.iter().map(|&rank| self.members()[rank]).collect();
-        Team::form(self.team.runtime.clone(), id, own, members).map(Self::new)
+        let team = Arc::new(Team::form(self.team.runtime.clone(), id, own, members)?);
+        Ok(Self { team, pools: self.pools.clone() })
     }
 }
 

@@ -1,14 +1,18 @@
 //! Passive-target epochs: the guards of locks.
 
+#![allow(unsafe_code)]
+
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::sync::{Arc, MutexGuard};
+use std::sync::MutexGuard;
 
 use super::epoch::deref_to_epoch;
 use super::{Element, Epoch, Window};
-use crate::raw::How;
-use crate::raw::target::Target;
+use crate::protocol::target::Target;
+use crate::sync::epochs::Epochs;
+use crate::sync::lock::How;
+use crate::sync::{lock_all, thread_lock};
 use crate::{LockKind, Refused, Result};
 
 /// A lock on one target, which dereferences to its [`Epoch`]. Dropping it unlocks.
@@ -59,8 +63,8 @@ impl<T: Element> Window<T> {
 
     /// Locks `target` now, if nobody has to be waited for.
     pub fn try_lock(&self, target: usize, kind: LockKind) -> Result<Option<Lock<'_, T>>> {
-        let target = self.raw.target(target)?;
-        Ok(self.raw.lock_in_turn(target, kind, How::Try)?.then(|| self.guard(target)))
+        let target = self.epochs().targets.get(target)?;
+        Ok(thread_lock::lock(self.epochs(), target, kind, How::Try)?.then(|| self.guard(target)))
     }
 
     /// As [`lock`](Self::lock), but tells the target nothing.
@@ -75,14 +79,17 @@ impl<T: Element> Window<T> {
         self.lock_waiting(target, kind, How::Assume)
     }
 
-    /// Takes a shared lock on every rank, all at once. They are held on return. A process has one
-    /// such epoch on a window, which its threads share.
+    /// Takes a shared lock on every rank. They are held on return. A process has one such epoch on a
+    /// window, which its threads share.
+    ///
+    /// It sends no message, unless an exclusive lock has been taken since the last `lock_all`.
     #[doc(alias = "MPI_Win_lock_all")]
     pub fn lock_all(&self) -> Result<LockAll<'_, T>> {
-        self.raw.lock_all().map(|()| LockAll { epoch: Epoch::on_all(&self.raw) })
+        lock_all::lock(self.epochs(), true)
+            .map(|()| LockAll { epoch: Epoch::on_all(self.epochs()) })
     }
 
-    /// As [`lock_all`](Self::lock_all), but sends nothing, however many ranks there are.
+    /// As [`lock_all`](Self::lock_all), but never sends or waits for anything.
     ///
     /// # Safety
     ///
@@ -90,9 +97,8 @@ impl<T: Element> Window<T> {
     /// [`with_local`](Self::with_local) does.
     #[doc(alias = "MPI_MODE_NOCHECK")]
     pub unsafe fn lock_all_unchecked(&self) -> Result<LockAll<'_, T>> {
-        // SAFETY: the caller's promise.
-        unsafe { self.raw.lock_all_unchecked() }
-            .map(|()| LockAll { epoch: Epoch::on_all(&self.raw) })
+        lock_all::lock(self.epochs(), false)
+            .map(|()| LockAll { epoch: Epoch::on_all(self.epochs()) })
     }
 
     /// [`lock_all`](Self::lock_all), with a guard that owns the window.
@@ -103,13 +109,13 @@ impl<T: Element> Window<T> {
 
     #[inline]
     fn lock_waiting(&self, target: usize, kind: LockKind, how: How) -> Result<Lock<'_, T>> {
-        let target = self.raw.target(target)?;
-        self.raw.lock_in_turn(target, kind, how).map(|_| self.guard(target))
+        let target = self.epochs().targets.get(target)?;
+        thread_lock::lock(self.epochs(), target, kind, how).map(|_| self.guard(target))
     }
 
     #[inline]
     fn guard<'w>(&'w self, target: &'w Target) -> Lock<'w, T> {
-        Lock { epoch: Epoch::on_one(&self.raw, target), target, not_send: PhantomData }
+        Lock { epoch: Epoch::on_one(self.epochs(), target), target, not_send: PhantomData }
     }
 }
 
@@ -119,14 +125,14 @@ impl<T: Element> Lock<'_, T> {
     #[inline]
     pub fn unlock(self) -> Result<()> {
         let this = ManuallyDrop::new(self);
-        this.epoch.raw.unlock_in_turn(this.target)
+        thread_lock::unlock(this.epoch.epochs, this.target)
     }
 }
 
 impl<T: Element> Drop for Lock<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        self.epoch.raw.on_drop(|raw| raw.unlock_in_turn(self.target));
+        self.epoch.epochs.on_drop(|epochs| thread_lock::unlock(epochs, self.target));
     }
 }
 
@@ -140,13 +146,13 @@ impl<T: Element> LockAll<'_, T> {
     /// Completes all threads' operations, and unlocks.
     #[doc(alias = "MPI_Win_unlock_all")]
     pub fn unlock(self) -> Result<()> {
-        ManuallyDrop::new(self).epoch.raw.unlock_all()
+        lock_all::unlock(ManuallyDrop::new(self).epoch.epochs)
     }
 }
 
 impl<T: Element> Drop for LockAll<'_, T> {
     fn drop(&mut self) {
-        self.epoch.raw.on_drop(|raw| raw.unlock_all());
+        self.epoch.epochs.on_drop(lock_all::unlock);
     }
 }
 
@@ -157,9 +163,9 @@ impl<T: Element, W> OwnedLockAll<T, W> {
     pub(crate) unsafe fn new(window: W, inner: fn(&W) -> &Window<T>) -> Result<Self, Refused<W>> {
         // SAFETY: the `Arc` is stored beside the borrow and outlives it, and no method of an epoch
         // returns anything that lives longer than the borrow of the epoch itself.
-        let raw = unsafe { &*Arc::as_ptr(&inner(&window).raw) };
-        match raw.lock_all() {
-            Ok(()) => Ok(Self { lock: LockAll { epoch: Epoch::on_all(raw) }, window }),
+        let epochs = unsafe { &*std::ptr::from_ref::<Epochs>(inner(&window).epochs()) };
+        match lock_all::lock(epochs, true) {
+            Ok(()) => Ok(Self { lock: LockAll { epoch: Epoch::on_all(epochs) }, window }),
             Err(error) => Err(Refused::new(error, window)),
         }
     }

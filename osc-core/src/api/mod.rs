@@ -1,16 +1,17 @@
 //! The typed API: safe, and thin over the raw window.
 
-#![allow(unsafe_code)]
-
 mod active;
 mod buffer;
 mod builder;
+#[cfg(feature = "device")]
+pub mod device;
 mod element;
 mod epoch;
 mod group;
 mod lock;
 #[cfg(doctest)]
 mod misuse;
+mod prepared;
 mod request;
 mod scope;
 mod view;
@@ -18,8 +19,7 @@ mod window;
 mod world;
 
 pub use active::{Access, Exposure, Fence};
-#[cfg(feature = "device")]
-pub(crate) use buffer::sealed;
+
 pub use buffer::{Destination, OwnedBuffer, Source};
 pub use builder::WindowBuilder;
 pub use element::{Element, Number};

@@ -1,10 +1,11 @@
 //! Operations that overlap, on buffers that they own.
 
-use super::buffer::{bytes, layouts};
-use super::epoch::{fetching, fetching_layout};
+#![allow(unsafe_code)]
+
+use super::prepared::Prepared;
 use super::{Element, Epoch, Number, OwnedBuffer};
-use crate::raw::{self, Operation, Shape};
-use crate::{Layout, Op, Refused, Result};
+use crate::window::unfinished::Unfinished;
+use crate::{Layout, Op, Refused, Result, raw};
 
 /// An operation that has been sent and owns its buffer until it is done with it.
 ///
@@ -78,15 +79,7 @@ impl<T: Element> Epoch<'_, T> {
         target: usize,
         offset: usize,
     ) -> Started<B> {
-        // SAFETY: the shape is the buffer's.
-        own(data, |data| unsafe {
-            self.request(
-                B::mark(Operation::put(data.cast())),
-                Shape::Contiguous(bytes(data)),
-                target,
-                offset,
-            )
-        })
+        self.request(data, target, offset, |data| Ok(Prepared::put(data)))
     }
 
     /// Starts a [`get`](Self::get).
@@ -97,15 +90,7 @@ impl<T: Element> Epoch<'_, T> {
         target: usize,
         offset: usize,
     ) -> Started<B> {
-        // SAFETY: the shape is the buffer's.
-        own(into, |into| unsafe {
-            self.request(
-                B::mark(Operation::get(into.cast())),
-                Shape::Contiguous(bytes(into)),
-                target,
-                offset,
-            )
-        })
+        self.request(into, target, offset, |into| Ok(Prepared::get(into)))
     }
 
     /// Starts a [`put_layout`](Self::put_layout).
@@ -117,11 +102,7 @@ impl<T: Element> Epoch<'_, T> {
         offset: usize,
         layout: &Layout,
     ) -> Started<B> {
-        own(data, |data| {
-            let shape = Shape::Layouts(&layouts(data, origin, layout)?);
-            // SAFETY: the layout lies in the buffer.
-            unsafe { self.request(B::mark(Operation::put(data.cast())), shape, target, offset) }
-        })
+        self.request(data, target, offset, |data| Prepared::put(data).with_layouts(origin, layout))
     }
 
     /// Starts a [`get_layout`](Self::get_layout).
@@ -133,26 +114,26 @@ impl<T: Element> Epoch<'_, T> {
         offset: usize,
         layout: &Layout,
     ) -> Started<B> {
-        own(into, |into| {
-            let shape = Shape::Layouts(&layouts(into, origin, layout)?);
-            // SAFETY: the layout lies in the buffer.
-            unsafe { self.request(B::mark(Operation::get(into.cast())), shape, target, offset) }
-        })
+        self.request(into, target, offset, |into| Prepared::get(into).with_layouts(origin, layout))
     }
 
-    /// # Safety
-    ///
-    /// `shape` lies in the operation's buffers, and the request goes to [`own`] with any of them
-    /// that is not read at once.
-    unsafe fn request(
+    /// Starts the operation that `prepare` makes of `buffer`, and gives its request the buffer.
+    fn request<'i, B: OwnedBuffer<T>>(
         &self,
-        operation: Operation,
-        shape: Shape<'_>,
+        mut buffer: B,
         target: usize,
         offset: usize,
-    ) -> Result<raw::Request> {
-        // SAFETY: the caller's promise. A `Request` drops its buffer only after waiting, or leaks it.
-        unsafe { self.raw.request_at(operation, shape, self.target(target)?, offset) }
+        prepare: impl for<'b> FnOnce(&'b mut B) -> Result<Prepared<'b, 'i, T>>,
+    ) -> Started<B> {
+        let started = Unfinished::request(&self.epochs.targets, |until| {
+            // SAFETY: the buffer's contents stay where they are when it moves, and a `Request`
+            // drops it only after waiting, or leaks it.
+            unsafe { prepare(&mut buffer)?.issue(self, target, offset, until) }
+        });
+        match started {
+            Ok(pending) => Ok(Request { raw: raw::Request(pending), buffer }),
+            Err(error) => Err(Refused::new(error, buffer)),
+        }
     }
 }
 
@@ -166,11 +147,7 @@ impl<T: Number> Epoch<'_, T> {
         target: usize,
         offset: usize,
     ) -> Started<Vec<T>> {
-        own(data, |data: *mut [T]| {
-            let operation = Operation::accumulate(T::kernel(op)?, data.cast());
-            // SAFETY: the shape is the buffer's.
-            unsafe { self.request(operation, Shape::Contiguous(bytes(data)), target, offset) }
-        })
+        self.request(data, target, offset, |data| Prepared::accumulate(op, data))
     }
 
     /// Starts an [`accumulate_layout`](Self::accumulate_layout).
@@ -183,11 +160,8 @@ impl<T: Number> Epoch<'_, T> {
         offset: usize,
         layout: &Layout,
     ) -> Started<Vec<T>> {
-        own(data, |data: *mut [T]| {
-            let operation = Operation::accumulate(T::kernel(op)?, data.cast());
-            let shape = Shape::Layouts(&layouts(data, origin, layout)?);
-            // SAFETY: the layout lies in the buffer.
-            unsafe { self.request(operation, shape, target, offset) }
+        self.request(data, target, offset, |data| {
+            Prepared::accumulate(op, data)?.with_layouts(origin, layout)
         })
     }
 
@@ -201,10 +175,7 @@ impl<T: Number> Epoch<'_, T> {
         target: usize,
         offset: usize,
     ) -> Started<Vec<T>> {
-        // SAFETY: the shape is that of both buffers.
-        own(old, |old| unsafe {
-            self.request(fetching(op, data, old)?, Shape::Contiguous(bytes(old)), target, offset)
-        })
+        self.request(old, target, offset, |old| Prepared::get_accumulate(op, data, old))
     }
 
     /// Starts a [`get_accumulate_layout`](Self::get_accumulate_layout). `data` is read at once.
@@ -217,11 +188,9 @@ impl<T: Number> Epoch<'_, T> {
         offset: usize,
         layout: &Layout,
     ) -> Started<Vec<T>> {
-        own(old, |old| {
-            // SAFETY: the shape is that of both buffers.
-            fetching_layout(op, data, old, layout, |operation, shape| unsafe {
-                self.request(operation, shape, target, offset)
-            })
+        let row = Layout::contiguous(old.len());
+        self.request(old, target, offset, |old| {
+            Prepared::get_accumulate(op, data, old)?.with_layouts(&row, layout)
         })
     }
 
@@ -244,26 +213,9 @@ impl<T: Number> Epoch<'_, T> {
         target: usize,
         offset: usize,
     ) -> Result<Request<Vec<T>>> {
-        let operands = [expected, new];
-        Ok(own(vec![T::zeroed()], |old: *mut [T]| {
-            let operation = Operation::get_accumulate(
-                T::compare_swap_kernel(),
-                operands.as_ptr().cast(),
-                old.cast(),
-            );
-            // SAFETY: the operands are read at once, and `old` is one element.
-            unsafe { self.request(operation, Shape::Contiguous(size_of::<T>()), target, offset) }
+        let (operands, old) = ([expected, new], vec![T::zeroed()]);
+        Ok(self.request(old, target, offset, |old| {
+            Ok(Prepared::compare_swap(&operands, &mut old[0]))
         })?)
-    }
-}
-
-/// Starts a request on the elements of `buffer`, and gives it the buffer.
-fn own<T, B: OwnedBuffer<T>>(
-    mut buffer: B,
-    start: impl FnOnce(*mut [T]) -> Result<raw::Request>,
-) -> Started<B> {
-    match start(buffer.elements_mut()) {
-        Ok(raw) => Ok(Request { raw, buffer }),
-        Err(error) => Err(Refused::new(error, buffer)),
     }
 }

@@ -1,12 +1,13 @@
 //! Operations that overlap, on borrowed buffers.
 
+#![allow(unsafe_code)]
+
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::buffer::{bytes, get_into, layouts, put_from};
-use super::epoch::{fetching, fetching_layout};
+use super::prepared::Prepared;
 use super::{Destination, Element, Epoch, Number, Source};
-use crate::raw::{Completion, Shape, Tracker};
+use crate::window::unfinished::{Unfinished, Until};
 use crate::{Layout, Op, Result};
 
 /// Issues operations that need not be done with their buffers until [`Epoch::scope`] returns.
@@ -14,7 +15,7 @@ use crate::{Layout, Op, Result};
 /// Each method is [`Epoch`]'s of the same name. Those that return a value there store it here.
 pub struct Scope<'s, T: Element> {
     epoch: Epoch<'s, T>,
-    tracker: Tracker<'s>,
+    unfinished: Unfinished<'s>,
     /// Keeps `'s` from being shortened to admit a buffer that ends before the scope does.
     invariant: PhantomData<fn(&'s ()) -> &'s ()>,
 }
@@ -39,11 +40,11 @@ impl<T: Element> Epoch<'_, T> {
     /// ```
     #[inline(always)]
     pub fn scope<'s, R>(&'s self, issue: impl FnOnce(&Scope<'s, T>) -> Result<R>) -> Result<R> {
-        let scope =
-            Scope { epoch: self.reborrow(), tracker: self.raw.tracker(), invariant: PhantomData };
+        let unfinished = Unfinished::new(&self.epochs.targets);
+        let scope = Scope { epoch: self.reborrow(), unfinished, invariant: PhantomData };
         let issued = issue(&scope);
-        let settled = self.raw.settle(&scope.tracker);
-        issued.and_then(|value| settled.map(|()| value))
+        let finished = scope.unfinished.wait(&self.epochs.targets);
+        issued.and_then(|value| finished.map(|()| value))
     }
 }
 
@@ -56,8 +57,7 @@ impl<'s, T: Element> Scope<'s, T> {
         target: usize,
         offset: usize,
     ) -> Result<()> {
-        // SAFETY: the buffer is borrowed until the scope has settled.
-        unsafe { self.epoch.transfer(put_from(data), target, offset, self.completion()) }
+        self.issue(Prepared::put(data), target, offset)
     }
 
     /// See [`Epoch::get`].
@@ -68,8 +68,7 @@ impl<'s, T: Element> Scope<'s, T> {
         target: usize,
         offset: usize,
     ) -> Result<()> {
-        // SAFETY: the buffer is borrowed until the scope has settled.
-        unsafe { self.epoch.transfer(get_into(into), target, offset, self.completion()) }
+        self.issue(Prepared::get(into), target, offset)
     }
 
     /// See [`Epoch::put_layout`].
@@ -94,15 +93,13 @@ impl<'s, T: Element> Scope<'s, T> {
         offset: usize,
         layout: &Layout,
     ) -> Result<()> {
-        let (get, into) = get_into(into);
-        let shape = Shape::Layouts(&layouts(into, origin, layout)?);
-        // SAFETY: the layout lies in the buffer, which is borrowed until the scope has settled.
-        unsafe { self.epoch.perform(get, shape, target, offset, self.completion()) }
+        self.issue(Prepared::get(into).with_layouts(origin, layout)?, target, offset)
     }
 
     #[inline(always)]
-    fn completion(&self) -> Completion<'_, 's> {
-        Completion::Tracked(&self.tracker)
+    fn issue(&self, operation: Prepared<'s, '_, T>, target: usize, offset: usize) -> Result<()> {
+        // SAFETY: its buffers are borrowed for longer than the scope lives, whose end waits.
+        unsafe { operation.issue(&self.epoch, target, offset, Until::Waited(&self.unfinished)) }
     }
 }
 
@@ -136,9 +133,7 @@ impl<'s, T: Number> Scope<'s, T> {
         target: usize,
         offset: usize,
     ) -> Result<()> {
-        let (operation, shape) = (fetching(op, data, old)?, Shape::Contiguous(bytes(old)));
-        // SAFETY: `data` is read at once, and `old` is borrowed until the scope has settled.
-        unsafe { self.epoch.perform(operation, shape, target, offset, self.completion()) }
+        self.issue(Prepared::get_accumulate(op, data, old)?, target, offset)
     }
 
     /// See [`Epoch::get_accumulate_layout`].
@@ -151,10 +146,12 @@ impl<'s, T: Number> Scope<'s, T> {
         offset: usize,
         layout: &Layout,
     ) -> Result<()> {
-        fetching_layout(op, data, old, layout, |operation, shape| {
-            // SAFETY: `data` is read at once, and `old` is borrowed until the scope has settled.
-            unsafe { self.epoch.perform(operation, shape, target, offset, self.completion()) }
-        })
+        let row = Layout::contiguous(old.len());
+        self.issue(
+            Prepared::get_accumulate(op, data, old)?.with_layouts(&row, layout)?,
+            target,
+            offset,
+        )
     }
 
     /// See [`Epoch::fetch_op`].
@@ -167,9 +164,11 @@ impl<'s, T: Number> Scope<'s, T> {
         target: usize,
         offset: usize,
     ) -> Result<()> {
-        let kernel = T::kernel(op)?;
-        // SAFETY: `old` is borrowed until the scope has settled.
-        unsafe { self.epoch.fetch_one(kernel, &[value], old, target, offset, self.completion()) }
+        self.issue(
+            Prepared::get_accumulate(op, &[value], std::slice::from_mut(old))?,
+            target,
+            offset,
+        )
     }
 
     /// See [`Epoch::compare_swap`].
@@ -182,19 +181,15 @@ impl<'s, T: Number> Scope<'s, T> {
         target: usize,
         offset: usize,
     ) -> Result<()> {
-        let kernel = T::compare_swap_kernel();
-        // SAFETY: `old` is borrowed until the scope has settled.
-        unsafe {
-            self.epoch.fetch_one(kernel, &[expected, new], old, target, offset, self.completion())
-        }
+        self.issue(Prepared::compare_swap(&[expected, new], old), target, offset)
     }
 }
 
-/// Settles if `issue` panics. Nobody else ever owns a scope, so this cannot be forgotten.
+/// Waits if `issue` panics. Nobody else ever owns a scope, so this cannot be forgotten.
 impl<T: Element> Drop for Scope<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        self.epoch.raw.on_drop(|raw| raw.settle(&self.tracker));
+        self.epoch.epochs.on_drop(|epochs| self.unfinished.wait(&epochs.targets));
     }
 }
 

@@ -1,5 +1,7 @@
 //! Loads and stores on window memory that others may be using.
 
+#![allow(unsafe_code)]
+
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::{fmt, slice};
@@ -7,6 +9,7 @@ use std::{fmt, slice};
 use super::Element;
 use crate::error::error;
 use crate::memory::racy;
+use crate::protocol::target::Target;
 use crate::{Error, Result, raw};
 
 /// One rank's elements, mapped in this process, which other threads and ranks may be writing.
@@ -26,11 +29,12 @@ unsafe impl<T: Element> Send for View<'_, T> {}
 unsafe impl<T: Element> Sync for View<'_, T> {}
 
 impl<'a, T: Element> View<'a, T> {
-    pub(super) fn of(window: &'a raw::Window, target: usize) -> Result<Self> {
-        let base = window.memory(target)?.ok_or_else(|| {
-            error!(Flavor, "rank {target}'s memory is not mapped here: that needs an allocated window, on this node")
+    pub(super) fn of(target: &'a Target) -> Result<Self> {
+        let rank = target.rank;
+        let base = NonNull::new(target.memory.0).ok_or_else(|| {
+            error!(Flavor, "rank {rank}'s memory is not mapped here: that needs an allocated window, on this node")
         })?;
-        match window.len(target)? / size_of::<T>() {
+        match target.len / size_of::<T>() {
             0 => Ok(Self::default()),
             len => Ok(Self { base: base.cast(), len, window: PhantomData }),
         }

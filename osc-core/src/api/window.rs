@@ -1,7 +1,9 @@
 //! The typed window, and what can be done with it outside an epoch.
 
+#![allow(unsafe_code)]
+
 use std::marker::PhantomData;
-use std::sync::Arc;
+
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -9,7 +11,8 @@ use std::{fmt, slice};
 
 use super::{Element, Group, View};
 use crate::error::error;
-use crate::path::regions::Keeper;
+use crate::memory::regions::MemoryOwner;
+use crate::sync::epochs::Epochs;
 use crate::{LockKind, Path, Refused, Result, raw};
 
 /// Memory of each rank of a [`Group`] that all of them can reach, in elements of `T`.
@@ -21,7 +24,7 @@ use crate::{LockKind, Path, Refused, Result, raw};
 /// peers can go on using it, until finalize.
 #[doc(alias = "MPI_Win")]
 pub struct Window<T> {
-    pub(super) raw: Arc<raw::Window>,
+    raw: raw::Window,
     group: Group,
     /// The offset of the next region to be attached.
     next_region: AtomicUsize,
@@ -29,8 +32,14 @@ pub struct Window<T> {
 }
 
 impl<T: Element> Window<T> {
-    pub(super) fn new(raw: Arc<raw::Window>, group: Group) -> Self {
+    pub(super) fn new(raw: raw::Window, group: Group) -> Self {
         Self { raw, group, next_region: AtomicUsize::new(1), element: PhantomData }
+    }
+
+    /// They stay where they are when the window moves.
+    #[inline(always)]
+    pub(super) fn epochs(&self) -> &Epochs {
+        &self.raw.0.epochs
     }
 
     /// The group that made the window. Ranks in calls on the window are that group's.
@@ -51,13 +60,15 @@ impl<T: Element> Window<T> {
 
     /// This rank's elements, at any time, whoever else is using them.
     pub fn local(&self) -> View<'_, T> {
-        View::of(&self.raw, self.raw.rank()).unwrap_or_default()
+        View::of(self.epochs().targets.at(self.raw.rank())).unwrap_or_default()
     }
 
     /// Gives `work` this rank's elements as a slice, under an exclusive lock that keeps all others
     /// out. It is refused while an epoch is open.
     pub fn with_local<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
-        self.raw.check_no_epoch("with_local")?;
+        let state = self.epochs().settled_state()?;
+        state.check_unexposed("with_local").and_then(|()| state.check_closed("with_local"))?;
+        drop(state);
         let lock = self.lock(self.raw.rank(), LockKind::Exclusive)?;
         let local = self.local();
         // SAFETY: the elements are valid and aligned. Nothing here can reach them, since `self` is
@@ -101,9 +112,9 @@ impl<T: Element> Window<T> {
     pub fn attach(&self, memory: impl Into<Vec<T>>) -> Result<usize, Refused<Vec<T>>> {
         let mut memory = memory.into();
         let elements = std::ptr::slice_from_raw_parts_mut(memory.as_mut_ptr(), memory.len());
-        let mut keeper: Option<Keeper> = Some(Box::new(memory));
-        self.attach_kept(elements, &mut keeper)
-            .map_err(|error| Refused::new(error, reclaim(keeper).unwrap_or_default()))
+        let mut owner: Option<MemoryOwner> = Some(Box::new(memory));
+        self.attach_kept(elements, &mut owner)
+            .map_err(|error| Refused::new(error, reclaim(owner).unwrap_or_default()))
     }
 
     /// As [`attach`](Self::attach), for memory that the program keeps. It may not overlap a region.
@@ -119,12 +130,9 @@ impl<T: Element> Window<T> {
     /// Removes the region that starts at `offset`, and gives its memory back unless it was lent.
     #[doc(alias = "MPI_Win_detach")]
     pub fn detach(&self, offset: usize) -> Result<Option<Vec<T>>> {
-        let mut regions = self.raw.regions("detach")?.write();
-        let keeper =
-            offset.checked_mul(size_of::<T>()).and_then(|bytes| regions.detach(bytes).ok());
-        keeper
-            .map(reclaim)
-            .ok_or_else(|| error!(Attach, "no region is attached at offset {offset}"))
+        let mut regions = self.raw.0.regions("detach")?.write();
+        let owner = offset.checked_mul(size_of::<T>()).and_then(|bytes| regions.detach(bytes).ok());
+        owner.map(reclaim).ok_or_else(|| error!(Attach, "no region is attached at offset {offset}"))
     }
 
     /// Frees the window, together with the group's other ranks, and gives back the memory that
@@ -132,25 +140,25 @@ impl<T: Element> Window<T> {
     #[doc(alias = "MPI_Win_free")]
     pub fn free(self) -> Result<Option<Vec<T>>, Refused<Self>> {
         match self.raw.free() {
-            Ok(()) => Ok(reclaim(self.raw.take_keeper())),
+            Ok(()) => Ok(reclaim(self.raw.0.take_owner())),
             Err(error) => Err(Refused::new(error, self)),
         }
     }
 
-    fn attach_kept(&self, memory: *mut [T], keeper: &mut Option<Keeper>) -> Result<usize> {
-        let mut regions = self.raw.regions("attach")?.write();
+    fn attach_kept(&self, memory: *mut [T], owner: &mut Option<MemoryOwner>) -> Result<usize> {
+        let mut regions = self.raw.0.regions_to_attach(memory.cast(), memory.len())?.write();
         let offset = self.next_region.load(Relaxed);
         let bytes = |elements: usize| elements.saturating_mul(size_of::<T>());
-        regions.attach(bytes(offset), memory.cast(), bytes(memory.len()), keeper)?;
+        regions.attach(bytes(offset), memory.cast(), bytes(memory.len()), owner)?;
         // The gap makes running off the end of a region an error, not a write to the next.
         self.next_region.store(offset + memory.len() + 1, Relaxed);
         Ok(offset)
     }
 }
 
-/// The vector that `keeper` is, if it is one.
-pub(super) fn reclaim<T: Element>(keeper: Option<Keeper>) -> Option<Vec<T>> {
-    Some(*keeper?.downcast().ok()?)
+/// The vector that `owner` is, if it is one.
+pub(super) fn reclaim<T: Element>(owner: Option<MemoryOwner>) -> Option<Vec<T>> {
+    Some(*owner?.downcast().ok()?)
 }
 
 impl<T> fmt::Debug for Window<T> {

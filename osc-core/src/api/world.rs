@@ -4,17 +4,17 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::Group;
+use crate::collective::{Call, Kind, Team};
 use crate::error::ensure;
+use crate::protocol::pools::Pools;
 use crate::raw::Kernel;
+use crate::runtime::start::{self, Options};
 use crate::runtime::wait::Hook;
-use crate::runtime::{Options, Runtime};
+use crate::runtime::{Runtime, shutdown};
 use crate::settings::Settings;
-use crate::sync::collective::{Call, Kind};
-use crate::sync::team::Team;
-use crate::{Bootstrap, Path, Refused, Result, Stats, bootstrap};
+use crate::sys::launcher::{self, Launcher};
+use crate::{Bootstrap, Path, Refused, Result, Stats};
 
 /// The job: the library's state in this process, and the [`Group`] of all ranks.
 ///
@@ -90,14 +90,11 @@ impl WorldBuilder {
             })
         });
         // A program that brings its own bootstrap may still have children that would use PMIx.
-        bootstrap::claim_rank();
-        let is_detected = bootstrap.is_none();
-        let bootstrap = bootstrap.map_or_else(bootstrap::detect, Ok)?;
-        // All worlds share the launcher, so two threads' exchanges would cross.
-        static STARTING: Mutex<()> = Mutex::new(());
-        let _turn = (is_detected && bootstrap.size() > 1).then(|| STARTING.lock());
-        let runtime = Runtime::start(Options { settings, bootstrap, hook, kernels })?;
-        Ok(World { group: Group::new(Team::world(runtime)) })
+        launcher::claim_rank();
+        let launcher = bootstrap.map_or_else(Launcher::detect, |it| Ok(Launcher::Custom(it)))?;
+        let team = Team::world(start::start(Options { settings, launcher, hook, kernels })?)?;
+        let pools = Arc::new(Pools::new(team.runtime.clone()));
+        Ok(World { group: Group { team: Arc::new(team), pools } })
     }
 }
 
@@ -125,7 +122,7 @@ impl World {
     pub fn finalize(self) -> Result<(), Refused<Self>> {
         let barrier =
             || self.group.team.barrier(&Call::new(Kind::Finalize, 0, &|| "finalize".into()));
-        self.runtime().finalize(barrier).map_err(|error| Refused::new(error, self))
+        shutdown::finalize(self.runtime(), barrier).map_err(|error| Refused::new(error, self))
     }
 
     /// Has `cleanup` run at the start of finalize, once all ranks have got there, while windows,
@@ -134,7 +131,7 @@ impl World {
     /// They also run if the world is dropped, unless by a panic, but not if the process exits. The
     /// job has ended by then, so any call of theirs that communicates returns an error.
     pub fn on_finalize(&self, cleanup: impl FnOnce() + Send + 'static) {
-        self.runtime().on_finalize(Box::new(cleanup));
+        self.runtime().shutdown.on_finalize(Box::new(cleanup));
     }
 
     /// Returns the error that has ended the job, if one has.
@@ -150,7 +147,7 @@ impl World {
 
     /// What started the job: `pmix`, `pmi1`, `local`, `none`, or a [`Bootstrap`]'s own name.
     pub fn launcher(&self) -> &str {
-        &self.runtime().launcher
+        &self.runtime().launcher_name
     }
 
     /// The transports that UCX opened on this rank, each as `transport/device`.
@@ -183,7 +180,7 @@ impl Deref for World {
 
 impl Drop for World {
     fn drop(&mut self) {
-        self.runtime().leave();
+        shutdown::leave(self.runtime());
     }
 }
 

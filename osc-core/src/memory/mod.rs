@@ -1,8 +1,12 @@
-//! Memory that other processes can reach, and the ways of touching it.
+//! Memory that other processes can reach, what describes an access to it, and the ways of touching it.
 
-#![allow(unsafe_code)]
-
-pub(crate) mod kernel;
-pub(crate) mod process;
+pub(crate) mod control;
+pub(crate) mod kind;
+pub(crate) mod layout;
 pub(crate) mod racy;
+pub(crate) mod reduction;
+pub(crate) mod regions;
 pub(crate) mod segment;
+pub(crate) mod stripe;
+pub(crate) mod ticket;
+pub(crate) mod transfer;

@@ -5,6 +5,8 @@
 //! of the bytes written and nothing worse. The compiler sees only volatile accesses, or a call that
 //! it cannot look into.
 
+#![allow(unsafe_code)]
+
 mod word;
 
 use std::hint::black_box;

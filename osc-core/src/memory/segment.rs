@@ -3,8 +3,11 @@
 //! A shared one is a nameless file that the others open through `/proc`. Only its user can, and it
 //! ends with its last mapping, so nothing outlives a job however the job ends.
 
+#![allow(unsafe_code)]
+
 use std::fs::File;
 use std::io;
+use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::ptr::{self, NonNull};
@@ -122,5 +125,36 @@ impl Drop for Segment {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and whatever points into it is dropped with its owner.
         unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}
+
+/// Where some window memory starts.
+#[derive(Clone, Copy)]
+pub(crate) struct Base(pub *mut u8);
+
+// SAFETY: it is only an address, and window memory may be used from any thread.
+unsafe impl Send for Base {}
+// SAFETY: as above.
+unsafe impl Sync for Base {}
+
+/// A type that processes can share.
+///
+/// # Safety
+///
+/// All zeros is a valid value, and it needs no more alignment than a page has.
+pub(crate) unsafe trait Shareable: Sync {}
+
+/// A `T` that fills a [`SharedFile`].
+pub(crate) struct Mapped<T>(Segment, PhantomData<T>);
+
+impl<T: Shareable> Mapped<T> {
+    pub fn new(file: &SharedFile) -> Result<Self> {
+        Ok(Self(file.map(size_of::<T>())?, PhantomData))
+    }
+
+    #[inline]
+    pub fn get(&self) -> &T {
+        // SAFETY: the segment is aligned, large enough, and began as zeros.
+        unsafe { self.0.base.cast().as_ref() }
     }
 }

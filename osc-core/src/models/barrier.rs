@@ -4,52 +4,52 @@ use loom::cell::Cell;
 
 use super::{explore, wait_for};
 use crate::Result;
-use crate::runtime::bell::Bell;
-use crate::runtime::board::Board;
-use crate::sync::dissemination::{self, Courier, Note};
+use crate::collective::dissemination::{self, Message, Transport};
+use crate::runtime::doorbell::Doorbell;
+use crate::runtime::slots::Slots;
 
 struct Node<const RANKS: usize, const PASSES: usize> {
-    boards: Vec<(Board, Bell)>,
+    slots: Vec<(Slots, Doorbell)>,
     /// Each rank's own mark that it has entered each pass.
     entered: [[Cell<bool>; RANKS]; PASSES],
 }
 
 /// One rank's part in one pass.
 struct Pass<'a> {
-    boards: &'a [(Board, Bell)],
+    slots: &'a [(Slots, Doorbell)],
     rank: usize,
     number: u64,
 }
 
-impl Courier for Pass<'_> {
-    fn send(&self, round: usize, to: usize, note: Note<&[u8]>) -> Result<()> {
-        let head = [note.signature, note.mismatch.into()];
-        let (board, bell) = &self.boards[to];
-        board.slot(round, self.number).write(self.number, head, note.bytes);
-        bell.ring();
+impl Transport for Pass<'_> {
+    fn send(&self, round: usize, to: usize, message: Message<&[u8]>) -> Result<()> {
+        let head = [message.signature, message.mismatch.into()];
+        let (slots, doorbell) = &self.slots[to];
+        slots.slot(round, self.number).write(self.number, head, message.bytes);
+        doorbell.ring();
         Ok(())
     }
 
-    fn receive(&self, round: usize, _: usize) -> Result<Note<Vec<u8>>> {
-        let (board, bell) = &self.boards[self.rank];
-        let slot = board.slot(round, self.number);
-        let [signature, mismatch] = wait_for(bell, || slot.head(self.number));
-        Ok(Note { signature, mismatch: mismatch != 0, bytes: Vec::new() })
+    fn receive(&self, round: usize, _: usize) -> Result<Message<Vec<u8>>> {
+        let (slots, doorbell) = &self.slots[self.rank];
+        let slot = slots.slot(round, self.number);
+        let [signature, mismatch] = wait_for(doorbell, || slot.head(self.number));
+        Ok(Message { signature, mismatch: mismatch != 0, bytes: Vec::new() })
     }
 }
 
 impl<const RANKS: usize, const PASSES: usize> Node<RANKS, PASSES> {
     fn new() -> Self {
         let entered = std::array::from_fn(|_| std::array::from_fn(|_| Cell::new(false)));
-        Self { boards: (0..RANKS).map(|_| Default::default()).collect(), entered }
+        Self { slots: (0..RANKS).map(|_| Default::default()).collect(), entered }
     }
 
     /// Makes every pass as `rank`, with a signature that is `call` more than the pass's number.
     fn run(&self, rank: usize, call: u64, all_agree: bool) {
         for (entered, number) in self.entered.iter().zip(1..) {
             entered[rank].set(true);
-            let courier = Pass { boards: &self.boards, rank, number };
-            let agreed = dissemination::pass((rank, RANKS), number + call, &courier, &mut ());
+            let transport = Pass { slots: &self.slots, rank, number };
+            let agreed = dissemination::pass((rank, RANKS), number + call, &transport, &mut ());
             assert_eq!(agreed.unwrap(), all_agree);
             assert!(entered.iter().all(Cell::get));
         }

@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use loom::cell::Cell;
 
 use super::explore;
-use crate::path::ledger::{Ledger, Open};
-use crate::path::tray::Tray;
+use crate::completion::tracker::{Open, Tracker};
+use crate::protocol::aggregated::ring::Ring;
 use crate::shim::{AtomicU64, Mutex};
 
 /// A channel whose operations are numbers, each of which fetches a `true` into `results`.
 struct Channel {
-    tray: Tray<2>,
-    ledger: Ledger<Vec<usize>, usize>,
+    ring: Ring<2>,
+    tracker: Tracker<Vec<usize>, usize>,
     /// The batches in flight, each with its ticket.
     wire: Mutex<Vec<(u32, Vec<usize>)>>,
     results: [Cell<bool>; 2],
@@ -24,12 +24,12 @@ struct Channel {
 impl Channel {
     fn new() -> Self {
         let (wire, results, issued) = Default::default();
-        Self { tray: Tray::new(), ledger: Ledger::new(Vec::new()), wire, results, issued }
+        Self { ring: Ring::new(), tracker: Tracker::new(Vec::new()), wire, results, issued }
     }
 
     fn lock(&self) -> Open<'_, Vec<usize>, usize> {
-        let mut open = self.ledger.lock();
-        self.tray.empty(|entries| entries.for_each(|entry| record(&mut open, entry[0] as usize)));
+        let mut open = self.tracker.lock();
+        self.ring.empty(|entries| entries.for_each(|entry| record(&mut open, entry[0] as usize)));
         open
     }
 
@@ -37,11 +37,11 @@ impl Channel {
         self.issue_all(|operation| record(&mut self.lock(), operation));
     }
 
-    fn issue_by_tray(&self) {
+    fn issue_by_ring(&self) {
         self.issue_all(|operation| {
-            if !self.tray.add([operation as u64; 3]) {
+            if !self.ring.add([operation as u64; 3]) {
                 let _open = self.lock();
-                self.tray.renew();
+                self.ring.renew();
             }
         });
     }
@@ -60,19 +60,19 @@ impl Channel {
             fetches.iter().for_each(|&operation| self.results[operation].set(true));
             (fetches == batch).then_some(())
         };
-        self.ledger.acknowledge(ticket, finish).expect("a reply fits its batch");
+        self.tracker.acknowledge(ticket, finish).expect("a reply fits its batch");
     }
 
     fn flush(&self) {
         let issued = self.issued.load(Acquire) as usize;
-        if (!self.tray.is_empty() || self.ledger.has_unsent())
+        if (!self.ring.is_empty() || self.tracker.has_unsent())
             && let Some(mut open) = Some(self.lock()).filter(Open::is_begun)
         {
             open.send(|batch, ticket| self.wire.lock().push((ticket, mem::take(batch))));
         }
-        let mark = self.ledger.sent();
+        let mark = self.tracker.sent();
         self.poll();
-        while !self.ledger.is_complete(mark) {
+        while !self.tracker.is_complete(mark) {
             loom::thread::yield_now();
             self.poll();
         }
@@ -96,7 +96,7 @@ fn two_flushers_are_both_right_while_a_third_thread_issues() {
 }
 
 #[test]
-fn two_flushers_are_both_right_while_a_third_thread_fills_its_tray() {
-    let threads = [Channel::issue_by_tray, Channel::flush, Channel::flush];
+fn two_flushers_are_both_right_while_a_third_thread_fills_its_ring() {
+    let threads = [Channel::issue_by_ring, Channel::flush, Channel::flush];
     explore(2, Channel::new, &threads, Channel::flush);
 }

@@ -4,20 +4,20 @@ use loom::cell::Cell;
 
 use super::{explore, wait_for};
 use crate::LockKind::{self, Exclusive, Shared};
-use crate::path::ticket::TicketLock;
-use crate::runtime::bell::Bell;
+use crate::memory::ticket::TicketLock;
+use crate::runtime::doorbell::Doorbell;
 
 #[derive(Default)]
 struct Guarded {
     lock: TicketLock,
     writes: Cell<u32>,
-    bell: Bell,
+    doorbell: Doorbell,
 }
 
 impl Guarded {
     fn wait_and_use(&self, kind: LockKind) {
         let ticket = self.lock.request(kind);
-        wait_for(&self.bell, || self.lock.is_granted(ticket).then_some(()));
+        wait_for(&self.doorbell, || self.lock.is_granted(ticket).then_some(()));
         self.use_and_release(kind);
     }
 
@@ -33,7 +33,7 @@ impl Guarded {
             self.writes.set(writes + 1);
         }
         if self.lock.release(kind) {
-            self.bell.ring();
+            self.doorbell.ring();
         }
     }
 

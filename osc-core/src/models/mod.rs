@@ -8,15 +8,15 @@ mod barrier;
 mod flag;
 mod flush;
 mod lock;
+mod ring;
 mod stripe;
-mod tray;
 
 use std::rc::Rc;
 use std::time::Duration;
 
 use loom::thread;
 
-use crate::runtime::bell::Bell;
+use crate::runtime::doorbell::Doorbell;
 
 /// Runs `threads` on what `set_up` makes, in every order that preempts at most `preemptions`
 /// times, and then `finish`.
@@ -38,12 +38,12 @@ fn explore<S: 'static>(preemptions: usize, set_up: fn() -> S, threads: &[fn(&S)]
 
 /// A wait without its spinning, since two that spin never let loom finish. Loom reports a sleeper
 /// that nobody wakes.
-fn wait_for<T>(bell: &Bell, look: impl Fn() -> Option<T>) -> T {
+fn wait_for<T>(doorbell: &Doorbell, look: impl Fn() -> Option<T>) -> T {
     loop {
         if let Some(value) = look() {
             return value;
         }
-        let sleeper = bell.add_sleeper();
+        let sleeper = doorbell.add_sleeper();
         if let Some(value) = look() {
             return value;
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use loom::cell::Cell;
 
 use super::explore;
-use crate::path::stripe::{STRIPE, Stripes};
+use crate::memory::stripe::{STRIPE, Stripes};
 
 #[derive(Default)]
 struct Window {

@@ -5,36 +5,14 @@
 //! that the typed one does, at run time, and any thread may call any method. An operation must not
 //! race with the end of its own epoch.
 
-#![allow(unsafe_code)]
-
-mod abandon;
-mod active;
-pub(crate) mod create;
-mod dispatch;
-mod flush;
-mod gate;
-pub(crate) mod layout;
-mod lock_all;
-mod notify;
-mod operation;
-#[cfg(feature = "device")]
-mod parts;
-mod passive;
-mod pieces;
+mod operations;
 mod request;
-mod sole;
-pub(crate) mod target;
-mod turn;
 mod window;
 
-pub use active::Assertions;
-pub use create::Flavor;
-pub(crate) use dispatch::{Completion, Tracker};
-pub(crate) use gate::Need;
-pub(crate) use notify::check_counter;
-pub use operation::{Layouts, Operation, Shape};
-pub(crate) use passive::How;
 pub use request::Request;
 pub use window::Window;
 
-pub use crate::memory::kernel::{Apply, Kernel, Scalar};
+pub use crate::memory::reduction::{Apply, Kernel, Scalar};
+pub use crate::sync::fence::Assertions;
+pub use crate::window::create::Flavor;
+pub use crate::window::operation::{Layouts, Operation, Shape};

@@ -1,347 +1,237 @@
-//! The raw window: what it holds, what it says about itself, and its end.
+//! The raw window's safe calls.
 
-use std::ops::{Deref, DerefMut};
+use std::fmt;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicUsize};
-use std::sync::{Arc, OnceLock, Weak};
-use std::{fmt, mem};
+use std::time::Duration;
 
-use crossbeam_utils::CachePadded;
-use parking_lot::{Mutex, RwLock};
-
-use super::sole::Sole;
-use super::target::{Channels, Gate, Target};
-use crate::device::Remote;
-use crate::error::{ensure, error};
-use crate::path::channel::Channel;
-use crate::path::control::Control;
-use crate::path::inbox::Inbox;
-use crate::path::regions::{Keeper, Regions};
-use crate::runtime::message::Token;
-use crate::runtime::{Resource, Runtime};
-use crate::shim::{BriefGuard, BriefMutex};
-use crate::sync::collective::{Call, Kind};
-use crate::sync::epochs::{Access, Epochs};
-use crate::sync::team::Team;
-use crate::sync::turns::Turns;
-use crate::sys::fork::Inheritable;
-use crate::{Error, Path, Result, ucp};
+use super::Assertions;
+use crate::memory::ticket::LockKind;
+use crate::protocol::select;
+use crate::protocol::target::Target;
+use crate::settings::Path;
+use crate::sync::lock::{self, How};
+use crate::sync::state::Access;
+use crate::sync::{fence, flush, lock_all, notify, post_start};
+use crate::{Result, window};
 
 /// A window of bytes. See [the module](super).
 ///
 /// Dropping it does not free it: until [`free`](Self::free) or finalize, peers can reach its memory.
 #[doc(alias = "MPI_Win")]
-pub struct Window {
-    pub(crate) targets: Box<[Target]>,
-    pub(crate) runtime: Arc<Runtime>,
-    pub(super) team: Arc<Team>,
-    /// The targets that have channels.
-    pub(super) used: boxcar::Vec<usize>,
-    /// Whether all threads' atomics share one channel, and so keep their order.
-    pub(super) ordered: bool,
-    pub(super) dynamic: bool,
-    /// Counts the group's windows, alike on all its ranks.
-    pub(super) number: u64,
-    /// A [`Summary`] of `books`, for flushes.
-    pub(super) summary: AtomicU8,
-    pub(super) books: CachePadded<BriefMutex<Books>>,
-    /// Declared before the inbox, which owns the memory.
-    pub(super) registration: Mutex<Option<ucp::Registration>>,
-    pub(super) inbox: Arc<Inbox>,
-    pub(super) token: Token,
-    /// The owner of the program's own memory, until it is handed back.
-    pub(super) keeper: Mutex<Option<Keeper>>,
-    pub(super) this: Weak<Self>,
-}
-
-/// What only the slow paths look at. Nobody waits for a peer while holding it.
-pub(super) struct Books {
-    pub epochs: Epochs,
-    pub turns: Turns,
-    /// The gates that are open in an epoch on all targets.
-    pub opened: Vec<usize>,
-    /// Whether nobody is left to wait for the exposure epoch, so that it ends by itself.
-    pub exposure_abandoned: bool,
-    /// Whether a typed guard of the fence epoch is alive, through which operations may come.
-    pub fence_guarded: bool,
-    /// While finalize keeps epochs from opening, the access that there was before.
-    pub sealed: Option<Access>,
-    /// A lock that `epochs` and `turns` do not know of yet.
-    pub sole: Option<Sole>,
-}
-
-impl Books {
-    fn check_idle(&self) -> Result<()> {
-        self.epochs.check_only_fence("finalize")?;
-        if self.fence_guarded { Err(self.epochs.forbid("finalize")) } else { Ok(()) }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Summary {
-    Closed,
-    AllTargets,
-    SomeTargets,
-}
-
-/// The lock on the [`Books`], which publishes their summary when dropped.
-pub(super) struct BooksGuard<'a>(BriefGuard<'a, Books>, &'a AtomicU8);
-
-impl Deref for BooksGuard<'_> {
-    type Target = Books;
-
-    #[inline]
-    fn deref(&self) -> &Books {
-        &self.0
-    }
-}
-
-impl DerefMut for BooksGuard<'_> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut Books {
-        &mut self.0
-    }
-}
-
-impl Drop for BooksGuard<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        let summary = match self.epochs.access {
-            Access::LockAll { .. } | Access::Fence { .. } => Summary::AllTargets,
-            Access::Locks | Access::Started => Summary::SomeTargets,
-            Access::Closed | Access::Changing | Access::Freed => Summary::Closed,
-        };
-        if self.1.load(Relaxed) != summary as u8 {
-            self.1.store(summary as u8, Release);
-        }
-    }
-}
+pub struct Window(pub(crate) window::Window);
 
 impl Window {
     /// This process's rank in the window's group.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.team.rank
+        self.0.epochs.team.rank
     }
 
     /// The number of ranks in the window's group.
     #[inline]
     pub fn size(&self) -> usize {
-        self.targets.len()
+        self.0.epochs.targets.size()
     }
 
     /// The bytes that `target` exposes. A dynamic window has none but its regions.
     pub fn len(&self, target: usize) -> Result<usize> {
-        self.target(target).map(|target| if self.dynamic { 0 } else { target.len })
+        let (targets, rank) = (&self.0.epochs.targets, self.check_rank(target)?);
+        Ok(if targets.is_dynamic { 0 } else { targets.directory.size(rank).len })
     }
 
     /// The bytes per unit of displacement at `target`.
     pub fn unit(&self, target: usize) -> Result<usize> {
-        Ok(self.target(target)?.unit)
+        Ok(self.0.epochs.targets.directory.size(self.check_rank(target)?).unit)
     }
 
     /// How puts and gets travel to `target`.
     pub fn path(&self, target: usize) -> Result<Path> {
-        Ok(self.path_to(self.target(target)?, 0))
+        Ok(select::for_operation(self.0.epochs.runtime(), self.target(target)?, 0, true).path())
     }
 
     /// Where the memory of `target` is in this process, if it is mapped here. It stays so while
     /// this value lives.
     #[doc(alias = "MPI_Win_shared_query")]
     pub fn memory(&self, target: usize) -> Result<Option<NonNull<u8>>> {
-        Ok(NonNull::new(self.target(target)?.memory))
-    }
-
-    /// Adds `len` bytes at `memory` to a dynamic window, at byte `offset` of this rank's part.
-    ///
-    /// An operation must lie within one region, or in several whose offsets are their addresses.
-    ///
-    /// # Safety
-    ///
-    /// Until it is detached, the window freed or the world finalized, the memory stays valid and
-    /// may be written from any thread.
-    #[doc(alias = "MPI_Win_attach")]
-    pub unsafe fn attach(&self, offset: usize, memory: *mut u8, len: usize) -> Result<()> {
-        self.regions("attach")?.write().attach(offset, memory, len, &mut None)
+        Ok(NonNull::new(self.0.epochs.targets.directory.memory(self.check_rank(target)?)))
     }
 
     /// Removes the region that starts at byte `offset`. On return nothing touches its memory.
     #[doc(alias = "MPI_Win_detach")]
     pub fn detach(&self, offset: usize) -> Result<()> {
-        self.regions("detach")?.write().detach(offset).map(drop)
+        self.0.regions("detach")?.write().detach(offset).map(drop)
     }
 
     /// Frees the window, together with the group's other ranks. No epoch may be open, though a
     /// fence that no operation has followed does not count.
     #[doc(alias = "MPI_Win_free")]
     pub fn free(&self) -> Result<()> {
-        let mut books = self.settled_books()?;
-        books.epochs.check_only_fence("free")?;
-        if !books.epochs.is_strict() {
-            books.epochs.check_closed("free")?;
+        self.0.free()
+    }
+
+    /// Opens an epoch on `target`. The lock may be requested as late as the first operation, and is
+    /// certainly held once a flush of the target, or this thread's next lock, has returned.
+    ///
+    /// Shared locks on one target are counted. Any other second lock on it is an error.
+    #[doc(alias = "MPI_Win_lock")]
+    pub fn lock(&self, target: usize, kind: LockKind) -> Result<()> {
+        lock::lock(&self.0.epochs, self.target(target)?, kind, How::Wait).map(drop)
+    }
+
+    /// Takes the lock now if nobody has to be waited for, and says whether it did.
+    pub fn try_lock(&self, target: usize, kind: LockKind) -> Result<bool> {
+        lock::lock(&self.0.epochs, self.target(target)?, kind, How::Try)
+    }
+
+    /// Completes all threads' operations on `target`, and gives up one count of its lock.
+    #[doc(alias = "MPI_Win_unlock")]
+    pub fn unlock(&self, target: usize) -> Result<()> {
+        lock::unlock(&self.0.epochs, self.target(target)?)
+    }
+
+    /// Takes a shared lock on every rank. All are held on return.
+    #[doc(alias = "MPI_Win_lock_all")]
+    pub fn lock_all(&self) -> Result<()> {
+        lock_all::lock(&self.0.epochs, true)
+    }
+
+    /// Completes all threads' operations and gives up the locks.
+    #[doc(alias = "MPI_Win_unlock_all")]
+    pub fn unlock_all(&self) -> Result<()> {
+        lock_all::unlock(&self.0.epochs)
+    }
+
+    /// Completes all ranks' operations since the last fence, and lets the next ones begin. It is a
+    /// collective of the window's group. If no operation follows, any other epoch may.
+    #[doc(alias = "MPI_Win_fence")]
+    pub fn fence(&self, assertions: Assertions) -> Result<()> {
+        fence::fence(&self.0.epochs, assertions)
+    }
+
+    /// Lets `origins` reach this rank's memory, until each has completed. It does not wait.
+    #[doc(alias = "MPI_Win_post")]
+    pub fn post(&self, origins: &[usize]) -> Result<()> {
+        post_start::post(&self.0.epochs, origins)
+    }
+
+    /// Opens an epoch on `targets`. It does not wait: each one's operations wait for its post.
+    #[doc(alias = "MPI_Win_start")]
+    pub fn start(&self, targets: &[usize]) -> Result<()> {
+        post_start::start(&self.0.epochs, targets)
+    }
+
+    /// Completes all threads' operations on the started targets, and tells each of them so.
+    #[doc(alias = "MPI_Win_complete")]
+    pub fn complete(&self) -> Result<()> {
+        post_start::complete(&self.0.epochs)
+    }
+
+    /// Waits until every origin of the post has completed.
+    #[doc(alias = "MPI_Win_wait")]
+    pub fn wait(&self) -> Result<()> {
+        post_start::wait(&self.0.epochs)
+    }
+
+    /// Does what [`wait`](Self::wait) does if that would not wait, and says whether it did.
+    #[doc(alias = "MPI_Win_test")]
+    pub fn test(&self) -> Result<bool> {
+        post_start::test(&self.0.epochs)
+    }
+
+    /// Completes, at `target`, every operation on it that happened before this call on any thread.
+    #[doc(alias = "MPI_Win_flush")]
+    #[inline]
+    pub fn flush(&self, target: usize) -> Result<()> {
+        flush::flush(&self.0.epochs, self.target(target)?, false)
+    }
+
+    /// As [`flush`](Self::flush), but need cover only the calling thread's operations.
+    #[inline]
+    pub fn flush_thread(&self, target: usize) -> Result<()> {
+        flush::flush(&self.0.epochs, self.target(target)?, true)
+    }
+
+    /// [`flush`](Self::flush) of every target at once.
+    #[doc(alias = "MPI_Win_flush_all")]
+    pub fn flush_all(&self) -> Result<()> {
+        flush::flush_all(&self.0.epochs)
+    }
+
+    /// Waits until all threads' operations on `target` are done with the origin's buffers.
+    #[doc(alias = "MPI_Win_flush_local")]
+    #[inline]
+    pub fn flush_local(&self, target: usize) -> Result<()> {
+        flush::flush_local(&self.0.epochs, self.target(target)?)
+    }
+
+    /// [`flush_local`](Self::flush_local) of every target at once.
+    #[doc(alias = "MPI_Win_flush_local_all")]
+    pub fn flush_local_all(&self) -> Result<()> {
+        flush::flush_local_all(&self.0.epochs)
+    }
+
+    /// Orders this thread's loads and stores of window memory before it with those after it.
+    #[doc(alias = "MPI_Win_sync")]
+    #[inline]
+    pub fn sync(&self) -> Result<()> {
+        self.0.epochs.targets.sync()
+    }
+
+    /// Adds one to a counter at `target`, once the calling thread's earlier operations on it have
+    /// taken effect there. It needs an epoch, and no flush after it.
+    #[inline]
+    pub fn notify(&self, target: usize, counter: usize) -> Result<()> {
+        notify::notify(&self.0.epochs, self.target(target)?, counter)
+    }
+
+    /// Waits until this rank's `counter` has `count` notifications, and takes them. Returns false,
+    /// having taken none, if `timeout` passes first.
+    #[inline]
+    pub fn wait_notify(
+        &self,
+        counter: usize,
+        count: u64,
+        timeout: Option<Duration>,
+    ) -> Result<bool> {
+        notify::wait(&self.0.epochs, counter, count, timeout)
+    }
+
+    /// Takes `count` notifications from this rank's `counter` if it has them, and says whether it did.
+    pub fn test_notify(&self, counter: usize, count: u64) -> Result<bool> {
+        notify::test(&self.0.epochs, counter, count)
+    }
+
+    /// Gives up this process's locks and forgets its start and its post, so that
+    /// [`finalize`](crate::World::finalize) accepts the window. Only that call may follow.
+    ///
+    /// It waits for no post and no complete. Operations that other ranks have issued behind a start
+    /// are let in, posted for or not, since their origins could not finalize otherwise.
+    pub fn abandon_epochs(&self) -> Result<()> {
+        post_start::abandon(&self.0.epochs)?;
+        loop {
+            let state = self.0.epochs.state()?;
+            let open = (state.access, state.held().last().copied());
+            drop(state);
+            match open {
+                (Access::Locks, Some(target)) => self.unlock(target)?,
+                (Access::LockAll { .. }, _) => self.unlock_all()?,
+                _ => return Ok(()),
+            }
         }
-        let before = mem::replace(&mut books.epochs.access, Access::Changing);
-        self.close_gates(&mut books);
-        drop(books);
-        let describe = || format!("the free of window {}", self.number);
-        self.unmap_devices();
-        let agreed = self
-            .complete_all()
-            .and_then(|()| self.team.barrier(&Call::new(Kind::Free, self.number, &describe)));
-        self.books()?.epochs.access = if agreed.is_ok() { Access::Freed } else { before };
-        agreed?;
-        self.all_channels().for_each(|channel| channel.close());
-        self.runtime.pool.receiver().with_port(|port| port.unsubscribe(self.token));
-        self.registration.lock().take();
-        self.runtime.release(self.token);
-        Ok(())
-    }
-
-    /// Comes before the barrier after which the other ranks may free their device memory.
-    fn unmap_devices(&self) {
-        self.targets.iter().filter_map(|it| it.route.device.as_ref()).for_each(Remote::unmap);
-    }
-
-    pub(crate) fn regions(&self, call: &str) -> Result<&RwLock<Regions>> {
-        let freed = self.books()?.epochs.access == Access::Freed;
-        ensure!(!freed, Sync, "{call} is not allowed now: the window has been freed");
-        let regions = self.inbox.applier.regions();
-        regions.ok_or_else(|| error!(Flavor, "{call} needs a dynamic window"))
-    }
-
-    /// Does what a guard does when dropped, unless this is a forked child, whose guards are copies.
-    #[inline(always)]
-    pub(crate) fn on_drop<R>(&self, end: impl FnOnce(&Self) -> R) {
-        if !self.runtime.is_inherited() {
-            end(self);
-        }
-    }
-
-    /// The owner of the program's own memory, once the window is freed.
-    pub(crate) fn take_keeper(&self) -> Option<Keeper> {
-        self.keeper.lock().take()
     }
 
     #[inline(always)]
     pub(crate) fn target(&self, rank: usize) -> Result<&Target> {
-        self.targets.get(rank).ok_or_else(|| self.no_such_rank(rank))
+        self.0.epochs.targets.get(rank)
     }
 
-    #[cold]
-    fn no_such_rank(&self, rank: usize) -> Error {
-        error!(Rank, "rank {rank} is not in the window's group of {}", self.size())
-    }
-
-    #[inline]
-    pub(super) fn own_control(&self) -> &Control {
-        &self.inbox.applier.control
-    }
-
-    /// Locks the books, unless the runtime is ending. Its end closes the gates under this lock, so
-    /// none is opened afterwards.
-    #[inline]
-    pub(super) fn books(&self) -> Result<BooksGuard<'_>> {
-        self.runtime.check()?;
-        let books = self.open_books();
-        if self.runtime.is_decided() {
-            drop(books);
-            return Err(self.runtime.final_error());
-        }
-        Ok(books)
-    }
-
-    #[inline]
-    fn open_books(&self) -> BooksGuard<'_> {
-        let mut books = BooksGuard(self.books.lock(), &self.summary);
-        books.enter_sole_lock();
-        books
-    }
-
-    #[inline]
-    pub(super) fn is(&self, summary: Summary) -> bool {
-        self.summary.load(Acquire) == summary as u8
-    }
-
-    /// A worker's channel to `target`.
-    #[inline(always)]
-    pub(super) fn channel<'a>(&self, target: &'a Target, worker: usize) -> &'a Arc<Channel> {
-        target.used_channel(worker).unwrap_or_else(|| self.make_channel(target, worker))
-    }
-
-    /// Whoever can see a channel can also find it from `used` and `end`, which are set first.
-    #[cold]
-    fn make_channel<'a>(&self, target: &'a Target, worker: usize) -> &'a Arc<Channel> {
-        let channels = target.channels.get_or_init(|| {
-            self.used.push(target.rank());
-            let by_worker =
-                (0..self.runtime.settings.max_workers).map(|_| OnceLock::new()).collect();
-            Channels { by_worker, end: AtomicUsize::new(0) }
-        });
-        let channel = channels.by_worker[worker].get_or_init(|| {
-            channels.end.fetch_max(worker + 1, Relaxed);
-            Channel::new(self.runtime.clone(), target.route.clone(), worker)
-        });
-        target.first_channel.get_or_init(|| (worker, channel.clone()));
-        channel
-    }
-
-    #[inline]
-    pub(super) fn used_targets(&self) -> impl Iterator<Item = &Target> + Clone {
-        self.used.iter().map(|(_, &rank)| &self.targets[rank])
-    }
-
-    #[inline]
-    pub(super) fn all_channels(&self) -> impl Iterator<Item = &Arc<Channel>> + Clone {
-        self.used_targets().flat_map(Target::channels)
-    }
-}
-
-impl Resource for Window {
-    fn check_idle(&self) -> Result<()> {
-        self.settled_books()?.check_idle()
-    }
-
-    fn seal(&self) -> Result<()> {
-        let mut books = self.open_books();
-        books.check_idle()?;
-        books.sealed = Some(mem::replace(&mut books.epochs.access, Access::Changing));
-        self.close_gates(&mut books);
-        Ok(())
-    }
-
-    fn unseal(&self) {
-        let mut books = self.open_books();
-        books.epochs.access = books.sealed.take().unwrap_or(books.epochs.access);
-    }
-
-    fn finish(&self) -> Result<()> {
-        self.unmap_devices();
-        self.complete_all()
-    }
-
-    fn close(&self) {
-        let _books = self.books.lock();
-        self.targets.iter().for_each(|target| target.set_gate(Gate::CLOSED));
-        self.registration.lock().take();
-    }
-}
-
-/// With the gates closed, a child's operations get the runtime's error before they touch anything.
-impl Inheritable for Window {
-    fn mark_inherited(&self) {
-        let open = self.targets.iter().filter(|target| target.gate() != Gate::CLOSED);
-        open.for_each(|target| target.set_gate(Gate::CLOSED));
+    fn check_rank(&self, rank: usize) -> Result<usize> {
+        if rank < self.size() { Ok(rank) } else { Err(self.0.epochs.targets.no_such_rank(rank)) }
     }
 }
 
 impl fmt::Debug for Window {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut window = f.debug_struct("Window");
-        window
-            .field("number", &self.number)
-            .field("rank", &self.rank())
-            .field("size", &self.size())
-            .finish()
+        self.0.epochs.fmt(f)
     }
 }

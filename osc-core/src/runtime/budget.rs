@@ -1,11 +1,10 @@
 //! What workers, connections and windows take of the process's limits, and whether that is left.
 
-use super::Runtime;
 use crate::Result;
 use crate::error::ensure;
 use crate::sys::limits::{self, Limit};
-use crate::sys::room;
-use crate::ucp;
+use crate::sys::room::{self, Cgroups};
+use crate::sys::ucp;
 
 /// The most that a worker takes before it has connections.
 const WORKER_DESCRIPTORS: usize = 12;
@@ -23,9 +22,16 @@ const PAIR_DESCRIPTORS: usize = 4;
 const LARGE_WINDOW: usize = 64 << 20;
 const LARGE_WINDOW_IN_CGROUP: usize = 1 << 20;
 
-/// Checks that UCX can be started.
-pub(super) fn check_start() -> Result<()> {
-    let has_memory = limits::has_address_space(WORKER_ADDRESS_SPACE);
+/// Checks that UCX can be started with this many `workers`.
+pub(super) fn check_start(workers: usize) -> Result<()> {
+    let has_descriptors = has_descriptors((workers - 1) * WORKER_DESCRIPTORS);
+    ensure!(
+        has_descriptors,
+        Resource,
+        "{workers} receive workers need more {}",
+        Limit::Descriptors
+    );
+    let has_memory = limits::has_address_space(workers * WORKER_ADDRESS_SPACE);
     ensure!(has_memory, Resource, "there is too little {} to start UCX", Limit::Memory);
     Ok(())
 }
@@ -61,11 +67,17 @@ fn per_worker(tcp_peers: usize) -> usize {
     WORKER_DESCRIPTORS + PAIR_DESCRIPTORS * tcp_peers
 }
 
-fn has_descriptors(count: usize) -> bool {
+pub(super) fn has_descriptors(count: usize) -> bool {
     limits::free_descriptors(count) == count
 }
 
-impl Runtime {
+/// Says whether another worker or window fits this process's limits.
+pub(crate) struct Budget {
+    pub(super) cgroups: Cgroups,
+    pub(super) transports: Vec<String>,
+}
+
+impl Budget {
     /// Checks that another worker fits, and leaves room for those that there are to grow.
     pub(super) fn check_room_for_worker(&self) -> Result<()> {
         let descriptors = has_descriptors(WORKER_DESCRIPTORS + SPARE_DESCRIPTORS);
@@ -74,17 +86,12 @@ impl Runtime {
         ensure!(memory, Resource, "there is too little {}", Limit::Memory);
         let in_cgroup = self.cgroups.room().is_none_or(|bytes| bytes >= 2 * WORKER_MEMORY);
         ensure!(in_cgroup, Resource, "the cgroup's memory limit is near");
-        check_lockable(&self.topology.transports, 2, 0)
-    }
-
-    /// Whether each worker could make one more connection. UCX 1.13 aborts if it cannot.
-    pub(super) fn has_room_for_connection(&self) -> bool {
-        has_descriptors(1 + self.pool.len())
+        check_lockable(&self.transports, 2, 0)
     }
 
     /// Checks that a window of `len` bytes can be pinned, with room left for UCX's own buffers.
     pub fn check_room_to_register(&self, len: usize) -> Result<()> {
-        check_lockable(&self.topology.transports, 1, len)
+        check_lockable(&self.transports, 1, len)
     }
 
     /// The memory that is free for a window whose parts on this node are likely to have `len` bytes.

@@ -1,12 +1,12 @@
 //! Whether threads outnumber cores just now, so that spinning only delays the awaited one.
 
-#![allow(unsafe_code)]
-
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
+
+use crate::sys::thread::context_switches;
 
 /// A yield that takes this long may have let another thread run.
 const SWITCH: Duration = Duration::from_micros(2);
@@ -39,17 +39,6 @@ impl Crowding {
             self.0.store(0, Relaxed);
         }
     }
-}
-
-/// How often the calling thread has lost its core.
-fn context_switches() -> libc::c_long {
-    // SAFETY: all zeros is a valid `rusage`, and the call gets a valid pointer to it.
-    let usage = unsafe {
-        let mut usage = std::mem::zeroed();
-        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
-        usage
-    };
-    usage.ru_nvcsw + usage.ru_nivcsw
 }
 
 #[cfg(test)]

@@ -4,108 +4,118 @@
 //! sees its neighbours' processes end. Elsewhere it pings its successor, and also any rank that it
 //! has long been waiting for. The progress thread answers, so a rank that computes is not silent.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::message::system;
+use super::message::{Address, system};
 use super::{Cause, Runtime};
+use crate::sys::{launcher, ucp};
 
-/// How often the progress thread looks at all this.
+/// How often the progress thread looks for failures other than silence.
 const PERIOD: Duration = Duration::from_millis(100);
 
-/// For each rank being pinged, the pings that it has not answered. Counting pings and not time
-/// means that a job which was suspended as a whole blames nobody when it resumes.
-#[derive(Default)]
-pub(super) struct Liveness(Mutex<FxHashMap<usize, u32>>);
+/// The pings of other ranks.
+pub(super) struct Liveness {
+    /// The time between two pings of one rank.
+    pub interval: Duration,
+    /// How many may go unanswered. Counting pings and not time means that a job which was
+    /// suspended as a whole blames nobody when it resumes.
+    patience: f64,
+    /// For each rank being pinged, how many it has not answered.
+    unanswered: Mutex<FxHashMap<usize, u32>>,
+}
 
 impl Liveness {
+    pub fn new(timeout: Option<Duration>) -> Self {
+        let interval = (timeout.unwrap_or(Duration::MAX) / 10)
+            .clamp(Duration::from_millis(10), Duration::from_secs(1));
+        // One interval may pass before a rank is doubted, one before it is pinged, and one is slack.
+        let patience =
+            timeout.map_or(f64::INFINITY, |it| (it.div_duration_f64(interval) - 3.0).max(1.0));
+        Self { interval, patience, unanswered: Mutex::default() }
+    }
+
     pub fn heard(&self, rank: usize) {
-        self.0.lock().remove(&rank);
+        self.unanswered.lock().remove(&rank);
     }
 }
 
-/// When the progress thread next has something to do here.
-pub(super) struct Schedule {
-    review: Instant,
-    ping: Instant,
+/// Pings `rank` until it answers, unless its process can be watched instead.
+pub(super) fn doubt(runtime: &Runtime, rank: usize) {
+    if runtime.node.local_peer(rank).is_none() {
+        runtime.liveness.unanswered.lock().entry(rank).or_default();
+    }
 }
 
-impl Schedule {
-    pub fn new(now: Instant) -> Self {
-        Self { review: now + PERIOD, ping: now + PERIOD }
+/// The progress thread's periodic checks.
+pub(super) struct Watchdog<'a> {
+    runtime: &'a Runtime,
+    next_review: Instant,
+    next_ping: Instant,
+}
+
+impl<'a> Watchdog<'a> {
+    pub fn new(runtime: &'a Runtime, now: Instant) -> Self {
+        Self { runtime, next_review: now + PERIOD, next_ping: now + PERIOD }
     }
 
+    /// When it next has something to do.
     pub fn next(&self) -> Instant {
-        self.review.min(self.ping)
-    }
-}
-
-impl Runtime {
-    /// The time between two pings of one rank.
-    pub(super) fn ping_interval(&self) -> Duration {
-        let timeout = self.settings.peer_timeout.unwrap_or(Duration::MAX);
-        (timeout / 10).clamp(Duration::from_millis(10), Duration::from_secs(1))
+        self.next_review.min(self.next_ping)
     }
 
-    /// Pings `rank` until it answers, unless its process can be watched instead.
-    pub(super) fn doubt(&self, rank: usize) {
-        if self.node.mate(rank).is_none() {
-            self.liveness.0.lock().entry(rank).or_default();
+    pub fn check(&mut self, now: Instant) {
+        let Runtime { health, topology, liveness, .. } = self.runtime;
+        if let Some((limit, why)) = ucp::log::shortage().and_then(|it| Some((it.limit()?, it))) {
+            health.fail(topology.rank, Cause::Exhausted(limit), &why.to_string());
         }
-    }
-
-    pub(super) fn check_liveness(&self, schedule: &mut Schedule, now: Instant) {
-        self.review_shortage();
-        if now >= schedule.review {
-            schedule.review = now + PERIOD;
-            // A mate that left because of another's failure reported that before it went.
-            let departed = self.node.departed();
-            self.review_reports(now);
-            departed.inspect(|&rank| self.fail(rank, Cause::Died, ""));
-            if crate::bootstrap::has_lost_launcher() {
-                self.fail(self.topology.rank, Cause::Orphaned, "");
-            }
-            self.guard_connections();
+        if now >= self.next_review {
+            self.next_review = now + PERIOD;
+            self.review(now);
         }
-        if now >= schedule.ping {
-            schedule.ping = now + self.ping_interval();
-            if !self.is_closing() {
+        if now >= self.next_ping {
+            self.next_ping = now + liveness.interval;
+            if !health.is_closing() {
                 self.ping();
             }
         }
     }
 
-    /// A child that held this rank's connections would keep them open after its death.
-    fn guard_connections(&self) {
-        if self.progress.has_new_links.swap(false, Relaxed) {
-            for worker in self.pool.others().chain([self.pool.receiver()]) {
-                worker.with_port(|port| port.guard_connections());
-            }
+    fn review(&self, now: Instant) {
+        let Runtime { health, node, topology, workers, .. } = self.runtime;
+        // A local peer that left because of another's failure reported that before it went.
+        let departed = node.departed();
+        health.hear_failure(node.own().failure.load(Acquire));
+        health.review_suspicion(now);
+        departed.inspect(|&rank| health.fail(rank, Cause::Died, ""));
+        if launcher::has_lost_launcher() {
+            health.fail(topology.rank, Cause::Orphaned, "");
+        }
+        // A child that held this rank's connections would keep them open after its death.
+        if workers.has_new_connections.swap(false, Relaxed) {
+            workers.all().for_each(|it| _ = it.with_state(|state| state.connections.guard()));
         }
     }
 
     fn ping(&self) {
-        self.doubt((self.topology.rank + 1) % self.topology.peers.len());
-        // One interval may pass before a rank is doubted, one before it is pinged, and one is slack.
-        let patience = self.settings.peer_timeout.map_or(f64::INFINITY, |timeout| {
-            (timeout.div_duration_f64(self.ping_interval()) - 3.0).max(1.0)
-        });
-        self.pool.receiver().with_port(|port| {
+        let Runtime { health, node, topology, liveness, workers, .. } = self.runtime;
+        let (rank, size) = (topology.rank, topology.size);
+        doubt(self.runtime, (rank + 1) % size);
+        workers.receiver().with_state(|state| {
             // On verbs only a send finds a peer dead, and the one that pings it may be stopped.
-            let size = self.topology.peers.len();
-            let before = (self.topology.rank + size - 1) % size;
-            if self.topology.has_verbs && size > 2 && self.node.mate(before).is_none() {
-                port.post(before, system::NUDGE, &[]);
+            let before = (rank + size - 1) % size;
+            if topology.has_verbs && size > 2 && node.local_peer(before).is_none() {
+                state.connections.post(Address::receiver(before), system::WAKE, &[]);
             }
-            for (&rank, unanswered) in self.liveness.0.lock().iter_mut() {
-                if f64::from(*unanswered) >= patience {
-                    return self.fail(rank, Cause::Silent, "");
+            for (&rank, unanswered) in liveness.unanswered.lock().iter_mut() {
+                if f64::from(*unanswered) >= liveness.patience {
+                    return health.fail(rank, Cause::Silent, "");
                 }
                 *unanswered = unanswered.saturating_add(1);
-                port.post(rank, system::PING, &[]);
+                state.connections.post(Address::receiver(rank), system::PING, &[]);
             }
         });
     }

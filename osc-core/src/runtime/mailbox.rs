@@ -5,10 +5,11 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::Runtime;
-use super::message::system;
-use crate::{ucp, wire};
+use super::message::{Address, system};
+use crate::sys::ucp;
+use crate::wire;
 
-/// Letters go in pieces of this size, since UCX reassembles each message in a buffer of its own.
+/// Messages go in pieces of this size, since UCX reassembles each message in a buffer of its own.
 const PIECE: usize = 1 << 20;
 /// Verbs would register a longer one, which can fail.
 const VERBS_PIECE: usize = ucp::ZERO_COPY_FROM - 256;
@@ -16,7 +17,7 @@ const VERBS_PIECE: usize = ucp::ZERO_COPY_FROM - 256;
 /// Names one message of one collective.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Label {
+pub(crate) struct Tag {
     pub group: u64,
     pub collective: u64,
     pub round: u64,
@@ -25,13 +26,13 @@ pub(crate) struct Label {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Piece {
-    label: Label,
+    tag: Tag,
     head: [u64; 2],
     total: u64,
     offset: u64,
 }
 
-/// The first message of a barrier, which has no bytes, for another way than a letter's.
+/// The first message of a barrier, when it travels in a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Arrival {
@@ -40,53 +41,53 @@ pub(crate) struct Arrival {
     pub head: [u64; 2],
 }
 
-pub(crate) struct Letter {
+pub(crate) struct Received {
     pub head: [u64; 2],
     pub bytes: Vec<u8>,
 }
 
-/// Each letter with the number of its bytes that have yet to come.
+/// Each message with the number of its bytes that have yet to come.
 #[derive(Default)]
-pub(crate) struct Mailbox(Mutex<FxHashMap<Label, (Letter, usize)>>);
+pub(crate) struct Mailbox(Mutex<FxHashMap<Tag, (Received, usize)>>);
 
 impl Mailbox {
-    /// Files a piece of a letter, unless it is malformed.
+    /// Files a piece of a message, unless it is malformed.
     pub(super) fn accept(&self, mut message: &[u8]) -> Option<()> {
-        let Piece { label, head, total, offset } = wire::take(&mut message)?;
-        let mut letters = self.0.lock();
-        let empty = || (Letter { head, bytes: Vec::new() }, total as usize);
-        let (letter, missing) = letters.entry(label).or_insert_with(empty);
-        if letter.bytes.is_empty() {
-            letter.bytes.try_reserve_exact(*missing).ok()?;
-            letter.bytes.resize(*missing, 0);
+        let Piece { tag, head, total, offset } = wire::take(&mut message)?;
+        let mut received = self.0.lock();
+        let empty = || (Received { head, bytes: Vec::new() }, total as usize);
+        let (whole, missing) = received.entry(tag).or_insert_with(empty);
+        if whole.bytes.is_empty() {
+            whole.bytes.try_reserve_exact(*missing).ok()?;
+            whole.bytes.resize(*missing, 0);
         }
-        letter.bytes.get_mut(offset as usize..)?.get_mut(..message.len())?.copy_from_slice(message);
+        whole.bytes.get_mut(offset as usize..)?.get_mut(..message.len())?.copy_from_slice(message);
         *missing = missing.checked_sub(message.len())?;
         Some(())
     }
 
     pub fn accept_arrival(&self, Arrival { group, collective, head }: Arrival) {
-        let label = Label { group, collective, round: 0 };
-        self.0.lock().insert(label, (Letter { head, bytes: Vec::new() }, 0));
+        let tag = Tag { group, collective, round: 0 };
+        self.0.lock().insert(tag, (Received { head, bytes: Vec::new() }, 0));
     }
 
-    /// Removes a letter, if all of it has come.
-    pub fn take(&self, label: &Label) -> Option<Letter> {
-        let mut letters = self.0.lock();
-        letters.get(label).filter(|(_, missing)| *missing == 0)?;
-        letters.remove(label).map(|(letter, _)| letter)
+    /// Removes a message, if all of it has come.
+    pub fn take(&self, tag: &Tag) -> Option<Received> {
+        let mut received = self.0.lock();
+        received.get(tag).filter(|(_, missing)| *missing == 0)?;
+        received.remove(tag).map(|(whole, _)| whole)
     }
 }
 
-impl Runtime {
-    pub fn send_letter(&self, rank: usize, label: Label, head: [u64; 2], bytes: &[u8]) {
-        let most = if self.topology.has_verbs { VERBS_PIECE } else { PIECE };
-        self.pool.receiver().with_port(|port| {
-            for offset in (0..bytes.len().max(1)).step_by(most) {
-                let piece = Piece { label, head, total: bytes.len() as u64, offset: offset as u64 };
-                let part = &bytes[offset..bytes.len().min(offset + most)];
-                port.post(rank, system::LETTER, &[bytemuck::bytes_of(&piece), part]);
-            }
-        });
-    }
+/// Sends a message of a collective to the mailbox of `rank`.
+pub(crate) fn send(runtime: &Runtime, rank: usize, tag: Tag, head: [u64; 2], bytes: &[u8]) {
+    let most = if runtime.topology.has_verbs { VERBS_PIECE } else { PIECE };
+    runtime.workers.receiver().with_state(|state| {
+        for offset in (0..bytes.len().max(1)).step_by(most) {
+            let piece = Piece { tag, head, total: bytes.len() as u64, offset: offset as u64 };
+            let parts =
+                [bytemuck::bytes_of(&piece), &bytes[offset..bytes.len().min(offset + most)]];
+            state.connections.post(Address::receiver(rank), system::COLLECTIVE, &parts);
+        }
+    });
 }

@@ -1,11 +1,12 @@
-//! What every active message starts with, and who can be sent one.
+//! What every active message starts with, and what it can be addressed to.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::port::Port;
+use super::worker::WorkerState;
+use crate::settings::WORKER_LIMIT;
 
-/// Names a [`Subscriber`] of one worker.
-pub(crate) type Token = u32;
+/// Names a [`Handler`] of one worker.
+pub(crate) type HandlerId = u32;
 
 /// One worker of one rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -16,10 +17,23 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    /// The receive worker of `rank`.
+    /// The main receive worker of `rank`.
     #[inline]
     pub fn receiver(rank: usize) -> Self {
-        Self { rank: rank as u32, worker: 0 }
+        Self::nth_receiver(rank, 0)
+    }
+
+    /// Further receive workers are numbered after all that threads can have.
+    #[inline]
+    pub fn nth_receiver(rank: usize, number: usize) -> Self {
+        let worker = if number == 0 { 0 } else { WORKER_LIMIT + number };
+        Self { rank: rank as u32, worker: worker as u32 }
+    }
+
+    /// Which of its rank's receive workers it is, if it is one.
+    #[inline]
+    pub fn receiver_number(self) -> Option<usize> {
+        if self.worker == 0 { Some(0) } else { (self.worker as usize).checked_sub(WORKER_LIMIT) }
     }
 }
 
@@ -27,20 +41,20 @@ impl Address {
 #[repr(C)]
 pub(crate) struct Envelope {
     pub from: Address,
-    /// A subscriber's token, or one of the runtime's own in [`system`].
-    pub to: Token,
-    /// The subscriber that wants the answer, or [`system::NUDGE`] if none does.
-    pub reply_to: Token,
-    /// The message's place among those between the two subscribers.
+    /// A handler's id, or one of the runtime's own in [`system`].
+    pub to: HandlerId,
+    /// The handler that wants the reply, or [`system::WAKE`] if none does.
+    pub reply_to: HandlerId,
+    /// The message's place among those between the two handlers.
     pub sequence: u32,
-    /// A value of the sender's, which the answer repeats.
+    /// A value of the sender's, which the reply repeats.
     pub ticket: u32,
 }
 
 impl Envelope {
     #[inline]
-    pub fn wants_answer(&self) -> bool {
-        self.reply_to != system::NUDGE
+    pub fn wants_reply(&self) -> bool {
+        self.reply_to != system::WAKE
     }
 }
 
@@ -49,35 +63,37 @@ pub(crate) const ENVELOPE: usize = size_of::<Envelope>();
 
 /// The runtime's own messages.
 pub(crate) mod system {
-    use super::Token;
+    use super::HandlerId;
 
-    /// A piece of a worker's greeting: `ticket` is its address's length, `sequence` the offset.
-    pub const HELLO: Token = 0;
+    /// A piece of a handshake: `ticket` is the length of the sender's address, `sequence` the offset.
+    pub const HELLO: HandlerId = 0;
     /// A piece of a collective's message.
-    pub const LETTER: Token = 1;
-    pub const PING: Token = 2;
-    pub const PONG: Token = 3;
+    pub const COLLECTIVE: HandlerId = 1;
+    pub const PING: HandlerId = 2;
+    pub const PONG: HandlerId = 3;
     /// News that a rank has failed.
-    pub const FAILURE: Token = 4;
-    /// Nothing: its arrival makes the receiver try its parked work again.
-    pub const NUDGE: Token = 5;
-    /// The first token that is not the runtime's.
-    pub const END: Token = 6;
+    pub const FAILURE: HandlerId = 4;
+    /// Nothing: its arrival wakes the thread that serves the worker.
+    pub const WAKE: HandlerId = 5;
+    /// For the handler whose key, a `u64`, the body starts with. It is dropped if there is none.
+    pub const KEYED: HandlerId = 6;
+    /// The first id that is not the runtime's.
+    pub const END: HandlerId = 7;
 }
 
 /// Something that messages are addressed to. Every method runs under its worker's lock, so none
-/// may wait, lock a worker or subscribe.
-pub(crate) trait Subscriber: Send + Sync {
-    fn deliver(&self, port: &Port, envelope: Envelope, body: &[u8]);
+/// may wait, lock a worker or add a handler.
+pub(crate) trait Handler: Send + Sync {
+    fn deliver(&self, worker: &WorkerState, envelope: Envelope, body: &[u8]);
 
-    /// Called after each progress from [`Port::watch`] on, until it returns [`Resumed::Done`].
-    fn resume(&self, port: &Port) -> Resumed;
+    /// Goes on with unfinished work: see `Handlers::watch` and `Handlers::expect`.
+    fn resume(&self, worker: &WorkerState) -> Resumed;
 
-    /// Drops whatever belongs to the worker, which it is about to leave.
-    fn leave(&self) {}
+    /// Drops whatever belongs to the worker, from which it is about to be removed.
+    fn close(&self) {}
 }
 
-/// What came of [`Subscriber::resume`].
+/// What came of [`Handler::resume`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Resumed {
     Stuck,

@@ -1,71 +1,89 @@
-//! The context, the workers, progress, liveness and shutdown: all that a process has once per
+//! The workers, progress, liveness and shutdown: what a process has once per
 //! [`World`](crate::World). It carries messages for the layers above without knowing what they mean.
 
-pub(crate) mod bell;
-pub(crate) mod board;
 pub(crate) mod budget;
 mod crowding;
+pub(crate) mod doorbell;
 mod exchange;
-mod failure;
-mod hatch;
+mod fastbox;
+mod health;
 mod liveness;
 pub(crate) mod mailbox;
 pub(crate) mod message;
 pub(crate) mod node;
 mod pace;
 pub(crate) mod pool;
-pub(crate) mod port;
-mod progress;
-mod shutdown;
-mod start;
+pub(crate) mod progress;
+mod progress_thread;
+mod receive_thread;
+pub(crate) mod shared;
+pub(crate) mod shutdown;
+pub(crate) mod slots;
+pub(crate) mod start;
 pub(crate) mod stats;
+mod teardown;
 pub(crate) mod topology;
 mod transport;
 pub(crate) mod wait;
 pub(crate) mod worker;
 
-use parking_lot::Mutex;
+use std::sync::Arc;
 
-pub(crate) use failure::Cause;
-pub(crate) use progress::{Chore, Tended};
-pub(crate) use shutdown::Resource;
-pub(crate) use start::Options;
+pub(crate) use health::Cause;
 
+use self::pool::Binding;
+use self::stats::{Count, Stats};
 use self::topology::Medium;
-use crate::memory::kernel::Kernel;
+use crate::Result;
+use crate::memory::reduction::Kernel;
 use crate::settings::Settings;
-use crate::sys::room::Cgroups;
-use crate::{Bootstrap, Result};
+use crate::sys::fork::Inheritable;
 
+/// The parts of a running library. Each has its own module.
 pub(crate) struct Runtime {
     pub settings: Settings,
     pub topology: topology::Topology,
     pub node: node::Node,
-    pub pool: pool::Pool,
+    pub workers: pool::Pool,
     pub mailbox: mailbox::Mailbox,
     pub stats: stats::Counters,
     pub kernels: &'static [Kernel],
-    pub launcher: String,
-    #[cfg(feature = "device")]
-    pub staging: crate::device::Pool,
-    bootstrap: Mutex<Box<dyn Bootstrap>>,
-    /// The same on all ranks, and different in every other world.
-    job: u64,
-    cgroups: Cgroups,
+    pub launcher_name: String,
+    pub budget: budget::Budget,
+    pub health: health::Health,
+    pub progress: progress::Progress,
+    pub shutdown: shutdown::Shutdown,
     waits: wait::Waits,
-    progress: progress::Progress,
     liveness: liveness::Liveness,
-    fate: failure::Fate,
-    shutdown: shutdown::Shutdown,
 }
 
 impl Runtime {
+    /// Fails if the runtime has ended.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.health.check()
+    }
+
+    /// The calling thread's worker, if it has one. This is the one thread-local lookup that an
+    /// operation on a channel in use may make.
+    #[inline(always)]
+    pub fn binding(&self) -> Option<Binding> {
+        self.stats.count(Count::Lookups);
+        self.workers.binding()
+    }
+
+    /// The index of the calling thread's worker, which it gets now if it has none.
+    #[inline(always)]
+    pub fn thread_worker(self: &Arc<Self>) -> usize {
+        self.binding().unwrap_or_else(|| self.workers.bind(self)).worker
+    }
+
     /// Whether this rank and `rank` work in each other's memory rather than by messages. Both give
     /// the same answer.
     pub fn is_direct(&self, rank: usize) -> bool {
         self.settings.path.is_none()
-            && self.topology.peers[rank].best_medium == Medium::Memory
-            && self.node.mate(rank).is_some()
+            && self.node.local_peer(rank).is_some()
+            && self.topology.peer(rank).best_medium == Medium::Memory
     }
 
     /// What really connects this rank to `rank`. The first call may make `worker`'s endpoint to it.
@@ -73,11 +91,12 @@ impl Runtime {
     /// Only verbs leave doubt: UCX gives up `rc` in a large job, and a device may not reach the peer.
     #[inline]
     pub fn medium(&self, rank: usize, worker: usize) -> Medium {
-        let peer = &self.topology.peers[rank];
+        let peer = self.topology.peer(rank);
         *peer.medium.get_or_init(|| {
             let is_open = self.topology.has_verbs && rank != self.topology.rank;
-            let used =
-                is_open.then(|| self.pool.get(worker).with_port(|port| port.transports(rank)));
+            let used = is_open.then(|| {
+                self.workers.get(worker).with_state(|state| state.connections.transports(rank))
+            });
             used.flatten().and_then(|it| Medium::of_endpoint(&it)).unwrap_or(peer.best_medium)
         })
     }
@@ -88,11 +107,30 @@ impl Runtime {
         if self.is_direct(rank) {
             return Ok(if rank == self.topology.rank { "self" } else { "shm" }.into());
         }
-        let named = self.pool.receiver().with_port(|port| port.transports(rank));
+        let named = self.workers.receiver().with_state(|state| state.connections.transports(rank));
         Ok(match named.iter().flatten().next().map(String::as_str) {
             Some("posix" | "sysv" | "xpmem") => "shm".into(),
             Some(name) => name.into(),
             None => "unknown".into(),
         })
+    }
+
+    pub fn stats(&self) -> Option<Stats> {
+        self.stats.read(self.workers.all().count())
+    }
+
+    /// Serves the receive worker once, for a program that spins outside the library.
+    pub fn poll(&self) {
+        if !self.health.is_inherited() {
+            self.progress.send_deferred();
+            self.workers.receiver().poll();
+            self.progress.count_poll();
+        }
+    }
+}
+
+impl Inheritable for Runtime {
+    fn mark_inherited(&self) {
+        self.health.mark_inherited();
     }
 }

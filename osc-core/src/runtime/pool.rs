@@ -1,68 +1,87 @@
 //! The workers of a process, and which thread uses which.
 
 use std::cell::Cell;
-use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, eventfd};
 use thread_local::ThreadLocal;
 
 use super::Runtime;
-use super::port::OwnedPort;
+use super::message::Address;
 use super::worker::Worker;
-use crate::{Result, ucp};
+use crate::Result;
+use crate::settings::Settings;
+use crate::sys::thread::Event;
+use crate::sys::ucp;
 
-/// A thread's place in the pool.
+/// Which worker a thread uses.
 #[derive(Clone, Copy)]
-pub(crate) struct Seat {
+pub(crate) struct Binding {
     pub worker: usize,
     /// True for one thread of each worker. The others share it.
     pub is_owner: bool,
 }
 
-impl Seat {
-    /// Any thread's place at the receive worker.
-    pub const GUEST: Self = Self { worker: 0, is_owner: false };
+impl Binding {
+    /// The main receive worker, shared.
+    pub const SHARED: Self = Self { worker: 0, is_owner: false };
 }
 
 pub(crate) struct Pool {
+    /// Worker 0, which is the main receive worker and the main thread's.
     receiver: CachePadded<Worker>,
+    /// The further receive workers, which no thread of the program's uses.
+    further: Box<[CachePadded<Worker>]>,
     /// Workers 1 and up, made in order.
     others: Box<[OnceLock<Box<CachePadded<Worker>>>]>,
-    /// Each thread's worker. A new thread inherits the slot, and so the worker, of one that ended.
-    slots: ThreadLocal<CachePadded<Seat>>,
+    /// A new thread inherits the slot, and so the worker, of one that ended.
+    bindings: ThreadLocal<CachePadded<Binding>>,
     /// Counts the threads that had to share a worker, to spread them evenly.
     sharers: AtomicUsize,
+    /// The bytes in the buffers of all workers' messages that UCX has yet to send.
+    pub unsent: CachePadded<AtomicUsize>,
+    /// Whether some worker has made a connection that children are not yet kept from.
+    pub(super) has_new_connections: AtomicBool,
     /// `None` once the runtime has ended. Held while a worker is made.
     context: Mutex<Option<Arc<ucp::Context>>>,
     /// Given up at the end: UCX 1.13 needs a descriptor to destroy a worker, and aborts without.
-    spare: Mutex<Option<OwnedFd>>,
+    spare: Mutex<Option<Event>>,
 }
 
 impl Pool {
-    /// A pool of up to `most` workers, in which the calling thread has the receive worker.
-    pub(super) fn new(context: Arc<ucp::Context>, most: usize) -> Self {
+    /// A pool whose receive workers have yet to be opened. The calling thread gets the main one.
+    pub(super) fn new(context: Arc<ucp::Context>, settings: &Settings) -> Self {
+        let receiver =
+            |number| Worker::new(Address::nth_receiver(0, number).worker as usize).into();
         let pool = Self {
-            receiver: CachePadded::new(Worker::new(0, None)),
-            others: (1..most).map(|_| OnceLock::new()).collect(),
-            slots: ThreadLocal::new(),
+            receiver: receiver(0),
+            further: (1..settings.receive_workers).map(receiver).collect(),
+            others: (1..settings.max_workers).map(|_| OnceLock::new()).collect(),
+            bindings: ThreadLocal::new(),
             sharers: AtomicUsize::new(0),
+            unsent: Default::default(),
+            has_new_connections: AtomicBool::new(false),
             context: Mutex::new(Some(context)),
-            spare: Mutex::new(eventfd(0, EventfdFlags::CLOEXEC).ok()),
+            spare: Mutex::new(Event::new().ok()),
         };
         if !thread_is_ending() {
-            pool.slots.get_or(|| CachePadded::new(Seat { worker: 0, is_owner: true }));
+            pool.bindings.get_or(|| CachePadded::new(Binding { worker: 0, is_owner: true }));
         }
         pool
     }
 
+    /// The main receive worker.
     #[inline]
     pub fn receiver(&self) -> &Worker {
         &self.receiver
+    }
+
+    /// All receive workers, the main one first.
+    pub fn receivers(&self) -> impl DoubleEndedIterator<Item = &Worker> {
+        [&self.receiver].into_iter().chain(&self.further).map(|worker| &**worker)
     }
 
     /// The worker with this index, which a thread has been given.
@@ -72,70 +91,61 @@ impl Pool {
         other.map_or(&self.receiver, |worker| worker)
     }
 
-    /// All but the receive worker.
+    /// Those that are not receive workers.
     pub(super) fn others(&self) -> impl Iterator<Item = &Worker> {
         self.others.iter().map_while(|worker| Some(&***worker.get()?))
     }
 
-    pub fn len(&self) -> usize {
-        1 + self.others().count()
+    /// Every worker, the main receive worker last.
+    pub(super) fn all(&self) -> impl Iterator<Item = &Worker> {
+        self.others().chain(self.receivers().rev())
     }
 
     pub fn context(&self) -> Option<Arc<ucp::Context>> {
         self.context.lock().clone()
     }
 
-    /// Destroys the workers, the receive worker last, and lets go of the context.
+    /// Destroys the workers and lets go of the context.
     pub(super) fn close(&self) {
         let _context = self.context.lock().take();
         self.spare.lock().take();
-        self.others().chain([self.receiver()]).for_each(|worker| worker.replace_port(None));
+        self.all().for_each(Worker::close);
     }
-}
 
-impl Runtime {
-    /// The calling thread's seat, if it has one. This is the one thread-local lookup that an
-    /// operation on a channel in use may make.
     #[inline(always)]
-    pub fn seat(&self) -> Option<Seat> {
-        self.stats.count_lookup();
-        self.pool.slots.get().map(|seat| **seat)
+    pub(super) fn binding(&self) -> Option<Binding> {
+        self.bindings.get().map(|binding| **binding)
     }
 
-    /// The index of the worker at the calling thread's [`seat`](Self::seat), which it gets now if
-    /// it has none.
-    #[inline(always)]
-    pub fn thread_worker(self: &Arc<Self>) -> usize {
-        self.seat().unwrap_or_else(|| self.assign_seat()).worker
-    }
-
+    /// Gives the calling thread a worker of its own if it can have one, and otherwise one to share.
     #[cold]
-    fn assign_seat(self: &Arc<Self>) -> Seat {
+    pub(super) fn bind(&self, runtime: &Arc<Runtime>) -> Binding {
         if thread_is_ending() {
-            return Seat::GUEST;
+            return Binding::SHARED;
         }
-        **self.pool.slots.get_or(|| {
-            let made = self.make_worker().unwrap_or_else(|error| {
+        **self.bindings.get_or(|| {
+            let made = self.make_worker(runtime).unwrap_or_else(|error| {
                 tracing::warn!("a thread shares a worker, since it cannot have its own: {error}");
                 None
             });
-            let shared = || (self.pool.sharers.fetch_add(1, Relaxed) + 1) % self.pool.len();
-            CachePadded::new(Seat { worker: made.unwrap_or_else(shared), is_owner: made.is_some() })
+            let shared = || (self.sharers.fetch_add(1, Relaxed) + 1) % (1 + self.others().count());
+            Binding { worker: made.unwrap_or_else(shared), is_owner: made.is_some() }.into()
         })
     }
 
     /// Makes the next worker, if the pool has room, and returns its index.
-    fn make_worker(self: &Arc<Self>) -> Result<Option<usize>> {
-        self.check()?;
-        let context = self.pool.context.lock();
-        let index = self.pool.len();
-        let (Some(context), Some(place)) = (&*context, self.pool.others.get(index - 1)) else {
+    fn make_worker(&self, runtime: &Arc<Runtime>) -> Result<Option<usize>> {
+        runtime.check()?;
+        let context = self.context.lock();
+        let made = self.others().count();
+        let (Some(context), Some(place)) = (&*context, self.others.get(made)) else {
             return Ok(None);
         };
-        self.check_room_for_worker()?;
-        let port = OwnedPort::new(self.clone(), index, ucp::Worker::new(context.clone())?)?;
-        place.get_or_init(|| Box::new(CachePadded::new(Worker::new(index, Some(port)))));
-        Ok(Some(index))
+        runtime.budget.check_room_for_worker()?;
+        let worker = Worker::new(made + 1);
+        worker.open(runtime.clone(), ucp::Worker::new(context.clone())?)?;
+        place.get_or_init(|| Box::new(worker.into()));
+        Ok(Some(made + 1))
     }
 }
 

@@ -1,311 +1,346 @@
-//! Start-up: two exchanges through the bootstrap, the first before UCX starts and the second with
-//! its addresses. Whatever fails on one rank before an exchange is every rank's error after it.
+//! Start-up. Three exchanges through the launcher find this node's ranks, see whether they can map
+//! each other, and give the addresses of those and of the neighbours. The other addresses then
+//! travel over UCX. Whatever fails on one rank before an exchange is every rank's error after it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, thread};
 
 use bytemuck::{Pod, Zeroable};
-use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
-use super::exchange::{Step, exchange};
-use super::mailbox::Label;
+use super::budget::{self, Budget};
+use super::exchange::{Offer, Step, exchange};
+use super::health::{self, Health};
+use super::liveness::Liveness;
+use super::mailbox::{self, Tag};
 use super::node::Node;
 use super::pool::Pool;
-use super::port::OwnedPort;
 use super::progress::Progress;
+use super::shutdown::{self, Shutdown};
 use super::stats::Counters;
 use super::topology::{self, Abilities, Medium, Peer, Topology};
 use super::transport::{Needs, Segments, Transport};
 use super::wait::{Hook, Wait, Waits};
-use super::{Runtime, budget, failure};
+use super::{Runtime, progress_thread, receive_thread};
 use crate::error::{ensure, error};
-use crate::memory::kernel::Kernel;
+use crate::memory::reduction::Kernel;
 use crate::memory::segment::FileId;
 use crate::settings::Settings;
+use crate::sys::launcher::Launcher;
 use crate::sys::room::Cgroups;
+use crate::sys::ucp::{self, Reach};
 use crate::sys::{fork, limits};
-use crate::ucp::{self, Reach};
-use crate::{Bootstrap, Result, wire};
+use crate::wire::Records;
+use crate::{Result, wire};
 
 pub(crate) struct Options {
     pub settings: Result<Settings>,
-    pub bootstrap: Box<dyn Bootstrap>,
+    pub launcher: Launcher,
     pub hook: Option<Hook>,
     pub kernels: &'static [Kernel],
 }
 
-/// What a rank says in the first exchange.
+/// What a rank tells those that may be on its node.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Whereabouts {
+struct Location {
     node: u64,
     pid_space: u64,
     cgroup: u64,
     /// The file system in which UCX could open other ranks' segments by name, or 0.
     named_segments: u64,
-    /// Makes the exchange differ from any other job's.
-    nonce: u64,
-    presence: FileId,
-    /// The forced path, counting from 1.
-    path: u16,
-    max_workers: u16,
-    /// The cores that it may run on, and those of its whole machine.
-    own_cores: u16,
-    cores: u16,
+    shared: FileId,
+    /// A worker for each core that it may run on, up to its most.
+    likely_workers: u64,
 }
 
-/// What it says in the second, before its addresses for its own node and for others.
+/// What it says once UCX is open, before its addresses for its own node and for others.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Contact {
     /// A digest of its one RDMA device, 0 for none, or [`SEVERAL`].
     rail: u64,
     abilities: u32,
-    maps_its_node: u32,
-    free_descriptors: u32,
-    node_address_len: u32,
+    node_addresses_len: u32,
 }
 
 const SEVERAL: u64 = u64::MAX;
 
-/// Each rank's [`Contact`], and its addresses.
-type Contacts = Vec<(Contact, Vec<u8>)>;
+/// The ranks of this node, this one included.
+type Local = BTreeMap<usize, Location>;
 
-impl Runtime {
-    pub fn start(options: Options) -> Result<Arc<Self>> {
-        let Options { settings, mut bootstrap, hook, kernels } = options;
-        let (rank, size) = (bootstrap.rank(), bootstrap.size());
-        ensure!(rank < size, Launcher, "the bootstrap says that this is rank {rank} of {size}");
-        ensure!(size <= failure::MOST_RANKS, Launcher, "{size} ranks are more than a job can have");
-
-        let cgroups = Cgroups::of_process();
-        let located = settings.and_then(|settings| locate(settings, rank, &cgroups));
-        let ((mut settings, mut node, progress), said) =
-            exchange(&mut *bootstrap, Step::Whereabouts, located)?;
-        let places = said.iter().enumerate().map(|(rank, bytes)| Ok(wire::split(bytes, rank)?.0));
-        let places: Vec<Whereabouts> = places.collect::<Result<_>>()?;
-        if let Some(other) = places.iter().position(|place| place.path != places[0].path) {
-            return Err(error!(Setting, "ranks 0 and {other} have different values of OSC_PATH"));
-        }
-
-        let (transport, contacts) = connect(&mut *bootstrap, &settings, &mut node, &places)?;
-        let topology = read_contacts(rank, &places, &contacts, &transport)?;
-        let descriptors = contacts.iter().map(|it| it.0.free_descriptors).min().unwrap_or(0);
-        limit_workers(&mut settings, descriptors as usize, &topology);
-
-        let runtime = Arc::new(Self {
-            progress: progress.for_transports(&topology.transports),
-            topology,
-            node,
-            pool: Pool::new(transport.context, settings.max_workers),
-            mailbox: Default::default(),
-            stats: Counters::new(settings.stats),
-            kernels,
-            launcher: bootstrap.name().to_owned(),
-            bootstrap: Mutex::new(bootstrap),
-            job: job_id(&places),
-            cgroups,
-            waits: Waits::new(hook),
-            liveness: Default::default(),
-            fate: Default::default(),
-            shutdown: Default::default(),
-            #[cfg(feature = "device")]
-            staging: Default::default(),
-            settings,
-        });
-        fork::tell_in_children(Arc::<Self>::downgrade(&runtime));
-        // Messages that peers have sent already wait until the first progress, which comes later.
-        let port = OwnedPort::new(runtime.clone(), 0, transport.receiver)?;
-        runtime.pool.receiver().replace_port(Some(port));
-        runtime.start_progress().inspect_err(|_| runtime.pool.close())?;
-        runtime.end_at_exit();
-        runtime.greet_neighbours().inspect_err(|_| runtime.leave())?;
-        // It is by these connections that a death is noticed, so no child may ever have them.
-        runtime.pool.receiver().with_port(|port| port.guard_connections());
-        Ok(runtime)
-    }
-
-    /// Makes the connections of the world's collectives now. A network that does not work is then
-    /// an error of init, and a rank that runs out of descriptors later can still say so.
-    fn greet_neighbours(&self) -> Result<()> {
-        // No group has the id 0.
-        let from = |rank: usize| Label { group: 0, collective: 0, round: rank as u64 };
-        let neighbours: BTreeSet<usize> = self.topology.neighbours().collect();
-        for &rank in &neighbours {
-            self.send_letter(rank, from(self.topology.rank), [0; 2], &[]);
-        }
-        neighbours.into_iter().try_for_each(|rank| {
-            let peers = || vec![rank];
-            let wait = Wait::new("a first message", &peers).on(self.pool.receiver());
-            self.wait_for(wait, || self.mailbox.take(&from(rank))).map(drop)
-        })
-    }
+/// A runtime that can reach its neighbours and its node, and what [`complete`] needs of it.
+pub(crate) struct Started {
+    pub runtime: Arc<Runtime>,
+    /// What the other nodes need to reach this rank, or `None` if there are none.
+    contact: Option<Vec<u8>>,
 }
 
-fn locate(
+pub(crate) fn start(options: Options) -> Result<Started> {
+    let Options { settings, mut launcher, hook, kernels } = options;
+    let (rank, size, name) = launcher.identity();
+    let launcher_name = name.to_owned();
+    ensure!(rank < size, Launcher, "the bootstrap says that this is rank {rank} of {size}");
+    ensure!(size <= health::MOST_RANKS, Launcher, "{size} ranks are more than a job can have");
+    let (mut worlds, cgroups) = (launcher.lock(), Cgroups::of_process());
+    let Located { mut settings, mut node, progress, health, local, job, most_workers } =
+        locate(&mut launcher, settings, &cgroups)?;
+    let (segments, workers) = map_node(&mut launcher, job, &mut node, &local)?;
+    let (one_node, peer_timeout) = (local.len() == size, settings.peer_timeout);
+    let receivers = settings.receive_workers;
+    let needs =
+        Needs { ranks: size, one_node, workers, most_workers, receivers, segments, peer_timeout };
+
+    let wanted = Vec::from_iter(local.keys().copied().chain(topology::neighbours(rank, size)));
+    let opened = Transport::open(needs).and_then(|transport| introduce(transport, needs));
+    let (transport, [poorest], contacts) =
+        exchange(&mut launcher, Step::Contacts(job), opened, &wanted)?;
+    let (topology, contact) = read_contacts((rank, size), &local, &wanted, &contacts, &transport)?;
+    limit_workers(&mut settings, !poorest as usize, &topology);
+    worlds.iter_mut().for_each(|count| **count += 1);
+    // EFA's `srd` has no events, though UCX lets a worker be armed for them.
+    progress
+        .lacks_events
+        .store(topology.transports.iter().any(|it| it.starts_with("srd/")), Relaxed);
+
+    let runtime = Arc::new(Runtime {
+        workers: Pool::new(transport.context, &settings),
+        mailbox: Default::default(),
+        stats: Counters::new(settings.stats),
+        budget: Budget { cgroups, transports: topology.transports.clone() },
+        shutdown: Shutdown::new(launcher, job),
+        waits: Waits::new(hook),
+        liveness: Liveness::new(peer_timeout),
+        settings,
+        topology,
+        node,
+        kernels,
+        launcher_name,
+        health,
+        progress,
+    });
+    fork::tell_in_children(Arc::<Runtime>::downgrade(&runtime));
+    // Messages that peers have sent already wait until the first progress, which comes later.
+    let mut receivers = runtime.workers.receivers().zip(transport.receivers);
+    let opened = receivers.try_for_each(|(worker, ucp)| worker.open(runtime.clone(), ucp));
+    drop(receivers);
+    opened
+        .and_then(|()| progress_thread::start(&runtime))
+        .inspect_err(|_| runtime.workers.close())?;
+    shutdown::end_at_exit(&runtime);
+    let connected = receive_thread::start_all(&runtime).and_then(|()| connect_neighbours(&runtime));
+    connected.inspect_err(|_| shutdown::leave(&runtime))?;
+    Ok(Started { runtime, contact: (!one_node).then_some(contact) })
+}
+
+/// Ends start-up, given a way to all-gather among the world's ranks.
+pub(crate) fn complete(
+    started: &Started,
+    all_gather: impl FnOnce(&[u8]) -> Result<Records>,
+) -> Result<()> {
+    let topology = &started.runtime.topology;
+    let mut none = Records::default();
+    none.push(&[], topology.size);
+    topology.complete(&started.contact.as_deref().map_or(Ok(none), all_gather)?)
+}
+
+/// What a rank has after the first exchange.
+struct Located {
     settings: Settings,
-    rank: usize,
+    node: Node,
+    progress: Progress,
+    health: Health,
+    local: Local,
+    /// Differs from job to job.
+    job: u64,
+    /// The highest `OSC_MAX_WORKERS`.
+    most_workers: usize,
+}
+
+/// The first exchange, which finds the ranks of this node.
+fn locate(
+    launcher: &mut Launcher,
+    settings: Result<Settings>,
     cgroups: &Cgroups,
-) -> Result<((Settings, Node, Progress), Vec<u8>)> {
-    let (node, presence) = Node::new(rank)?;
-    let folder = fs::metadata(ucp::leftovers::folder()).ok();
-    let place = Whereabouts {
-        node: topology::node_id(settings.ranks_per_node.map(|ranks| rank / ranks)),
-        pid_space: topology::pid_space(),
-        cgroup: cgroups.id(),
-        named_segments: folder
-            .filter(|_| limits::is_initial_namespace("pid"))
-            .map_or(0, |it| it.dev()),
-        nonce: RandomState::new().hash_one(rank),
-        presence,
-        path: settings.path.map_or(0, |path| path as u16 + 1),
-        max_workers: settings.max_workers as u16,
-        own_cores: thread::available_parallelism().map_or(1, usize::from) as u16,
-        cores: limits::online_cores() as u16,
-    };
-    Ok(((settings, node, Progress::new()?), wire::join(&place, &[])))
-}
+) -> Result<Located> {
+    let rank = launcher.identity().0;
+    let per_node = settings.as_ref().ok().and_then(|settings| settings.ranks_per_node);
+    let pretend_node = |rank: usize| per_node.map(|ranks| (ranks, rank / ranks));
+    let mut wanted = launcher.host_ranks();
+    wanted.retain(|&other| pretend_node(other) == pretend_node(rank));
+    let own_node = topology::node_id(pretend_node(rank));
 
-fn job_id(places: &[Whereabouts]) -> u64 {
-    wire::digest(bytemuck::cast_slice::<_, u8>(places))
-}
-
-/// Opens UCX and makes the second exchange. If that shows a node whose ranks cannot all map each
-/// other, neither can UCX there, and it is all done once more.
-fn connect(
-    bootstrap: &mut dyn Bootstrap,
-    settings: &Settings,
-    node: &mut Node,
-    places: &[Whereabouts],
-) -> Result<(Transport, Contacts)> {
-    let (rank, here) = (bootstrap.rank(), places[bootstrap.rank()]);
-    let local = || (0..places.len()).filter(|&other| places[other].node == here.node);
-    if local().next() == Some(rank) {
-        ucp::leftovers::remove();
-    }
-    let maps_its_node = meet_mates(node, rank, places);
-    let mut before = job_id(places);
-    let mut attempt = |segments| {
-        let needs = Needs {
-            ranks: places.len(),
-            one_node: local().count() == places.len(),
-            workers: likely_workers(places),
-            most_workers: places.iter().map(|it| it.max_workers.into()).max().unwrap_or(1),
-            segments,
-            peer_timeout: settings.peer_timeout,
+    let offer = settings.and_then(|settings| {
+        let ((node, shared), folder) = (Node::new(rank)?, fs::metadata(ucp::leftovers::folder()));
+        let named = folder.ok().filter(|_| limits::is_initial_namespace("pid"));
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let location = Location {
+            node: own_node,
+            pid_space: topology::pid_space(),
+            cgroup: cgroups.id(),
+            named_segments: named.map_or(0, |it| it.dev()),
+            shared,
+            likely_workers: cores.min(settings.max_workers) as u64,
         };
-        let opened = Transport::open(needs).and_then(|transport| {
-            let said = introduce(&transport, needs, maps_its_node)?;
-            Ok((transport, said))
-        });
-        let (transport, said) = exchange(bootstrap, Step::Contacts(before), opened)?;
-        before = before.wrapping_add(1);
-        let contacts = said.iter().enumerate().map(|(rank, bytes)| {
-            wire::split(bytes, rank).map(|(contact, addresses)| (contact, addresses.to_vec()))
-        });
-        Ok((transport, contacts.collect::<Result<Contacts>>()?))
-    };
-    let (transport, contacts) = attempt(Segments::Nameless)?;
-    if contacts.iter().all(|(contact, _)| contact.maps_its_node != 0) {
-        return Ok((transport, contacts));
+        // The complement's maximum is the minimum, so these two show any difference in the path.
+        let path = settings.path.map_or(0, |path| path as u64 + 1) << 32 | rank as u64;
+        let numbers = [RandomState::new().hash_one(rank), settings.max_workers as u64, path, !path];
+        let kept = (settings, node, Progress::new()?, Health::new(rank)?);
+        Ok(Offer { kept, numbers, bytes: wire::join(&location, &[]) })
+    });
+    let ((settings, node, progress, health), [job, most_workers, high, low], said) =
+        exchange(launcher, Step::Location, offer, &wanted)?;
+    if high >> 32 != !low >> 32 {
+        let (one, other) = ((high as u32).min(!low as u32), (high as u32).max(!low as u32));
+        return Err(error!(Setting, "ranks {one} and {other} have different values of OSC_PATH"));
     }
-    drop(transport);
-    if local().all(|other| contacts[other].0.maps_its_node != 0) {
-        return attempt(Segments::Nameless);
-    }
-    node.forget_mates();
-    let has_names = |other: usize| places[other].named_segments == here.named_segments.max(1);
-    attempt(if local().all(has_names) { Segments::Named } else { Segments::SystemV })
-}
-
-/// Maps the other ranks of this node, and says whether it could. Containers may not allow it.
-fn meet_mates(node: &mut Node, rank: usize, places: &[Whereabouts]) -> bool {
-    let here = places[rank];
-    let ring = (rank + 1..places.len()).chain(0..rank);
-    ring.filter(|&mate| places[mate].node == here.node).all(|mate| {
-        let Whereabouts { pid_space, presence, cgroup, .. } = places[mate];
-        let unmapped = |error: &_| tracing::info!("rank {mate} is reached by messages: {error}");
-        pid_space == here.pid_space
-            && node.meet(mate, presence, cgroup == here.cgroup).inspect_err(unmapped).is_ok()
+    let located = wanted.iter().map(|&other| Ok((other, wire::split(&said[&other], other)?.0)));
+    let mut local: Local = located.collect::<Result<_>>()?;
+    local.retain(|_, location| location.node == own_node);
+    Ok(Located {
+        settings,
+        node,
+        progress,
+        health,
+        local,
+        job,
+        most_workers: most_workers as usize,
     })
 }
 
-/// A worker for each core that a rank may run on, but no more on a node than that has cores, or
-/// ranks. All ranks come to the same number, as they must to choose the same transports.
-fn likely_workers(places: &[Whereabouts]) -> usize {
-    let mut nodes = FxHashMap::<u64, [usize; 3]>::default();
-    for place in places {
-        let [ranks, workers, cores] = nodes.entry(place.node).or_default();
-        *ranks += 1;
-        *workers += usize::from(place.max_workers.min(place.own_cores));
-        *cores = place.cores.into();
+/// Maps the other ranks of this node, which containers may not allow. The second exchange shows
+/// whether all could, and so how UCX is to share its queues. It also gives the workers that the job
+/// is likely to have: all ranks need the same number, to choose the same transports.
+fn map_node(
+    launcher: &mut Launcher,
+    job: u64,
+    node: &mut Node,
+    local: &Local,
+) -> Result<(Segments, usize)> {
+    /// A rank's share of its node's workers is counted in these parts of one.
+    const PARTS: usize = 1024;
+    let (rank, size, _) = launcher.identity();
+    let (here, ranks) = (local[&rank], Vec::from_iter(local.keys().copied()));
+    if ranks[0] == rank {
+        ucp::leftovers::remove();
     }
-    nodes.values().map(|&[ranks, workers, cores]| workers.min(cores).max(ranks)).sum()
+    let maps_all = local.range(rank + 1..).chain(local.range(..rank)).all(|(&other, there)| {
+        let unmapped = |error: &_| tracing::info!("rank {other} is reached by messages: {error}");
+        there.pid_space == here.pid_space
+            && node
+                .meet(other, there.shared, there.cgroup == here.cgroup)
+                .inspect_err(unmapped)
+                .is_ok()
+    });
+    let workers = local.values().map(|it| it.likely_workers as usize).sum::<usize>();
+    let share = workers.min(limits::online_cores()).max(local.len()) * PARTS / local.len();
+    let offer = Offer { kept: (), numbers: [share as u64], bytes: vec![maps_all.into()] };
+    let ((), [share], said) = exchange(launcher, Step::Mapping(job), Ok(offer), &ranks)?;
+    let segments = if ranks.iter().all(|other| said[other] == [1]) {
+        Segments::Nameless
+    } else {
+        node.forget_peers();
+        let has_names = local.values().all(|it| it.named_segments == here.named_segments.max(1));
+        if has_names { Segments::Named } else { Segments::SystemV }
+    };
+    Ok((segments, (share as usize * size).div_ceil(PARTS)))
 }
 
-/// This rank's bytes in the second exchange.
-fn introduce(transport: &Transport, needs: Needs, maps_its_node: bool) -> Result<Vec<u8>> {
+/// This rank's offer in the third exchange, whose number is the complement of its free descriptors.
+fn introduce(transport: Transport, needs: Needs) -> Result<Offer<Transport, 1>> {
     let names = transport.context.transports();
     let verbs = names.iter().filter(|name| ucp::is_verbs(name));
     let rails = BTreeSet::from_iter(verbs.filter_map(|name| Some(name.split_once('/')?.1)));
-    let mut addresses = transport.receiver.address(Reach::Node)?;
+    let mut addresses = transport.addresses(Reach::Node)?;
     let contact = Contact {
         rail: if rails.len() > 1 { SEVERAL } else { rails.first().map_or(0, wire::digest) },
         abilities: Abilities::of(names).0,
-        maps_its_node: maps_its_node.into(),
-        free_descriptors: budget::descriptors(needs.most_workers, needs.ranks) as u32,
-        node_address_len: addresses.len() as u32,
+        node_addresses_len: addresses.len() as u32,
     };
     if !needs.one_node {
-        addresses.extend(transport.receiver.address(Reach::Network)?);
+        addresses.extend(transport.addresses(Reach::Network)?);
     }
-    Ok(wire::join(&contact, &addresses))
+    let numbers = [!(budget::descriptors(needs.most_workers, needs.ranks) as u64)];
+    Ok(Offer { kept: transport, numbers, bytes: wire::join(&contact, &addresses) })
 }
 
+/// The topology as far as the ranks `wanted`, and this rank's part in [`Topology::complete`].
 fn read_contacts(
-    rank: usize,
-    places: &[Whereabouts],
-    contacts: &Contacts,
+    (rank, size): (usize, usize),
+    local: &Local,
+    wanted: &[usize],
+    said: &BTreeMap<usize, Vec<u8>>,
     transport: &Transport,
-) -> Result<Topology> {
-    let mut rails = FxHashMap::default();
-    for (place, (contact, _)) in places.iter().zip(contacts).filter(|(_, it)| it.0.rail != 0) {
-        let rail = rails.entry(place.node).or_insert(contact.rail);
-        *rail = if *rail == contact.rail { *rail } else { SEVERAL };
-    }
+) -> Result<(Topology, Vec<u8>)> {
+    let read = |other: usize| -> Result<_> {
+        let (contact, addresses) = wire::split::<Contact>(&said[&other], other)?;
+        let parts = addresses.split_at_checked(contact.node_addresses_len as usize);
+        Ok((
+            contact,
+            parts.ok_or_else(|| error!(Protocol, "rank {other} sent part of an address"))?,
+        ))
+    };
+    let rails = local.keys().map(|&other| Ok(read(other)?.0.rail));
+    let mut rails: BTreeSet<u64> = rails.collect::<Result<_>>()?;
+    rails.remove(&0);
+    let has_several_rails = rails.len() > 1 || rails.contains(&SEVERAL);
+
     let transports = transport.context.transports().to_vec();
     let own = Abilities::of(&transports);
-    let peers = places.iter().zip(contacts).enumerate().map(|(peer, (place, contact))| {
-        let (contact, addresses) = contact;
-        let (near, far) = addresses
-            .split_at_checked(contact.node_address_len as usize)
-            .ok_or_else(|| error!(Protocol, "rank {peer} sent part of an address"))?;
-        let same_node = place.node == places[rank].node;
-        Ok(Peer {
-            address: if same_node { near } else { far }.to_vec(),
-            node: place.node,
-            best_medium: match peer == rank {
-                true => Medium::Memory,
-                false => own.medium_to(Abilities(contact.abilities), same_node),
-            },
-            medium: Default::default(),
-            has_several_rails: rails.get(&place.node) == Some(&SEVERAL),
-        })
+    let peers = wanted.iter().map(|&other| {
+        let (contact, (near, far)) = read(other)?;
+        let (reach, addresses) =
+            if local.contains_key(&other) { (Reach::Node, near) } else { (Reach::Network, far) };
+        let mut peer = Peer::new(own, Abilities(contact.abilities), reach, addresses);
+        peer.has_several_rails = has_several_rails;
+        if other == rank {
+            peer.best_medium = Medium::Memory;
+        }
+        Ok((other, peer))
     });
-    let (peers, has_verbs) = (peers.collect::<Result<_>>()?, transport.context.has_verbs());
-    Ok(Topology { rank, peers, transports, has_verbs })
+    let (first_peers, has_verbs) = (peers.collect::<Result<_>>()?, transport.context.has_verbs());
+    let contact = wire::join(&[own.0, has_several_rails.into()], read(rank)?.1.1);
+    Ok((
+        Topology { rank, size, transports, has_verbs, first_peers, peers: Default::default() },
+        contact,
+    ))
 }
 
-/// Lowers the most workers to what the poorest rank's `descriptors` allow.
+/// Lowers the most workers to what the poorest rank's `descriptors` allow. If TCP leads to one
+/// other node, it is taken to lead to all.
 fn limit_workers(settings: &mut Settings, descriptors: usize, topology: &Topology) {
-    let tcp_peers = topology.peers.iter().filter(|it| it.best_medium == Medium::Sockets).count();
-    let affordable = budget::affordable_workers(descriptors, tcp_peers);
+    let by_tcp = || topology.first_peers.values().filter(|it| it.best_medium == Medium::Sockets);
+    let unknown = topology.size - topology.first_peers.len();
+    let leaves_node = by_tcp().any(|peer| matches!(peer.reach, Reach::Network));
+    let affordable = budget::affordable_workers(
+        descriptors,
+        by_tcp().count() + if leaves_node { unknown } else { 0 },
+    );
     if affordable < settings.max_workers {
         tracing::info!("ulimit -n allows {affordable} workers, so further threads will share them");
         settings.max_workers = affordable;
     }
+}
+
+/// Makes the connections of the world's collectives now. A network that does not work is then an
+/// error of init, and a rank that runs out of descriptors later can still say so.
+fn connect_neighbours(runtime: &Runtime) -> Result<()> {
+    // No group has the id 0.
+    let from = |rank: usize| Tag { group: 0, collective: 0, round: rank as u64 };
+    let (neighbours, receiver) =
+        (BTreeSet::from_iter(runtime.topology.neighbours()), runtime.workers.receiver());
+    for &rank in &neighbours {
+        mailbox::send(runtime, rank, from(runtime.topology.rank), [0; 2], &[]);
+    }
+    for rank in neighbours {
+        let peers = || vec![rank];
+        let wait = Wait::new(runtime, "a first message", &peers).on(receiver);
+        wait.until_some(|| runtime.mailbox.take(&from(rank)))?;
+    }
+    // It is by these connections that a death is noticed, so no child may ever have them.
+    receiver.with_state(|state| state.connections.guard());
+    Ok(())
 }

@@ -6,19 +6,26 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
 
-use super::Runtime;
-use crate::Path;
+use crate::settings::Path;
+use crate::sys::launcher;
 
-pub(crate) struct Counters(Option<Box<Counts>>);
-
-#[derive(Default)]
-struct Counts {
-    operations: [CachePadded<AtomicU64>; 3],
-    batches: CachePadded<AtomicU64>,
-    kernel_copies: CachePadded<AtomicU64>,
-    lookups: CachePadded<AtomicU64>,
-    hatch_batches: CachePadded<AtomicU64>,
+/// What is counted. [`Stats`] explains each.
+#[derive(Clone, Copy)]
+pub(crate) enum Count {
+    Direct,
+    Batched,
+    Native,
+    Batches,
+    CmaCopies,
+    Lookups,
+    FastboxBatches,
+    Messages,
+    Connections,
+    FlushVisits,
+    PollVisits,
 }
+
+pub(crate) struct Counters(Option<Box<[CachePadded<AtomicU64>; Count::PollVisits as usize + 1]>>);
 
 impl Counters {
     pub(super) fn new(enabled: bool) -> Self {
@@ -30,45 +37,49 @@ impl Counters {
     }
 
     #[inline]
-    pub fn count_operation(&self, path: Path) {
-        self.count(|counts| &counts.operations[path as usize]);
-    }
-
-    #[inline]
-    pub fn count_batch(&self) {
-        self.count(|counts| &counts.batches);
-    }
-
-    #[inline]
-    pub fn count_kernel_copy(&self) {
-        self.count(|counts| &counts.kernel_copies);
-    }
-
-    #[inline]
-    pub(super) fn count_lookup(&self) {
-        self.count(|counts| &counts.lookups);
-    }
-
-    #[inline]
-    pub(super) fn count_hatch_batch(&self) {
-        self.count(|counts| &counts.hatch_batches);
-    }
-
-    #[inline]
-    fn count(&self, counter: impl FnOnce(&Counts) -> &AtomicU64) {
+    pub fn count(&self, count: Count) {
         if let Some(counts) = &self.0 {
-            counter(counts).fetch_add(1, Relaxed);
+            counts[count as usize].fetch_add(1, Relaxed);
         }
+    }
+
+    #[inline]
+    pub fn count_operation(&self, path: Path) {
+        self.count(match path {
+            Path::Direct => Count::Direct,
+            Path::Batched => Count::Batched,
+            Path::Native => Count::Native,
+        });
+    }
+
+    pub(super) fn read(&self, workers: usize) -> Option<Stats> {
+        let counts = self.0.as_deref()?;
+        let of = |count: Count| counts[count as usize].load(Relaxed);
+        Some(Stats {
+            workers,
+            direct: of(Count::Direct),
+            batched: of(Count::Batched),
+            native: of(Count::Native),
+            batches: of(Count::Batches),
+            kernel_copies: of(Count::CmaCopies),
+            thread_lookups: of(Count::Lookups),
+            hatch_batches: of(Count::FastboxBatches),
+            messages: of(Count::Messages),
+            connections: of(Count::Connections),
+            flush_visits: of(Count::FlushVisits),
+            poll_visits: of(Count::PollVisits),
+            launcher_requests: launcher::requests(),
+        })
     }
 }
 
 /// What a rank has done since it started, from [`World::stats`](crate::World::stats).
 ///
-/// It displays as `key=value` pairs.
+/// It displays the fields up to `hatch_batches`, as `key=value` pairs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The UCX workers made, the receive worker included.
+    /// The UCX workers made, the receive workers included.
     pub workers: usize,
     /// The operations issued on the direct path.
     pub direct: u64,
@@ -82,8 +93,18 @@ pub struct Stats {
     pub kernel_copies: u64,
     /// How often a thread looked up its worker.
     pub thread_lookups: u64,
-    /// The `batches` that went to a rank of this node through the library's own shared memory.
+    /// The `batches` that went to a rank of this node through a fastbox in shared memory.
     pub hatch_batches: u64,
+    /// The active messages that UCX was given, of any kind. Handshakes and pings are left out.
+    pub messages: u64,
+    /// The UCX endpoints made, by all workers.
+    pub connections: u64,
+    /// How often a flush of all targets looked at one thread's work on one target.
+    pub flush_visits: u64,
+    /// How often a poll looked at a channel's unfinished requests, or retried a parked batch.
+    pub poll_visits: u64,
+    /// The puts, gets and fences that this process has asked of its launcher, for any world.
+    pub launcher_requests: u64,
 }
 
 impl fmt::Display for Stats {
@@ -96,28 +117,5 @@ impl fmt::Display for Stats {
              kernel_copies={kernel_copies} thread_lookups={thread_lookups} \
              hatch_batches={hatch_batches}"
         )
-    }
-}
-
-impl Runtime {
-    pub fn stats(&self) -> Option<Stats> {
-        let counts = self.stats.0.as_deref()?;
-        let operations = |path: Path| counts.operations[path as usize].load(Relaxed);
-        Some(Stats {
-            workers: self.pool.len(),
-            direct: operations(Path::Direct),
-            batched: operations(Path::Batched),
-            native: operations(Path::Native),
-            batches: counts.batches.load(Relaxed),
-            kernel_copies: counts.kernel_copies.load(Relaxed),
-            thread_lookups: counts.lookups.load(Relaxed),
-            hatch_batches: counts.hatch_batches.load(Relaxed),
-        })
-    }
-
-    /// The line that `OSC_STATS` prints.
-    pub(super) fn stats_line(&self) -> Option<String> {
-        let (rank, transports) = (self.topology.rank, self.topology.transports.join(","));
-        Some(format!("osc: rank={rank} transports={transports} {}\n", self.stats()?))
     }
 }

@@ -3,28 +3,60 @@
 use std::fs;
 use std::sync::OnceLock;
 
-use crate::ucp::{self, Reach};
-use crate::wire::digest;
+use rustc_hash::FxHashMap;
+
+use crate::Result;
+use crate::error::error;
+use crate::sys::ucp::{self, Reach};
+use crate::wire::{self, Records, digest};
 
 pub(crate) struct Topology {
     pub rank: usize,
-    pub peers: Box<[Peer]>,
+    pub size: usize,
     /// What UCX opened here, each as `transport/device`.
     pub transports: Vec<String>,
     pub has_verbs: bool,
+    /// Those that start-up has read from the launcher: this node's ranks, and the neighbours.
+    pub(super) first_peers: FxHashMap<usize, Peer>,
+    /// Every rank, once they have told each other over UCX.
+    pub(super) peers: OnceLock<Box<[Peer]>>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Peer {
-    /// The address of its receive worker, offering only what this rank should use.
-    pub address: Vec<u8>,
-    /// Equal for ranks of one node.
-    pub node: u64,
+    /// The addresses of its receive workers, each after its length as a `u32`. They offer only
+    /// what this rank should use.
+    addresses: Box<[u8]>,
+    pub reach: Reach,
     /// The best that both ranks have opened. UCX may choose another.
     pub best_medium: Medium,
     /// What it did choose, once [that has been asked](super::Runtime::medium).
     pub medium: OnceLock<Medium>,
     /// Whether the ranks of its node use more than one RDMA device between them.
     pub has_several_rails: bool,
+}
+
+impl Peer {
+    /// A rank that has opened `abilities`, as one that has opened `own` sees it.
+    pub(super) fn new(
+        own: Abilities,
+        abilities: Abilities,
+        reach: Reach,
+        addresses: &[u8],
+    ) -> Self {
+        let best_medium = own.medium_to(abilities, matches!(reach, Reach::Node));
+        let (addresses, medium) = (addresses.into(), OnceLock::new());
+        Self { addresses, reach, best_medium, medium, has_several_rails: false }
+    }
+
+    /// The address of each of its receive workers.
+    pub fn addresses(&self) -> impl Iterator<Item = &[u8]> {
+        let mut rest = &self.addresses[..];
+        std::iter::from_fn(move || {
+            let len = wire::take::<u32>(&mut rest)?;
+            rest.split_off(..len as usize)
+        })
+    }
 }
 
 /// What connects two ranks, as far as it decides how to send.
@@ -85,24 +117,56 @@ impl Medium {
     }
 }
 
+/// The ranks a power of two away from `rank` on either side, some of them twice. They include all
+/// that the world's collectives and the ring of pings connect it to.
+pub(super) fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    let distances = (0..).map(|bit| 1 << bit).take_while(move |&distance| distance < size);
+    distances.flat_map(move |d| [(rank + d) % size, (rank + size - d) % size])
+}
+
 impl Topology {
-    /// The ranks a power of two away on either side, some of them twice. They include all that the
-    /// world's collectives and the ring of pings connect this rank to.
-    pub fn neighbours(&self) -> impl Iterator<Item = usize> {
-        let (rank, size) = (self.rank, self.peers.len());
-        let distances = (0..).map(|bit| 1 << bit).take_while(move |&distance| distance < size);
-        distances.flat_map(move |d| [(rank + d) % size, (rank + size - d) % size])
+    pub(super) fn neighbours(&self) -> impl Iterator<Item = usize> {
+        neighbours(self.rank, self.size)
     }
 
-    pub fn reach(&self, rank: usize) -> Reach {
-        let same_node = self.peers[rank].node == self.peers[self.rank].node;
-        if same_node { Reach::Node } else { Reach::Network }
+    /// A rank of this node, a neighbour, or once start-up is over any rank.
+    #[inline]
+    pub fn peer(&self, rank: usize) -> &Peer {
+        self.peers.get().map_or_else(|| &self.first_peers[&rank], |peers| &peers[rank])
+    }
+
+    /// Whether [`peer`](Self::peer) knows `rank` yet.
+    pub(super) fn knows(&self, rank: usize) -> bool {
+        self.peers.get().is_some() || self.first_peers.contains_key(&rank)
+    }
+
+    /// Whether a network card may be carrying out puts and gets for this rank.
+    pub fn has_rdma(&self) -> bool {
+        self.peers.get().is_some_and(|peers| peers.iter().any(|it| it.best_medium == Medium::Rdma))
+    }
+
+    /// Learns every rank from its `contacts`: its abilities, whether its node has several rails,
+    /// and its addresses for other nodes.
+    pub(super) fn complete(&self, contacts: &Records) -> Result<()> {
+        let own = Abilities::of(&self.transports);
+        let peers = contacts.iter().enumerate().map(|(rank, contact)| {
+            if let Some(peer @ Peer { reach: Reach::Node, .. }) = self.first_peers.get(&rank) {
+                return Ok(peer.clone());
+            }
+            let ([abilities, rails], addresses) = wire::split::<[u32; 2]>(contact, rank)?;
+            let peer = Peer::new(own, Abilities(abilities), Reach::Network, addresses);
+            let has_address = peer.addresses().next().is_some();
+            let peer = has_address.then_some(Peer { has_several_rails: rails != 0, ..peer });
+            peer.ok_or_else(|| error!(Protocol, "rank {rank} sent part of an address"))
+        });
+        let _ = self.peers.set(peers.collect::<Result<_>>()?);
+        Ok(())
     }
 }
 
 /// Identifies this process's node: the running kernel, and the namespaces that UCX's shared-memory
 /// transports need in common. `pretend` divides a node further.
-pub(super) fn node_id(pretend: Option<usize>) -> u64 {
+pub(super) fn node_id(pretend: Option<(usize, usize)>) -> u64 {
     let boot = fs::read("/proc/sys/kernel/random/boot_id").ok();
     let host = boot.is_none().then(|| rustix::system::uname().nodename().to_owned());
     digest((boot, host, namespace("ipc"), namespace("net"), pretend))

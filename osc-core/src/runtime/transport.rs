@@ -6,10 +6,10 @@ use std::{env, fs};
 
 use super::budget;
 use super::topology::Abilities;
-use crate::Result;
 use crate::error::ensure;
+use crate::sys::ucp::{self, Reach, Setting, ZERO_COPY_FROM};
 use crate::sys::{fork, limits};
-use crate::ucp::{self, Setting, ZERO_COPY_FROM};
+use crate::{Result, wire};
 
 /// How the ranks of a node get at each other's queues.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +32,8 @@ pub(super) struct Needs {
     pub workers: usize,
     /// The most that any one rank may have.
     pub most_workers: usize,
+    /// The receive workers of this rank.
+    pub receivers: usize,
     pub segments: Segments,
     pub peer_timeout: Option<Duration>,
 }
@@ -39,12 +41,12 @@ pub(super) struct Needs {
 /// This rank's UCX, before the others are known.
 pub(super) struct Transport {
     pub context: Arc<ucp::Context>,
-    pub receiver: ucp::Worker,
+    pub receivers: Vec<ucp::Worker>,
 }
 
 impl Transport {
     pub fn open(needs: Needs) -> Result<Self> {
-        budget::check_start()?;
+        budget::check_start(needs.receivers)?;
         let context = Arc::new(ucp::Context::new(needs.workers, &defaults(needs))?);
         let names = context.transports();
         ensure!(
@@ -57,8 +59,17 @@ impl Transport {
                 false => "other nodes: check UCX_TLS and UCX_NET_DEVICES",
             }
         );
-        budget::check_lockable(names, 1, 0)?;
-        Ok(Self { receiver: ucp::Worker::new(context.clone())?, context })
+        budget::check_lockable(names, needs.receivers, 0)?;
+        let receivers = (0..needs.receivers).map(|_| ucp::Worker::new(context.clone()));
+        Ok(Self { receivers: receivers.collect::<Result<_>>()?, context })
+    }
+
+    /// The address of each receive worker, after its length.
+    pub fn addresses(&self, reach: Reach) -> Result<Vec<u8>> {
+        self.receivers.iter().try_fold(Vec::new(), |all, worker| {
+            let address = worker.address(reach)?;
+            Ok([all, wire::join(&(address.len() as u32), &address)].concat())
+        })
     }
 }
 

@@ -1,221 +1,302 @@
-//! Which epochs a process has open on one window, and which calls they allow. It only keeps the
-//! books: the raw window does the communicating, and reports back.
+//! One window's epochs, and admitting an operation: checking that an epoch allows it, and obtaining
+//! the lock or post that was put off.
 
-use crate::error::{ensure, error};
-use crate::path::channel::Mark;
-use crate::path::ticket::LockKind;
-use crate::{Error, Result};
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Weak};
 
-#[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub(crate) enum Access {
-    Closed,
-    /// Locks on single targets.
-    Locks,
-    /// `checked` is false if the locks were only asserted.
-    LockAll {
-        checked: bool,
-    },
-    /// `used` is false if no operation has followed the last fence.
-    Fence {
-        used: bool,
-    },
-    Started,
-    /// Some thread is in a call that opens or closes an epoch on all targets, or in finalize.
-    Changing,
-    Freed,
-}
+use crossbeam_utils::CachePadded;
 
-/// A right to one target: a lock of some kind, or else membership of a started group.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Hold {
-    pub lock: Option<LockKind>,
-    /// The threads that share it.
-    pub count: usize,
-    pub grant: Grant,
-}
+use super::bias::Bias;
+use super::fast_lock;
+use super::state::{Access, EpochState, Grant};
+use crate::Result;
+use crate::collective::Team;
+use crate::memory::control::Control;
+use crate::protocol::aggregated::applier::Applier;
+use crate::protocol::aggregated::codec::Signal;
+use crate::protocol::select::Via;
+use crate::protocol::target::{CachedAccess, Target};
+use crate::protocol::targets::Targets;
+use crate::runtime::Runtime;
+use crate::runtime::wait::Wait;
+use crate::shim::{BriefGuard, BriefMutex};
+use crate::sys::fork::Inheritable;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Grant {
-    /// The caller asserted that none is needed.
-    Assumed,
-    /// The target has not been told yet.
-    Wanted,
-    /// The request is in this worker's channel, and granted once the mark is reached.
-    Asked {
-        worker: usize,
-        mark: Mark,
-    },
-    Granted,
-    /// Some thread is waiting for it, or giving it up.
-    Changing,
-}
-
-/// What a request for a lock comes to.
-pub(crate) enum Entry {
-    First,
-    /// It shares a lock that the process has.
-    Joined,
-    /// It may share one, once another thread is done changing it.
-    Later,
-}
-
+/// 1. Only a holder of `state`'s lock writes `summary`, or a target's [`CachedAccess`]. Anyone may
+///    read those, and an operation that they admit never takes the lock.
+/// 2. Nobody waits for a peer while holding the lock. A call that has to marks the access, or the
+///    target's grant, as `Changing` meanwhile.
+/// 3. Whoever takes the lock first records a fast lock in full, except for `fast_lock` itself.
+/// 4. The runtime's end closes every target under the lock, and [`state`](Self::state) fails from
+///    then on. So none is opened again.
 pub(crate) struct Epochs {
-    pub access: Access,
-    holds: Vec<Option<Hold>>,
-    /// The targets that have a hold.
-    held: Vec<usize>,
-    /// Whether a post has not been waited for, and to whom it was.
-    pub exposed: bool,
-    pub origins: Vec<usize>,
-    /// Whether a fence opens an epoch even if no operation follows. MPI's does not.
-    strict: bool,
+    pub targets: Targets,
+    pub team: Arc<Team>,
+    /// Counts the group's windows, alike on all its ranks.
+    pub number: u64,
+    /// This rank's part, which also keeps the node's segment mapped.
+    pub applier: Arc<Applier>,
+    /// `None` if all ranks work on each other's control blocks directly.
+    pub bias: Option<Arc<Bias>>,
+    pub(super) summary: AtomicU8,
+    pub(super) state: CachePadded<BriefMutex<EpochState>>,
+    pub(super) this: Weak<Self>,
+}
+
+/// What a flush needs to know of the state.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Summary {
+    Closed,
+    AllTargets,
+    SomeTargets,
+}
+
+/// What an operation needs of its target.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    /// The grant of its lock or post, and no more than reading of mapped memory.
+    Read,
+    /// The grant.
+    Write,
+    /// The grant, or a place behind the request for it in this worker's batches.
+    Behind(usize),
+}
+
+/// The lock on the state, which publishes its summary when dropped.
+pub(crate) struct StateGuard<'a>(BriefGuard<'a, EpochState>, &'a AtomicU8);
+
+impl Deref for StateGuard<'_> {
+    type Target = EpochState;
+
+    #[inline]
+    fn deref(&self) -> &EpochState {
+        &self.0
+    }
+}
+
+impl DerefMut for StateGuard<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut EpochState {
+        &mut self.0
+    }
+}
+
+impl Drop for StateGuard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let summary = match self.access {
+            Access::LockAll { .. } | Access::Fence { .. } => Summary::AllTargets,
+            Access::Locks | Access::Started => Summary::SomeTargets,
+            Access::Closed | Access::Changing | Access::Freed => Summary::Closed,
+        };
+        if self.1.load(Relaxed) != summary as u8 {
+            self.1.store(summary as u8, Release);
+        }
+    }
 }
 
 impl Epochs {
-    pub fn new(targets: usize, strict: bool) -> Self {
-        let (held, origins) = Default::default();
-        Self {
-            access: Access::Closed,
-            holds: vec![None; targets],
-            held,
-            exposed: false,
-            origins,
-            strict,
+    pub fn new(
+        targets: Targets,
+        (team, number): (Arc<Team>, u64),
+        applier: Arc<Applier>,
+        bias: Option<Arc<Bias>>,
+        strict: bool,
+    ) -> Arc<Self> {
+        let (summary, state) =
+            (AtomicU8::new(Summary::Closed as u8), BriefMutex::new(EpochState::new(strict)).into());
+        Arc::new_cyclic(|this| Self {
+            targets,
+            team,
+            number,
+            applier,
+            bias,
+            summary,
+            state,
+            this: this.clone(),
+        })
+    }
+
+    #[inline(always)]
+    pub fn runtime(&self) -> &Arc<Runtime> {
+        &self.targets.runtime
+    }
+
+    /// This rank's control block.
+    #[inline]
+    pub fn control(&self) -> &Control {
+        &self.applier.control
+    }
+
+    /// Locks the state, unless the runtime is ending.
+    #[inline]
+    pub fn state(&self) -> Result<StateGuard<'_>> {
+        self.runtime().check()?;
+        let state = self.state_unchecked();
+        if self.runtime().health.is_decided() {
+            drop(state);
+            return Err(self.runtime().health.final_error());
         }
-    }
-
-    pub fn is_strict(&self) -> bool {
-        self.strict
-    }
-
-    pub fn held(&self) -> &[usize] {
-        &self.held
+        Ok(state)
     }
 
     #[inline]
-    pub fn hold(&mut self, target: usize) -> Option<&mut Hold> {
-        self.holds[target].as_mut()
+    pub fn state_unchecked(&self) -> StateGuard<'_> {
+        let mut state = StateGuard(self.state.lock(), &self.summary);
+        fast_lock::record_in_full(&mut state);
+        state
     }
 
-    /// Checks that no access epoch is open, as `call` needs.
+    /// [`state`](Self::state), for a call that an abandoned exposure epoch should not hold up.
     #[inline]
-    pub fn check_closed(&self, call: &str) -> Result<()> {
-        match self.access {
-            Access::Closed => Ok(()),
-            Access::Fence { used: false } if !self.strict => Ok(()),
-            _ => Err(self.forbid(call)),
+    pub fn settled_state(&self) -> Result<StateGuard<'_>> {
+        let mut state = self.state()?;
+        if state.exposure_abandoned && self.end_exposure_if_complete(&mut state) {
+            state.exposure_abandoned = false;
         }
+        Ok(state)
     }
 
-    /// Checks that nothing but a fence epoch is open, as `call` needs.
-    pub fn check_only_fence(&self, call: &str) -> Result<()> {
-        self.check_unexposed(call)?;
-        if let Access::Fence { .. } = self.access { Ok(()) } else { self.check_closed(call) }
-    }
-
-    pub fn check_unexposed(&self, call: &str) -> Result<()> {
-        ensure!(!self.exposed, Sync, "{call} is not allowed while a post has not been waited for");
-        Ok(())
-    }
-
-    /// Checks that the epoch which `call` ends is open.
-    pub fn check_open(&self, is_open: bool, call: &str, opener: &str) -> Result<()> {
-        ensure!(is_open, Sync, "{call} needs a {opener} before it, but {}", self.describe());
-        Ok(())
-    }
-
-    /// Checks a request for a lock, and counts it if it joins one.
-    #[inline]
-    pub fn enter_lock(&mut self, target: usize, kind: LockKind) -> Result<Entry> {
-        if self.access != Access::Locks {
-            self.check_closed("lock")?;
-        }
-        let Some(hold) = self.hold(target) else { return Ok(Entry::First) };
-        ensure!(
-            kind == LockKind::Shared && hold.lock == Some(kind),
-            Sync,
-            "this process already has a lock on rank {target}, and one of the two is exclusive"
-        );
-        if hold.grant == Grant::Changing {
-            return Ok(Entry::Later);
-        }
-        hold.count += 1;
-        Ok(Entry::Joined)
+    pub(super) fn end_exposure_if_complete(&self, state: &mut EpochState) -> bool {
+        state.exposed = state.origins.iter().any(|&origin| self.control().is_posted(origin));
+        !state.exposed
     }
 
     #[inline]
-    pub fn add_hold(&mut self, target: usize, lock: Option<LockKind>, grant: Grant) {
-        self.access = if lock.is_some() { Access::Locks } else { Access::Started };
-        self.holds[target] = Some(Hold { lock, count: 1, grant });
-        self.held.push(target);
+    pub(super) fn is(&self, summary: Summary) -> bool {
+        self.summary.load(Acquire) == summary as u8
     }
 
-    #[inline]
-    pub fn remove_lock(&mut self, target: usize) {
-        self.holds[target] = None;
-        if let Some(place) = self.held.iter().rposition(|&held| held == target) {
-            self.held.swap_remove(place);
-        }
-        if self.held.is_empty() {
-            self.access = Access::Closed;
+    /// Does what a guard does when dropped, unless this is a forked child, whose guards are copies.
+    #[inline(always)]
+    pub fn on_drop<R>(&self, end: impl FnOnce(&Self) -> R) {
+        if !self.runtime().health.is_inherited() {
+            end(self);
         }
     }
 
-    /// Removes the hold that was added last.
-    pub fn pop_hold(&mut self) -> Option<(usize, Hold)> {
-        let target = self.held.pop()?;
-        Some((target, self.holds[target].take()?))
+    /// Returns once an operation on `target` may go ahead.
+    #[inline(always)]
+    pub fn admit(&self, target: &Target, need: Need) -> Result<()> {
+        match (target.access(), need) {
+            (CachedAccess::OPEN | CachedAccess::WRITE, _) | (CachedAccess::READ, Need::Read) => {
+                Ok(())
+            }
+            (access, Need::Behind(worker)) if access == CachedAccess::behind(worker) => Ok(()),
+            _ => self.admit_slowly(target, need),
+        }
     }
 
-    /// The lock that an unlock of `target` would give up.
-    #[inline]
-    pub fn lock_to_leave(&mut self, target: usize) -> Result<&mut Hold> {
-        let locked = self.holds[target].as_ref().is_some_and(|hold| hold.grant != Grant::Changing);
-        let refusal = (!locked || self.access != Access::Locks).then(|| self.not_locked(target));
-        match (refusal, &mut self.holds[target]) {
-            (None, Some(hold)) => Ok(hold),
-            (refusal, _) => {
-                Err(refusal.unwrap_or_else(|| error!(Sync, "rank {target} is not locked")))
+    #[inline(never)]
+    fn admit_slowly(&self, target: &Target, need: Need) -> Result<()> {
+        let own_worker = if let Need::Behind(worker) = need { Some(worker) } else { None };
+        loop {
+            let mut state = self.state()?;
+            let grant = state.admit(target.rank)?;
+            match (grant, target.control) {
+                (Grant::Wanted, Some(control)) => {
+                    drop(state);
+                    self.wait_for_post(target, &control)?;
+                }
+                (Grant::Wanted, None) => {
+                    self.request(&mut state, target, own_worker.unwrap_or(0));
+                    continue;
+                }
+                (Grant::Asked { worker, .. }, _) if own_worker == Some(worker) => return Ok(()),
+                (Grant::Asked { worker, batch }, _) => {
+                    drop(state);
+                    let sender = &self.targets.channel(target, worker).sender;
+                    sender.send();
+                    sender.wait(batch)?;
+                }
+                _ => {
+                    self.open(&mut state, target, need);
+                    return Ok(());
+                }
+            }
+            // The hold may have been given up meanwhile, and another taken.
+            let mut state = self.state()?;
+            if let Some(hold) = state.hold(target.rank).filter(|hold| hold.grant == grant) {
+                hold.grant = Grant::Granted;
+                self.open(&mut state, target, need);
+                return Ok(());
             }
         }
     }
 
-    #[cold]
-    fn not_locked(&self, target: usize) -> Error {
-        error!(Sync, "unlock needs a lock on rank {target}, but {}", self.describe())
-    }
-
-    /// Checks that an operation on `target` is allowed, and says how far the target agrees.
-    pub fn admit(&mut self, target: usize) -> Result<Grant> {
-        match (self.access, self.holds[target]) {
-            (Access::LockAll { .. }, _) => Ok(Grant::Granted),
-            (Access::Fence { .. }, _) => {
-                self.access = Access::Fence { used: true };
-                Ok(Grant::Granted)
-            }
-            (Access::Locks | Access::Started, Some(hold)) if hold.grant != Grant::Changing => {
-                Ok(hold.grant)
-            }
-            _ => Err(error!(Sync, "no epoch gives access to rank {target}: {}", self.describe())),
+    /// Puts the request for a hold that is only wanted so far in a worker's open batch.
+    fn request(&self, state: &mut EpochState, target: &Target, worker: usize) {
+        if let Some(hold) = state.hold(target.rank) {
+            let request = hold.lock.map_or(Signal::Start(self.team.rank), Signal::Lock);
+            let batch = self.targets.channel(target, worker).sender.signal(request);
+            hold.grant = Grant::Asked { worker, batch };
+            target.set_access(CachedAccess::behind(worker));
         }
     }
 
-    #[cold]
-    pub fn forbid(&self, call: &str) -> Error {
-        error!(Sync, "{call} is not allowed now: {}", self.describe())
+    pub(super) fn wait_for_post(&self, target: &Target, control: &Control) -> Result<()> {
+        let peers = || vec![target.route.rank];
+        Wait::new(self.runtime(), "a post", &peers)
+            .until(|| control.is_posted(self.team.rank))
+            .map(drop)
     }
 
-    fn describe(&self) -> String {
-        match self.access {
-            Access::Closed => "no epoch is open".into(),
-            Access::Locks => format!("this process has locks on ranks {:?}", self.held),
-            Access::LockAll { .. } => "a lock_all epoch is open".into(),
-            Access::Fence { .. } => "a fence epoch is open".into(),
-            Access::Started => format!("an epoch is started on ranks {:?}", self.held),
-            Access::Changing => {
-                "another thread is opening or closing an epoch, or finalizing".into()
-            }
-            Access::Freed => "the window has been freed".into(),
+    /// Lets operations on `target` go ahead without the lock.
+    #[inline]
+    pub(super) fn open(&self, state: &mut EpochState, target: &Target, need: Need) {
+        let all_targets = matches!(state.access, Access::LockAll { .. } | Access::Fence { .. });
+        if all_targets && target.access() == CachedAccess::CLOSED {
+            state.opened.push(target.rank);
         }
+        target.set_access(match need {
+            _ if !self.goes_inline(target) => CachedAccess::OPEN,
+            Need::Read if target.access() != CachedAccess::WRITE => CachedAccess::READ,
+            _ => CachedAccess::WRITE,
+        });
+    }
+
+    /// Inline operations are not counted, so that the statistics cost them nothing when off.
+    #[inline]
+    pub(super) fn goes_inline(&self, target: &Target) -> bool {
+        target.via == Via::Mapping && !self.runtime().stats.is_enabled()
+    }
+
+    /// Closes the targets of an epoch on all of them, and marks the access as changing. Returns
+    /// what that was.
+    #[inline]
+    pub fn begin_change(&self, state: &mut EpochState) -> Access {
+        state
+            .opened
+            .drain(..)
+            .for_each(|rank| self.targets.at(rank).set_access(CachedAccess::CLOSED));
+        std::mem::replace(&mut state.access, Access::Changing)
+    }
+
+    /// Closes every target for good.
+    pub fn close(&self) {
+        let _state = self.state.lock();
+        self.mark_inherited();
+    }
+}
+
+/// With the targets closed, a child's operations get the runtime's error before they touch anything.
+impl Inheritable for Epochs {
+    fn mark_inherited(&self) {
+        let open = self.targets.made().filter(|target| target.access() != CachedAccess::CLOSED);
+        open.for_each(|target| target.set_access(CachedAccess::CLOSED));
+    }
+}
+
+impl fmt::Debug for Epochs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (rank, size) = (self.team.rank, self.team.size());
+        f.debug_struct("Window")
+            .field("number", &self.number)
+            .field("rank", &rank)
+            .field("size", &size)
+            .finish()
     }
 }

@@ -1,8 +1,17 @@
-//! Synchronisation that involves no window's memory: groups, their collectives, and the rules of
-//! which epoch may follow which.
+//! Epochs: which are open, and the protocols that open and close them.
+//!
+//! [`state`] has the rules of which epoch may follow which, and [`epochs`] keeps one window's state
+//! and admits operations. Each other module is one protocol, as functions on that.
 
-pub(crate) mod collective;
-pub(crate) mod dissemination;
+pub(crate) mod bias;
 pub(crate) mod epochs;
-pub(crate) mod team;
-pub(crate) mod turns;
+mod fast_lock;
+pub(crate) mod fence;
+pub(crate) mod flush;
+pub(crate) mod lock;
+pub(crate) mod lock_all;
+mod lock_queue;
+pub(crate) mod notify;
+pub(crate) mod post_start;
+pub(crate) mod state;
+pub(crate) mod thread_lock;

@@ -1,0 +1,240 @@
+//! The typed window over device memory.
+
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Device, DeviceBuffer, DeviceSlice};
+use crate::error::error;
+use crate::memory::regions::MemoryOwner;
+use crate::raw::Flavor;
+use crate::{
+    Access, Element, Exposure, Fence, Group, Lock, LockAll, LockKind, OwnedLockAll, Path, Refused,
+    Result, Window, WindowBuilder,
+};
+
+/// A [`Window`] whose part on this rank is in a GPU's memory. Its epochs have every operation, and
+/// a flush means that the bytes are in that memory.
+///
+/// The other ranks' parts may be on any GPU, or on the host if they call [`Group::create`].
+pub struct DeviceWindow<T> {
+    window: Window<T>,
+    /// The address and number of this rank's elements.
+    elements: (usize, usize),
+    /// Unless the memory is lent. The raw window shares it for as long as peers can reach it.
+    buffer: Option<Arc<DeviceBuffer<T>>>,
+}
+
+/// Device windows.
+impl Group {
+    /// Makes a window in which this rank has `len` zeroed elements on `device`.
+    pub fn allocate_device<T: Element>(
+        &self,
+        device: Device,
+        len: usize,
+    ) -> Result<DeviceWindow<T>> {
+        self.window().allocate_device(device, len)
+    }
+
+    /// Makes a window over `buffer`, which [`DeviceWindow::free`] gives back.
+    ///
+    /// If that fails it comes back with the error, unless the job has failed: a peer may then still
+    /// be writing to it.
+    pub fn create_device<T: Element>(
+        &self,
+        buffer: DeviceBuffer<T>,
+    ) -> Result<DeviceWindow<T>, Refused<Option<DeviceBuffer<T>>>> {
+        self.window().create_device(buffer)
+    }
+}
+
+/// Device windows.
+impl WindowBuilder<'_> {
+    /// See [`Group::allocate_device`].
+    pub fn allocate_device<T: Element>(
+        self,
+        device: Device,
+        len: usize,
+    ) -> Result<DeviceWindow<T>> {
+        match DeviceBuffer::zeroed(device, len) {
+            Ok(buffer) => Ok(self.create_device(buffer)?),
+            Err(error) => Err(self.refuse::<T>(error)),
+        }
+    }
+
+    /// See [`Group::create_device`].
+    pub fn create_device<T: Element>(
+        self,
+        buffer: DeviceBuffer<T>,
+    ) -> Result<DeviceWindow<T>, Refused<Option<DeviceBuffer<T>>>> {
+        let buffer = Arc::new(buffer);
+        let mut owner: Option<MemoryOwner> = Some(Box::new(buffer.clone()));
+        // SAFETY: the window takes the owner, and keeps it for as long as peers can reach it.
+        match unsafe { self.over(buffer.as_ptr(), buffer.len(), &mut owner) } {
+            Ok(window) => Ok(DeviceWindow { buffer: Some(buffer), ..window }),
+            Err(error) => {
+                if self.has_ended() {
+                    std::mem::forget(owner.take());
+                }
+                drop(owner);
+                Err(Refused::new(error, Arc::into_inner(buffer)))
+            }
+        }
+    }
+
+    /// As [`create_device`](Self::create_device), over `len` elements that another library has
+    /// allocated. They may be managed memory, or anywhere inside a larger allocation.
+    ///
+    /// # Safety
+    ///
+    /// As for [`lend`](Self::lend).
+    pub unsafe fn lend_device<T: Element>(
+        self,
+        memory: *mut T,
+        len: usize,
+    ) -> Result<DeviceWindow<T>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.over(memory, len, &mut None) }
+    }
+
+    unsafe fn over<T: Element>(
+        self,
+        memory: *mut T,
+        len: usize,
+        owner: &mut Option<MemoryOwner>,
+    ) -> Result<DeviceWindow<T>> {
+        // SAFETY: the caller vouches for the memory.
+        let window = unsafe { self.typed(len, |bytes| Flavor::Lend(memory.cast(), bytes), owner) }?;
+        Ok(DeviceWindow { window, elements: (memory.expose_provenance(), len), buffer: None })
+    }
+
+    /// Meets the ranks that are making a window, so that they hear of `error` and do not wait.
+    fn refuse<T: Element>(self, error: crate::Error) -> crate::Error {
+        let nothing = Flavor::Lend(std::ptr::null_mut(), 0);
+        // SAFETY: no memory is lent.
+        let made = unsafe { self.typed_unless::<T>(Some(error), nothing, &mut None) };
+        made.err().unwrap_or_else(|| error!(Protocol, "a window was made that this rank refused"))
+    }
+}
+
+impl<T: Element> DeviceWindow<T> {
+    /// This rank's elements, at any time: to put from, to copy to the host, or for their address.
+    /// Reading them while a peer writes gives unspecified values.
+    pub fn memory(&self) -> &DeviceSlice<T> {
+        let (address, len) = self.elements;
+        // SAFETY: the window owns the elements, or their lender vouches for them.
+        unsafe { DeviceSlice::from_raw_parts(std::ptr::with_exposed_provenance(address), len) }
+    }
+
+    /// Gives `work` this rank's elements, under an exclusive lock that keeps all others out. It is
+    /// refused while an epoch is open.
+    pub fn with_local<R>(&mut self, work: impl FnOnce(&mut DeviceSlice<T>) -> R) -> Result<R> {
+        let (memory, len) = (self.memory().as_ptr(), self.memory().len());
+        // SAFETY: as for `memory`, and the lock and the borrow keep everything else from them.
+        self.window.with_local(|_| work(unsafe { DeviceSlice::from_raw_parts_mut(memory, len) }))
+    }
+
+    /// Frees the window, together with the group's other ranks, and gives back its buffer unless
+    /// the memory was lent. It is refused while a lock, start or post is open.
+    pub fn free(self) -> Result<Option<DeviceBuffer<T>>, Refused<Self>> {
+        let Self { window, elements, buffer } = self;
+        match window.free().map_err(Refused::into_parts) {
+            Ok(_) => Ok(buffer.and_then(Arc::into_inner)),
+            Err((error, window)) => Err(Refused::new(error, Self { window, elements, buffer })),
+        }
+    }
+
+    /// See [`Window::group`].
+    pub fn group(&self) -> &Group {
+        self.window.group()
+    }
+
+    /// See [`Window::len`].
+    pub fn len(&self, target: usize) -> Result<usize> {
+        self.window.len(target)
+    }
+
+    /// See [`Window::path`].
+    pub fn path(&self, target: usize) -> Result<Path> {
+        self.window.path(target)
+    }
+
+    /// See [`Window::lock`].
+    pub fn lock(&self, target: usize, kind: LockKind) -> Result<Lock<'_, T>> {
+        self.window.lock(target, kind)
+    }
+
+    /// See [`Window::try_lock`].
+    pub fn try_lock(&self, target: usize, kind: LockKind) -> Result<Option<Lock<'_, T>>> {
+        self.window.try_lock(target, kind)
+    }
+
+    /// See [`Window::lock_unchecked`].
+    ///
+    /// # Safety
+    ///
+    /// As there.
+    pub unsafe fn lock_unchecked(&self, target: usize, kind: LockKind) -> Result<Lock<'_, T>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.window.lock_unchecked(target, kind) }
+    }
+
+    /// See [`Window::lock_all`].
+    pub fn lock_all(&self) -> Result<LockAll<'_, T>> {
+        self.window.lock_all()
+    }
+
+    /// See [`Window::lock_all_unchecked`].
+    ///
+    /// # Safety
+    ///
+    /// As there.
+    pub unsafe fn lock_all_unchecked(&self) -> Result<LockAll<'_, T>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.window.lock_all_unchecked() }
+    }
+
+    /// See [`Window::into_lock_all`].
+    pub fn into_lock_all(self) -> Result<OwnedLockAll<T, Self>, Refused<Self>> {
+        // SAFETY: it owns that window.
+        unsafe { OwnedLockAll::new(self, |this| &this.window) }
+    }
+
+    /// See [`Window::fence`].
+    pub fn fence(&self) -> Result<Fence<'_, T>> {
+        self.window.fence()
+    }
+
+    /// See [`Window::start`].
+    pub fn start(&self, targets: &[usize]) -> Result<Access<'_, T>> {
+        self.window.start(targets)
+    }
+
+    /// See [`Window::post`].
+    pub fn post(&self, origins: &[usize]) -> Result<Exposure<'_>> {
+        self.window.post(origins)
+    }
+
+    /// See [`Window::wait_notify`].
+    pub fn wait_notify(
+        &self,
+        counter: usize,
+        count: u64,
+        timeout: Option<Duration>,
+    ) -> Result<bool> {
+        self.window.wait_notify(counter, count, timeout)
+    }
+
+    /// See [`Window::test_notify`].
+    pub fn test_notify(&self, counter: usize, count: u64) -> Result<bool> {
+        self.window.test_notify(counter, count)
+    }
+}
+
+impl<T> fmt::Debug for DeviceWindow<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.window.fmt(f)
+    }
+}

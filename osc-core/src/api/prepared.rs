@@ -1,0 +1,103 @@
+//! An operation with its buffers borrowed and their lengths checked, so that issuing it is safe.
+
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+
+use super::{Destination, Element, Epoch, Number, Source};
+use crate::error::ensure;
+use crate::raw::{Layouts, Operation, Shape};
+use crate::window::issue;
+use crate::window::unfinished::Until;
+use crate::{Layout, Op, Result};
+
+/// It uses some buffers until it completes, which are borrowed for `'b`. Its operands and layouts
+/// are read when it is issued, and are borrowed for `'i`.
+pub(super) struct Prepared<'b, 'i, T> {
+    operation: Operation,
+    /// The elements in each buffer that it uses.
+    len: usize,
+    layouts: Option<Layouts<'i>>,
+    buffers: PhantomData<(&'b mut [T], &'i [T])>,
+}
+
+impl<'b, 'i, T: Element> Prepared<'b, 'i, T> {
+    #[inline(always)]
+    fn new(operation: Operation, len: usize) -> Self {
+        Self { operation, len, layouts: None, buffers: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn put<B: Source<T> + ?Sized>(data: &'b B) -> Self {
+        let elements = data.elements();
+        Self::new(B::mark(Operation::put(elements.cast())), elements.len())
+    }
+
+    #[inline(always)]
+    pub fn get<B: Destination<T> + ?Sized>(into: &'b mut B) -> Self {
+        let elements = into.elements_mut();
+        Self::new(B::mark(Operation::get(elements.cast())), elements.len())
+    }
+
+    /// Makes it cover `origin` of its buffers, if that lies within them, and `target` of the window.
+    pub fn with_layouts(self, origin: &'i Layout, target: &'i Layout) -> Result<Self> {
+        let (bounds, len) = (origin.bounds(1), self.len);
+        let is_within = bounds.start >= 0 && bounds.end <= len as i128;
+        ensure!(is_within, Range, "elements {bounds:?} are outside a buffer of {len}");
+        Ok(Self { layouts: Some(Layouts::new(origin, target).in_units_of(size_of::<T>())), ..self })
+    }
+
+    /// Issues it, and returns once it is done with its buffers.
+    #[inline(always)]
+    pub fn execute(self, epoch: &Epoch<'_, T>, target: usize, offset: usize) -> Result<()> {
+        // SAFETY: the buffers are borrowed until this returns.
+        unsafe { self.issue(epoch, target, offset, Until::Return) }
+    }
+
+    /// # Safety
+    ///
+    /// The buffers of `'b` stay as they are borrowed, for as long as `until` says.
+    #[inline(always)]
+    pub unsafe fn issue<'w>(
+        self,
+        epoch: &Epoch<'w, T>,
+        target: usize,
+        offset: usize,
+        until: Until<'_, 'w>,
+    ) -> Result<()> {
+        let shape = self
+            .layouts
+            .as_ref()
+            .map_or(Shape::Contiguous(self.len * size_of::<T>()), Shape::Layouts);
+        let (target, place) = (epoch.target(target)?, (offset, size_of::<T>()));
+        // SAFETY: the shape lies in the buffers, for which the caller vouches.
+        unsafe { issue::issue(epoch.epochs, self.operation, shape, target, place, until) }
+    }
+}
+
+impl<'b, 'i, T: Number> Prepared<'b, 'i, T> {
+    #[inline(always)]
+    pub fn accumulate(op: Op, data: &'b [T]) -> Result<Self> {
+        Ok(Self::new(Operation::accumulate(T::kernel(op)?, data.as_ptr().cast()), data.len()))
+    }
+
+    /// `data` must have an operand for each element of `old`, unless `op` takes none.
+    #[inline(always)]
+    pub fn get_accumulate(op: Op, data: &'i [T], old: &'b mut [T]) -> Result<Self> {
+        let (operands, len) = (data.len(), old.len());
+        ensure!(
+            op == Op::NoOp || operands == len,
+            Argument,
+            "{operands} operands cannot give {len} old values"
+        );
+        let (source, result) = (data.as_ptr().cast(), old.as_mut_ptr().cast());
+        Ok(Self::new(Operation::get_accumulate(T::kernel(op)?, source, result), len))
+    }
+
+    /// `operands` are the expected value and the new one.
+    #[inline(always)]
+    pub fn compare_swap(operands: &'i [T; 2], old: &'b mut T) -> Self {
+        let (source, result) = (operands.as_ptr().cast(), std::ptr::from_mut(old).cast());
+        Self::new(Operation::get_accumulate(T::compare_swap_kernel(), source, result), 1)
+    }
+}

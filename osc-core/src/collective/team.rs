@@ -1,0 +1,208 @@
+//! A group of ranks, and how the messages of its collectives get from one to another.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::algorithms::{Call, Kind, Turn};
+use super::dissemination::{self, Message, Transport};
+use crate::error::ensure;
+use crate::runtime::Runtime;
+use crate::runtime::mailbox::{self, Arrival, Received, Tag};
+use crate::runtime::shared::Shared;
+use crate::runtime::shutdown;
+use crate::runtime::slots::{self, SLOT_BYTES, Slots};
+use crate::runtime::start::{self, Started};
+use crate::runtime::wait::Wait;
+use crate::{Result, wire};
+
+pub(crate) struct Team {
+    pub runtime: Arc<Runtime>,
+    /// The same on all members, and different from every other group's.
+    pub id: u64,
+    pub rank: usize,
+    /// Each member's rank in the world.
+    pub members: Arc<[usize]>,
+    /// For each member that this rank shares memory with, itself included, the index of its slots.
+    slots: Box<[Option<u32>]>,
+    /// Held throughout a collective, all its passes included, so that threads take turns.
+    pub(super) counts: Mutex<Counts>,
+    /// Counts this rank's splits, to make their groups' ids differ.
+    pub splits: AtomicU64,
+    /// How often each choice of members has been picked, for the same purpose.
+    pub picks: Mutex<FxHashMap<u64, u64>>,
+}
+
+/// What a team has made so far, alike on all its members.
+#[derive(Default)]
+pub(super) struct Counts {
+    pub passes: u64,
+    pub windows: u64,
+}
+
+impl Team {
+    /// The team of all ranks, whose first collective ends start-up.
+    pub fn world(started: Started) -> Result<Self> {
+        let runtime = started.runtime.clone();
+        let (rank, size) = (runtime.topology.rank, runtime.topology.size);
+        let mut team = Self::new(runtime, slots::WORLD, rank, (0..size).collect());
+        team.slots = (0..size).map(|peer| team.runtime.is_direct(peer).then_some(0)).collect();
+        let call = Call::new(Kind::Form, 0, &|| "start-up".into());
+        let completed =
+            start::complete(&started, |mine| Turn::take(&team, &call)?.all_gather(mine));
+        completed.inspect_err(|_| shutdown::leave(&team.runtime)).map(|()| team)
+    }
+
+    /// Makes the group `id`, in which this is `rank`, together with its other members.
+    pub fn form(
+        runtime: Arc<Runtime>,
+        id: u64,
+        rank: usize,
+        members: Arc<[usize]>,
+    ) -> Result<Self> {
+        runtime.check()?;
+        let mut team = Self::new(runtime.clone(), id, rank, members);
+        let own =
+            runtime.is_direct(runtime.topology.rank).then(|| runtime.node.take_slots()).flatten();
+        if let Some(index) = own {
+            runtime.node.own().slots[index as usize].claim(id, dissemination::rounds(team.size()));
+        }
+        let call = Call::new(Kind::Form, 0, &|| "the making of a group".into());
+        let indices = Turn::take(&team, &call)
+            .and_then(|mut it| it.all_gather(&own.unwrap_or(u32::MAX).to_ne_bytes()));
+        team.slots[rank] = own;
+        for (member, bytes) in indices?.iter().enumerate() {
+            let (index, _) = wire::split::<u32>(bytes, member)?;
+            let usable = index != u32::MAX && runtime.is_direct(team.members[member]);
+            team.slots[member] = usable.then_some(index);
+        }
+        Ok(team)
+    }
+
+    fn new(runtime: Arc<Runtime>, id: u64, rank: usize, members: Arc<[usize]>) -> Self {
+        let (counts, splits, picks) = Default::default();
+        Self {
+            runtime,
+            id,
+            rank,
+            slots: vec![None; members.len()].into(),
+            members,
+            counts,
+            splits,
+            picks,
+        }
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    #[inline]
+    pub fn barrier(&self, call: &Call<'_>) -> Result<()> {
+        Turn::take(self, call)?.barrier()
+    }
+
+    /// Checks that `rank` is a member's, and returns it as a rank of the world.
+    pub fn world_rank(&self, rank: usize) -> Result<usize> {
+        let size = self.size();
+        ensure!(rank < size, Rank, "rank {rank} is not in a group of {size}");
+        Ok(self.members[rank])
+    }
+
+    /// Checks that `ranks` are members', each named once.
+    pub fn check_ranks(&self, ranks: &[usize]) -> Result<()> {
+        ranks.iter().try_for_each(|&rank| self.world_rank(rank).map(drop))?;
+        if !ranks.is_sorted_by(|a, b| a < b) {
+            let mut seen = rustc_hash::FxHashSet::default();
+            for rank in ranks {
+                ensure!(seen.insert(rank), Rank, "rank {rank} is listed twice");
+            }
+        }
+        Ok(())
+    }
+
+    /// The slots in which `from` leaves its message of `round` for `to`, if it has any to use.
+    #[inline]
+    fn slots(&self, round: usize, from: usize, to: usize) -> Option<(&Slots, &Shared)> {
+        let index = self.slots[to].filter(|_| round < slots::ROUNDS)?;
+        (from == self.rank || self.runtime.is_direct(self.members[from])).then_some(())?;
+        let shared = self.runtime.node.local_peer(self.members[to])?.shared();
+        Some((shared.slots.get(index as usize)?, shared))
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        if let Some(index) = self.slots[self.rank].filter(|_| !self.runtime.health.is_inherited()) {
+            self.runtime.node.own().slots[index as usize].release();
+            self.runtime.node.return_slots(index);
+        }
+    }
+}
+
+/// One pass of a team. A message goes in the receiver's slot if it has one, and else by UCX. One
+/// that is too long for a slot leaves only its head there.
+pub(super) struct Pass<'a> {
+    pub team: &'a Team,
+    pub number: u64,
+    pub kind: Kind,
+    pub carrier: Option<Carrier<'a>>,
+}
+
+/// Sends a barrier's first message to the next rank behind the operations that are on their way
+/// there, and waits for those. The barrier then costs no trip of its own.
+pub(crate) type Carrier<'a> = &'a dyn Fn(Arrival) -> Result<()>;
+
+impl Pass<'_> {
+    fn tag(&self, round: usize) -> Tag {
+        Tag { group: self.team.id, collective: self.number, round: round as u64 }
+    }
+}
+
+impl Transport for Pass<'_> {
+    #[inline]
+    fn send(&self, round: usize, to: usize, message: Message<&[u8]>) -> Result<()> {
+        let (team, Message { signature, mismatch, bytes }) = (self.team, message);
+        let head = [signature, (bytes.len() as u64) << 1 | u64::from(mismatch)];
+        if let Some(carrier) = self.carrier.filter(|_| round == 0) {
+            return carrier(Arrival { group: team.id, collective: self.number, head });
+        }
+        let slots = team.slots(round, team.rank, to);
+        let fits = bytes.len() <= SLOT_BYTES;
+        if let Some((slots, shared)) = slots {
+            ensure!(slots.belongs_to(team.id), Mismatch, "rank {to} has dropped this group");
+            slots.slot(round, self.number).write(self.number, head, if fits { bytes } else { &[] });
+            shared.doorbell.ring();
+        }
+        if slots.is_none() || !fits {
+            mailbox::send(&team.runtime, team.members[to], self.tag(round), head, bytes);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn receive(&self, round: usize, from: usize) -> Result<Message<Vec<u8>>> {
+        let (team, runtime) = (self.team, &self.team.runtime);
+        let peers = || vec![team.members[from]];
+        let wait = Wait::new(runtime, self.kind.awaited(), &peers);
+        let message = |head: [u64; 2], bytes| Message {
+            signature: head[0],
+            mismatch: head[1] & 1 != 0,
+            bytes,
+        };
+        if let Some((slots, _)) = team.slots(round, from, team.rank) {
+            let slot = slots.slot(round, self.number);
+            let head = wait.until_some(|| slot.head(self.number))?;
+            let len = (head[1] >> 1) as usize;
+            if len <= SLOT_BYTES {
+                return Ok(message(head, slot.bytes(len)));
+            }
+        }
+        let (wait, tag) = (wait.on(runtime.workers.receiver()), self.tag(round));
+        let Received { head, bytes } = wait.until_some(|| runtime.mailbox.take(&tag))?;
+        Ok(message(head, bytes))
+    }
+}

@@ -1,0 +1,360 @@
+//! Checking a batch against a window and applying it. It sends nothing and never waits, so it can
+//! be tested without a network.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use parking_lot::RwLock;
+use rustc_hash::FxHashMap;
+
+use super::codec::{self, Flaw, LONGEST_REPLY, Pull, Record, Signal};
+use super::queued::{Backlog, QueuedBatches};
+use super::reply::Miss;
+use crate::memory::control::{COUNTERS, Control};
+use crate::memory::kind::Memory;
+use crate::memory::racy;
+use crate::memory::reduction::Kernel;
+use crate::memory::regions::Regions;
+use crate::memory::segment::Segment;
+use crate::memory::ticket::{LockKind, Ticket};
+use crate::memory::transfer::{Action, Descriptor, Position, Span, Transfer};
+use crate::protocol::mapped;
+use crate::runtime::mailbox::Arrival;
+use crate::runtime::message::ENVELOPE;
+use crate::runtime::node::Node;
+use crate::shim::BriefMutex;
+use crate::sys::cma::Direction;
+use crate::sys::ucp::Borrowed;
+
+/// All receive workers of a rank share it.
+pub(crate) struct Applier {
+    memory: Memory,
+    /// Carries out the transfers, in its own time, if the memory is [`Memory::Queued`].
+    pub queued: Option<QueuedBatches>,
+    pub control: Control,
+    /// The lock that each rank of the world has taken here by a batch.
+    pub(super) holders: BriefMutex<FxHashMap<u32, LockKind>>,
+    kernels: &'static [Kernel],
+    /// This rank, in the world.
+    rank: u32,
+    _segment: Segment,
+}
+
+/// The rank that sent a batch.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin<'a> {
+    /// In the world.
+    pub rank: u32,
+    /// Where to find its process, if it is on this node.
+    pub node: Option<&'a Node>,
+}
+
+/// How far a batch has been applied.
+#[derive(Default)]
+pub(crate) struct Cursor {
+    /// Where its first unfinished record starts, and how far that has come.
+    record: usize,
+    position: Position,
+    /// Where in the reply that record's fetched bytes go, once room has been made.
+    fetch_at: Option<usize>,
+    pub awaited: Awaited,
+    pub misses: Vec<Miss>,
+    /// Set when a lock that others want has been released.
+    pub handed_over: bool,
+    /// Set when the batch has begun to wait for the lock bias, which has to be told.
+    pub waits_for_bias: bool,
+    pub backlog: Backlog,
+    pub arrival: Option<Arrival>,
+}
+
+/// What a batch has stopped for.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Awaited {
+    /// Something that is soon over, such as another's hold on a stripe.
+    #[default]
+    Brief,
+    Lock(Ticket),
+    Post,
+    /// The answer to this question to the lock bias.
+    Bias(u64),
+}
+
+impl Applier {
+    /// # Safety
+    ///
+    /// The control block is in `segment`. The memory stays valid for as long as batches are applied.
+    pub unsafe fn new(
+        (memory, queued): (Memory, Option<QueuedBatches>),
+        (control, segment): (Control, Segment),
+        kernels: &'static [Kernel],
+        rank: u32,
+    ) -> Self {
+        Self {
+            memory,
+            queued,
+            control,
+            holders: Default::default(),
+            kernels,
+            rank,
+            _segment: segment,
+        }
+    }
+
+    pub fn regions(&self) -> Option<&RwLock<Regions>> {
+        match &self.memory {
+            Memory::Dynamic(regions) => Some(regions),
+            _ => None,
+        }
+    }
+
+    /// Checks every record of a batch from the world's `rank`, and touches nothing.
+    #[inline]
+    pub fn check(&self, mut batch: &[u8], rank: u32) -> Result<(), Flaw> {
+        const OUTSIDE: Flaw = "a range lies outside the window";
+        let require = |condition: bool, flaw: Flaw| if condition { Ok(()) } else { Err(flaw) };
+        let len = match self.memory {
+            Memory::Host { len, .. } | Memory::Queued { len } => len,
+            Memory::Dynamic(_) => usize::MAX,
+        };
+        let (mut fetched, mut holds) = (0, None);
+        // What the rank holds at this point of the batch, which it then holds `next` instead of.
+        let mut replace_hold =
+            |next| holds.replace(next).unwrap_or_else(|| self.holders.lock().get(&rank).copied());
+        while !batch.is_empty() {
+            match codec::pop(&mut batch, self.kernels)? {
+                Record::Transfer { action, span, extent, .. } => {
+                    require(extent.end <= len, OUTSIDE)?;
+                    fetched += usize::from(action.fetches()) * span.bytes();
+                    if let (Memory::Host { base, .. }, Some(_)) = (&self.memory, action.kernel()) {
+                        // Each update's lock stalls the processor, so their cache misses would
+                        // otherwise come one after another.
+                        racy::prefetch(base.0.wrapping_add(span.offset));
+                    }
+                }
+                Record::Signal(Signal::Lock(kind)) => {
+                    require(replace_hold(Some(kind)).is_none(), "a second lock")?
+                }
+                Record::Signal(Signal::TryLock(_)) => {
+                    require(
+                        replace_hold(None).is_none() && batch.is_empty(),
+                        "a try-lock that is not last, or a second lock",
+                    )?;
+                }
+                Record::Signal(Signal::Unlock(kind)) => {
+                    require(replace_hold(None) == Some(kind), "an unlock without its lock")?;
+                }
+                Record::Signal(Signal::Start(origin) | Signal::Complete(origin)) => {
+                    require(origin < self.control.members(), "an origin outside the group")?;
+                }
+                Record::Signal(Signal::Notify(counter)) => {
+                    require(counter < COUNTERS, "an unknown counter")?
+                }
+                Record::Signal(Signal::Pull(pull)) => {
+                    require(pull.len <= Pull::LONGEST, "a pull is too long")?;
+                    let end = pull.offset.checked_add(pull.len);
+                    require(end.is_some_and(|end| end <= len), OUTSIDE)?;
+                }
+                Record::Signal(Signal::HasWriter | Signal::Arrive(_)) => {}
+            }
+        }
+        require(fetched <= LONGEST_REPLY, "a reply would be too long")
+    }
+
+    /// The memory that is the whole reply to `batch`, if that is one get too long to be worth copying.
+    #[inline]
+    pub fn zero_copy_reply(&self, mut batch: &[u8]) -> Option<Borrowed> {
+        const SHORTEST: usize = 4096;
+        let (&Memory::Host { base, len }, codec::PLAIN_HEAD) = (&self.memory, batch.len()) else {
+            return None;
+        };
+        let Ok(Record::Transfer { action: Action::Get, extent, .. }) =
+            codec::pop(&mut batch, self.kernels)
+        else {
+            return None;
+        };
+        let fits = extent.end <= len && (SHORTEST..=LONGEST_REPLY).contains(&extent.len());
+        // SAFETY: it is in the window, which is not freed before its origins have had their replies.
+        fits.then(|| unsafe { Borrowed::new(base.0.add(extent.start), extent.len()) })
+    }
+
+    /// Applies a batch that [`check`](Self::check) has accepted, from `cursor` on. What it fetches
+    /// is added to `reply`, which starts with room for its envelope. Returns false if it has to stop
+    /// for something; the same cursor and reply then resume it.
+    #[inline]
+    pub fn apply(
+        &self,
+        batch: &[u8],
+        origin: Origin<'_>,
+        cursor: &mut Cursor,
+        reply: &mut Vec<u8>,
+    ) -> bool {
+        let regions = match self.regions().map(RwLock::try_read) {
+            Some(None) => return false,
+            regions => regions.flatten(),
+        };
+        let base_for = |span: Span, extent: &Range<usize>| match self.memory {
+            Memory::Host { base, len } => (extent.end <= len).then_some(base.0),
+            _ => {
+                let regions = regions.as_ref()?;
+                regions.base_for(extent).or_else(|| regions.base_across(span, extent))
+            }
+        };
+        let mut rest = &batch[cursor.record..];
+        while !rest.is_empty() {
+            let done = match codec::pop(&mut rest, self.kernels) {
+                Ok(Record::Transfer { action, span, extent, operands }) => {
+                    let fetch_at = cursor.fetch_at.take().unwrap_or(reply.len());
+                    if action.fetches() {
+                        reply.resize(fetch_at + span.bytes(), 0);
+                    }
+                    let descriptor = Descriptor {
+                        action,
+                        target: span,
+                        source: operands.as_ptr(),
+                        source_stride: (span.block * action.operands()) as isize,
+                        result: reply.as_mut_ptr().wrapping_add(fetch_at),
+                        result_stride: span.block as isize,
+                    };
+                    match (base_for(span, &extent), &self.queued) {
+                        // SAFETY: the span is in this memory, and both buffers hold it, packed.
+                        (Some(base), _) => unsafe {
+                            self.transfer(&Transfer::new(descriptor), base, cursor, fetch_at)
+                        },
+                        (None, Some(queued)) => {
+                            queued.push((action, span), operands, fetch_at, &mut cursor.backlog);
+                            true
+                        }
+                        (None, None) => cursor.miss(&extent, action.fetches().then_some(fetch_at)),
+                    }
+                }
+                Ok(Record::Signal(signal)) => self.signal(signal, origin, cursor, reply),
+                Err(_) => break,
+            };
+            if !done {
+                return false;
+            }
+            cursor.record = batch.len() - rest.len();
+        }
+        true
+    }
+
+    /// # Safety
+    ///
+    /// `base` is that of the memory that the transfer is in.
+    #[inline(always)]
+    unsafe fn transfer(
+        &self,
+        transfer: &Transfer,
+        base: *mut u8,
+        cursor: &mut Cursor,
+        fetch_at: usize,
+    ) -> bool {
+        /// How often a stripe is tried before the batch is parked. They are held only briefly.
+        const TRIES: usize = 100;
+        let Descriptor { action, target, source, result, .. } = **transfer;
+        let place = (base.wrapping_add(target.offset), target.offset, target.block);
+        let simple = target.count == 1 && cursor.position.within == 0;
+        let control = || Some((self.control, self.rank));
+        // SAFETY: the caller vouches for the transfer.
+        if simple && unsafe { mapped::try_at_once(action, (source, result), place, control) } {
+            return true;
+        }
+        let locker = (&self.control, self.rank);
+        for _ in 0..TRIES {
+            // SAFETY: as above.
+            if unsafe { mapped::apply(transfer, base, locker, &mut cursor.position) }.is_ok() {
+                cursor.position = Position::default();
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        cursor.fetch_at = Some(fetch_at);
+        false
+    }
+
+    fn signal(
+        &self,
+        signal: Signal,
+        origin: Origin<'_>,
+        cursor: &mut Cursor,
+        reply: &mut Vec<u8>,
+    ) -> bool {
+        if self.queued.as_ref().is_some_and(|queued| !queued.has_caught_up(&mut cursor.backlog)) {
+            return false;
+        }
+        let (control, awaited) = (&self.control, std::mem::take(&mut cursor.awaited));
+        let hold = |kind| self.holders.lock().insert(origin.rank, kind);
+        match signal {
+            Signal::Lock(kind) => {
+                let (ticket, is_new) = match awaited {
+                    Awaited::Lock(ticket) => (ticket, false),
+                    _ => (control.lock().request(kind), true),
+                };
+                if !control.claim(ticket, origin.rank) {
+                    cursor.waits_for_bias =
+                        is_new && kind == LockKind::Exclusive && control.bias().is_held();
+                    cursor.awaited = Awaited::Lock(ticket);
+                    return false;
+                }
+                hold(kind);
+            }
+            Signal::TryLock(kind) => {
+                let question = match awaited {
+                    Awaited::Bias(question) => Some(question),
+                    _ => {
+                        cursor.waits_for_bias =
+                            kind == LockKind::Exclusive && control.bias().is_held();
+                        cursor.waits_for_bias.then(|| control.bias().ask())
+                    }
+                };
+                if let Some(question) = question.filter(|&it| !control.bias().is_answered(it)) {
+                    cursor.awaited = Awaited::Bias(question);
+                    return false;
+                }
+                reply
+                    .push(control.try_lock(kind, origin.rank).then(|| hold(kind)).is_some().into());
+            }
+            Signal::Unlock(_) => {
+                let held = self.holders.lock().remove(&origin.rank);
+                cursor.handed_over |= held.is_some_and(|kind| control.lock().release(kind));
+            }
+            Signal::HasWriter => reply.push(control.lock().has_writer().into()),
+            Signal::Start(rank) if !control.is_posted(rank) => {
+                cursor.awaited = Awaited::Post;
+                return false;
+            }
+            Signal::Start(_) => {}
+            Signal::Complete(rank) => control.complete(rank),
+            Signal::Notify(counter) => control.notify(counter),
+            Signal::Arrive(arrival) => cursor.arrival = Some(arrival),
+            Signal::Pull(pull) => reply.push(self.pull(pull, origin).into()),
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn pull(&self, Pull { from, offset, len }: Pull, origin: Origin<'_>) -> bool {
+        let peer = origin.node.and_then(|node| node.local_peer(origin.rank as usize));
+        let (&Memory::Host { base, len: all }, Some(peer)) = (&self.memory, peer) else {
+            return false;
+        };
+        // SAFETY: this range is in the window, and the kernel checks the other.
+        offset.saturating_add(len) <= all
+            && unsafe { peer.process.copy(Direction::Read, base.0.add(offset), from, len) }
+    }
+}
+
+impl Cursor {
+    /// Notes a record that no region holds, and so is done with it.
+    #[cold]
+    fn miss(&mut self, extent: &Range<usize>, fetch_at: Option<usize>) -> bool {
+        self.position = Position::default();
+        // The origin reports one such error, but must know every fetch that it should not store.
+        if fetch_at.is_some() || self.misses.iter().all(|miss| miss.position != Miss::NO_FETCH) {
+            let position = fetch_at.map_or(Miss::NO_FETCH, |at| (at - ENVELOPE) as u64);
+            self.misses.push(Miss { position, start: extent.start as u64, end: extent.end as u64 });
+        }
+        true
+    }
+}

@@ -1,0 +1,357 @@
+//! The format of a batch: records one after another, each a [`Head`], the extensions that its flags
+//! name, and its operands, packed.
+
+use std::mem::{self, offset_of};
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable, bytes_of};
+
+use crate::memory::reduction::Kernel;
+use crate::memory::ticket::LockKind;
+use crate::memory::transfer::{Action, Descriptor, Span, Transfer};
+
+use crate::runtime::mailbox::Arrival;
+use crate::wire::take;
+
+/// No batch asks for a longer reply.
+pub(crate) const LONGEST_REPLY: usize = 1 << 20;
+
+/// The length of a record that has no extensions and no operands.
+pub(crate) const PLAIN_HEAD: usize = size_of::<Head>();
+
+/// The most that a record takes beyond one operand for each of its bytes.
+pub(crate) const OVERHEAD: usize =
+    size_of::<Head>() + size_of::<Steps>() + size_of::<Extent>() + 16;
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Head {
+    code: u8,
+    flags: u8,
+    kernel: u16,
+    block: u32,
+    /// For a signal, its argument.
+    offset: u64,
+}
+
+/// [`Steps`] follow the head: the span has more than one block.
+const STRIDED: u8 = 1;
+/// An [`Extent`] follows: the record is part of an operation, all of which must be attached.
+const PART: u8 = 2;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Steps {
+    count: u64,
+    stride: i64,
+}
+
+type Extent = [u64; 2];
+
+mod code {
+    pub const PUT: u8 = 1;
+    pub const GET: u8 = 2;
+    pub const UPDATE: u8 = 3;
+    pub const FETCH: u8 = 4;
+    pub const LOCK: u8 = 5;
+    pub const UNLOCK: u8 = 6;
+    pub const TRY_LOCK: u8 = 7;
+    pub const HAS_WRITER: u8 = 8;
+    pub const START: u8 = 9;
+    pub const COMPLETE: u8 = 10;
+    pub const NOTIFY: u8 = 11;
+    pub const ARRIVE: u8 = 12;
+    pub const PULL: u8 = 13;
+}
+
+/// A put whose `len` bytes are still at the address `from` in its origin, a rank of the same node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Pull {
+    pub from: u64,
+    pub offset: usize,
+    pub len: usize,
+}
+
+impl Pull {
+    /// The target serves nobody else while it copies this much.
+    pub const LONGEST: usize = 1 << 20;
+}
+
+/// A step other than a transfer, which takes effect after the records before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Signal {
+    /// Holds back what follows until the lock is granted.
+    Lock(LockKind),
+    Unlock(LockKind),
+    /// Answered by one byte: whether the lock was taken.
+    TryLock(LockKind),
+    /// Answered by one byte: whether a writer waits for the lock.
+    HasWriter,
+    /// Holds back what follows until the target has posted to this rank of the group.
+    Start(usize),
+    Complete(usize),
+    Notify(usize),
+    /// The first message of the sender's barrier. It follows the head.
+    Arrive(Arrival),
+    /// Answered by one byte: whether the kernel made the copy. It follows the head.
+    Pull(Pull),
+}
+
+impl Signal {
+    pub fn is_answered(self) -> bool {
+        matches!(self, Self::TryLock(_) | Self::HasWriter | Self::Pull(_))
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Record<'a> {
+    Transfer {
+        action: Action,
+        span: Span,
+        /// What must lie in the window, or be attached: the span, and the rest of its operation.
+        extent: Range<usize>,
+        operands: &'a [u8],
+    },
+    Signal(Signal),
+}
+
+/// Appends `transfer`, which is shorter than 4 GiB. `whole` is the operation that it is part of.
+#[inline(always)]
+pub(crate) fn push_transfer(
+    batch: &mut Vec<u8>,
+    transfer: &Transfer,
+    whole: Option<&Range<usize>>,
+) {
+    push_head(batch, transfer, whole);
+    transfer.pack_operands(batch);
+}
+
+/// Appends all of a transfer's record but its operands.
+#[inline(always)]
+pub(crate) fn push_head(batch: &mut Vec<u8>, transfer: &Transfer, whole: Option<&Range<usize>>) {
+    let Descriptor { action, target, .. } = **transfer;
+    let head = Head {
+        flags: u8::from(target.count != 1) * STRIDED + u8::from(whole.is_some()) * PART,
+        block: target.block as u32,
+        ..Kind::of(action).head(target.offset)
+    };
+    batch.extend_from_slice(bytes_of(&head));
+    if target.count != 1 {
+        batch.extend_from_slice(bytes_of(&Steps {
+            count: target.count as u64,
+            stride: target.stride as i64,
+        }));
+    }
+    if let Some(whole) = whole {
+        batch.extend_from_slice(bytes_of::<Extent>(&[whole.start as u64, whole.end as u64]));
+    }
+}
+
+/// The last record of a batch, while an operation that continues it can become part of it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Tail {
+    /// Where its head is in the batch, and where its bytes end in the window.
+    at: usize,
+    end: usize,
+    kind: Kind,
+}
+
+impl Tail {
+    /// The tail that `transfer` will be once it is pushed to `batch` with no `whole`.
+    #[inline(always)]
+    pub fn of(batch: &[u8], transfer: &Transfer) -> Self {
+        let Descriptor { action, target, .. } = **transfer;
+        let can_grow = target.count == 1 && action.operands() < 2;
+        let kind = if can_grow { Kind::of(action) } else { Kind::default() };
+        Self { at: batch.len(), end: target.offset + target.block, kind }
+    }
+
+    /// Adds `transfer` to this record of `batch`, if it is the same action on the bytes that follow.
+    #[inline(always)]
+    pub fn try_extend(&mut self, batch: &mut Vec<u8>, transfer: &Transfer) -> bool {
+        let Descriptor { action, target, .. } = **transfer;
+        if self.end != target.offset || self.kind != Kind::of(action) || target.count != 1 {
+            return false;
+        }
+        self.grow(batch, target.block);
+        transfer.pack_operands(batch);
+        true
+    }
+
+    /// Appends `words` to `batch`, each as part of the record before it if it continues that.
+    #[inline]
+    pub fn push_words(&mut self, batch: &mut Vec<u8>, words: impl Iterator<Item = Word>) {
+        // In locals, these stay in registers.
+        let (mut tail, mut bytes, mut end) = (*self, mem::take(batch), self.end);
+        for Word { kind, offset, operand } in words {
+            if (kind, offset) != (tail.kind, end) {
+                tail.grow(&mut bytes, end - tail.end);
+                tail = Self { at: bytes.len(), end: offset, kind };
+                bytes.extend_from_slice(bytes_of(&kind.head(offset)));
+            }
+            bytes.extend_from_slice(bytes_of(&operand));
+            end = offset + Word::LEN;
+        }
+        tail.grow(&mut bytes, end - tail.end);
+        (*self, *batch) = (tail, bytes);
+    }
+
+    /// Makes this record's block `len` bytes longer.
+    #[inline(always)]
+    fn grow(&mut self, batch: &mut [u8], len: usize) {
+        let block = &mut batch[self.at + offset_of!(Head, block)..][..size_of::<u32>()];
+        let longer = bytemuck::pod_read_unaligned::<u32>(block).wrapping_add(len as u32);
+        block.copy_from_slice(bytes_of(&longer));
+        self.end += len;
+    }
+}
+
+/// A put or an accumulate of [`Word::LEN`] bytes, with its operand.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Word {
+    pub kind: Kind,
+    pub offset: usize,
+    pub operand: u64,
+}
+
+impl Word {
+    pub const LEN: usize = size_of::<u64>();
+}
+
+/// An action's code and kernel, in a form that compares at once. No action has the default.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub(crate) struct Kind(u64);
+
+impl Kind {
+    #[inline(always)]
+    fn of(action: Action) -> Self {
+        let (code, kernel) = match action {
+            Action::Put => (code::PUT, 0),
+            Action::Get => (code::GET, 0),
+            Action::Update(kernel) => (code::UPDATE, kernel.id),
+            Action::Fetch(kernel) => (code::FETCH, kernel.id),
+        };
+        Self(u64::from(code) | u64::from(kernel) << 16)
+    }
+
+    /// The kind of `action` on `len` bytes, if that is a [`Word`].
+    #[inline(always)]
+    pub fn of_word(action: Action, len: usize) -> Option<Self> {
+        let fits = match action {
+            Action::Put => true,
+            Action::Update(kernel) => kernel.size() == Word::LEN && kernel.operands == 1,
+            Action::Get | Action::Fetch(_) => false,
+        };
+        (len == Word::LEN && fits).then(|| Self::of(action))
+    }
+
+    #[inline(always)]
+    pub fn is_put(self) -> bool {
+        self == Self::of(Action::Put)
+    }
+
+    /// The head of an empty record of this kind.
+    #[inline(always)]
+    fn head(self, offset: usize) -> Head {
+        let (code, kernel) = (self.0 as u8, (self.0 >> 16) as u16);
+        Head { code, kernel, offset: offset as u64, ..Default::default() }
+    }
+}
+
+pub(crate) fn push_signal(batch: &mut Vec<u8>, signal: Signal) {
+    let (code, argument) = match signal {
+        Signal::Lock(kind) => (code::LOCK, kind as usize),
+        Signal::Unlock(kind) => (code::UNLOCK, kind as usize),
+        Signal::TryLock(kind) => (code::TRY_LOCK, kind as usize),
+        Signal::HasWriter => (code::HAS_WRITER, 0),
+        Signal::Start(origin) => (code::START, origin),
+        Signal::Complete(origin) => (code::COMPLETE, origin),
+        Signal::Notify(counter) => (code::NOTIFY, counter),
+        Signal::Arrive(_) => (code::ARRIVE, 0),
+        Signal::Pull(_) => (code::PULL, 0),
+    };
+    batch.extend_from_slice(bytes_of(&Head {
+        code,
+        offset: argument as u64,
+        ..Default::default()
+    }));
+    match signal {
+        Signal::Arrive(arrival) => batch.extend_from_slice(bytes_of(&arrival)),
+        Signal::Pull(pull) => batch.extend_from_slice(bytes_of(&pull)),
+        _ => {}
+    }
+}
+
+/// Why a batch is refused.
+pub(crate) type Flaw = &'static str;
+
+/// Takes the first record off `batch`, checking all that does not depend on the window.
+#[inline(always)]
+pub(crate) fn pop<'a>(batch: &mut &'a [u8], custom: &'static [Kernel]) -> Result<Record<'a>, Flaw> {
+    const CUT_SHORT: Flaw = "a record is cut short";
+    let head: Head = take(batch).ok_or(CUT_SHORT)?;
+    let kernel = || Kernel::by_id(head.kernel, custom).ok_or("an unknown atomic operation");
+    let action = match head.code {
+        code::PUT => Action::Put,
+        code::GET => Action::Get,
+        code::UPDATE => Action::Update(kernel()?),
+        code::FETCH => Action::Fetch(kernel()?),
+        code::ARRIVE => return Ok(Record::Signal(Signal::Arrive(take(batch).ok_or(CUT_SHORT)?))),
+        code::PULL => return Ok(Record::Signal(Signal::Pull(take(batch).ok_or(CUT_SHORT)?))),
+        _ => return signal(head).map(Record::Signal),
+    };
+    let mut span = Span::contiguous(head.offset as usize, head.block as usize);
+    let extent = match head.flags {
+        0 => span.offset..span.offset.checked_add(span.block).ok_or(WRAPS)?,
+        flags => extend(flags, &mut span, batch)?,
+    };
+    if span.block == 0
+        || (span.block != action.granule() && !span.block.is_multiple_of(action.granule()))
+    {
+        return Err("a block is not a whole number of elements");
+    }
+    let operands = batch.split_off(..span.bytes() * action.operands()).ok_or(CUT_SHORT)?;
+    Ok(Record::Transfer { action, span, extent, operands })
+}
+
+const WRAPS: Flaw = "a range wraps around";
+
+/// Reads the extensions that `flags` name into `span`, and returns the record's extent.
+fn extend(flags: u8, span: &mut Span, batch: &mut &[u8]) -> Result<Range<usize>, Flaw> {
+    const CUT_SHORT: Flaw = "an extension is cut short";
+    if flags & !(STRIDED | PART) != 0 {
+        return Err("an unknown flag");
+    }
+    if flags & STRIDED != 0 {
+        let Steps { count, stride } = take(batch).ok_or(CUT_SHORT)?;
+        if count.saturating_mul(span.block as u64) > LONGEST_REPLY as u64 {
+            return Err("a record has too many blocks");
+        }
+        (span.count, span.stride) = (count as usize, stride as isize);
+    }
+    let own = span.extent().ok_or(WRAPS)?;
+    if flags & PART == 0 {
+        return Ok(own);
+    }
+    let [start, end] = take::<Extent>(batch).ok_or(CUT_SHORT)?.map(|bound| bound as usize);
+    (start <= own.start && own.end <= end).then_some(start..end).ok_or("a part exceeds its whole")
+}
+
+fn signal(head: Head) -> Result<Signal, Flaw> {
+    let argument = head.offset as usize;
+    let kind =
+        || [LockKind::Shared, LockKind::Exclusive].get(argument).copied().ok_or("an unknown lock");
+    Ok(match head.code {
+        code::LOCK => Signal::Lock(kind()?),
+        code::UNLOCK => Signal::Unlock(kind()?),
+        code::TRY_LOCK => Signal::TryLock(kind()?),
+        code::HAS_WRITER => Signal::HasWriter,
+        code::START => Signal::Start(argument),
+        code::COMPLETE => Signal::Complete(argument),
+        code::NOTIFY => Signal::Notify(argument),
+        _ => return Err("an unknown kind of record"),
+    })
+}

@@ -1,0 +1,108 @@
+//! The batch that a channel is filling, in a buffer from the process's pool. It sends nothing.
+
+use std::mem;
+
+use super::codec::{self, OVERHEAD, Signal, Tail, Word};
+use super::reply::{Fetch, Whole};
+use crate::memory::transfer::Transfer;
+use crate::protocol::pools::{BUFFERS, Pools};
+use crate::runtime::message::ENVELOPE;
+
+#[derive(Default)]
+pub(crate) struct OpenBatch {
+    /// Starts with room for the envelope, unless there is no buffer.
+    pub(super) bytes: Vec<u8>,
+    /// Which of the pool's sizes the buffer has, and the most that it or the reply should hold.
+    class: Option<usize>,
+    limit: usize,
+    tail: Tail,
+    /// The bytes that the reply will hold.
+    pub(super) fetched: usize,
+    /// The bytes that the parts of it which were sent ahead count for.
+    pub(super) sent_ahead: usize,
+}
+
+impl OpenBatch {
+    pub fn records(&self) -> &[u8] {
+        self.bytes.get(ENVELOPE..).unwrap_or_default()
+    }
+
+    /// The bytes of a transfer that it has room for.
+    #[inline]
+    pub(super) fn room(&self) -> usize {
+        self.limit.saturating_sub(self.bytes.len().max(self.fetched) + OVERHEAD)
+    }
+
+    #[inline]
+    pub(super) fn has_buffer(&self) -> bool {
+        self.class.is_some()
+    }
+
+    /// Moves to a buffer with room for `wanted` more bytes, as far as the pool has one and
+    /// `capacity`, the longest batch, allows.
+    #[cold]
+    pub(super) fn grow(&mut self, pools: &Pools, wanted: usize, capacity: usize) {
+        let wanted =
+            (self.bytes.len().max(self.fetched) + OVERHEAD).saturating_add(wanted).min(capacity);
+        let class = BUFFERS.iter().take_while(|(size, _)| *size < wanted).count();
+        if self.class < Some(class)
+            && let Some(mut larger) = pools.take_buffer(class)
+        {
+            larger.extend_from_slice(&self.bytes);
+            larger.resize(larger.len().max(ENVELOPE), 0);
+            self.release(pools);
+            (self.bytes, self.class, self.limit) =
+                (larger, Some(class), BUFFERS[class].0.min(capacity));
+        }
+    }
+
+    /// Gives the buffer back.
+    pub(super) fn release(&mut self, pools: &Pools) {
+        if let Some(class) = self.class.take() {
+            pools.return_buffer(class, mem::take(&mut self.bytes));
+            self.limit = 0;
+        }
+    }
+
+    /// Empties it after a send, which may have exchanged the buffer for a much larger one.
+    #[inline]
+    pub(super) fn clear(&mut self) {
+        self.bytes.truncate(ENVELOPE);
+        (self.tail, self.fetched) = (Tail::default(), 0);
+        if let Some(class) = self.class.filter(|&it| self.bytes.capacity() > BUFFERS[it].0) {
+            self.bytes.shrink_to(BUFFERS[class].0);
+        }
+    }
+
+    /// Adds a transfer that it has room for, as part of the last record if it continues that.
+    #[inline(always)]
+    pub(super) fn push(
+        &mut self,
+        fetches: &mut Vec<Fetch>,
+        transfer: &Transfer,
+        whole: Option<&Whole>,
+    ) {
+        let merged = whole.is_none() && self.tail.try_extend(&mut self.bytes, transfer);
+        if !merged {
+            self.tail = Tail::of(&self.bytes, transfer);
+            codec::push_transfer(&mut self.bytes, transfer, whole.map(|whole| &whole.range));
+        }
+        if transfer.action.fetches() {
+            self.fetched += transfer.target.bytes();
+            if !(merged && fetches.last_mut().is_some_and(|last| last.try_extend(transfer))) {
+                fetches.push(Fetch::of(transfer, whole));
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn push_words(&mut self, words: impl Iterator<Item = Word>) {
+        self.tail.push_words(&mut self.bytes, words);
+    }
+
+    pub(super) fn push_signal(&mut self, signal: Signal) {
+        codec::push_signal(&mut self.bytes, signal);
+        self.tail = Tail::default();
+        self.fetched += usize::from(signal.is_answered());
+    }
+}

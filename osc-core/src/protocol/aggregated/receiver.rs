@@ -1,0 +1,220 @@
+//! The target's side of aggregation: it applies each channel's batches in order, and replies.
+//!
+//! It never waits. A batch that cannot go on is parked, with those behind it from the same channel,
+//! and is tried again when what it waits for may have happened.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::applier::{Applier, Awaited, Cursor, Origin};
+use super::queued::QueuedBatches;
+use crate::memory::control::Control;
+use crate::memory::ticket::Ticket;
+use crate::runtime::Cause;
+use crate::runtime::message::{Address, Envelope, Handler, Resumed, system};
+use crate::runtime::stats::Count;
+use crate::runtime::worker::{SendId, WorkerState};
+use crate::shim::BriefMutex;
+
+/// One receive worker's share of a window.
+pub(crate) struct Receiver {
+    applier: Arc<Applier>,
+    /// Which of the rank's receive workers that is.
+    number: usize,
+    /// The key of the handler that keeps the window's lock bias.
+    bias: u64,
+    /// Locked only under that worker's lock.
+    state: BriefMutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    streams: FxHashMap<Address, Stream>,
+    parked: Parked,
+}
+
+/// The streams that have parked batches, each in one queue.
+#[derive(Default)]
+struct Parked {
+    /// In the order of their tickets, so that only the first need be looked at.
+    for_lock: VecDeque<(Address, Ticket)>,
+    /// These are tried after each post.
+    for_post: Vec<Address>,
+    posts_seen: u32,
+    /// These are tried at each poll.
+    briefly: VecDeque<Address>,
+}
+
+/// The batches of one channel.
+#[derive(Default)]
+struct Stream {
+    /// The sequence number of the batch whose turn it is.
+    next: u32,
+    parked: FxHashMap<u32, (Envelope, Vec<u8>)>,
+    /// How far that batch has come, with its reply so far, if it has been checked and begun.
+    begun: Option<Box<(Cursor, Vec<u8>)>>,
+    /// A reply that is still being sent from the window's memory. The next batch waits for it,
+    /// since that may change the memory or let others do so.
+    sending: Option<SendId>,
+}
+
+impl Parked {
+    fn push(&mut self, from: Address, stream: &Stream) {
+        match stream.begun.as_ref().map(|begun| begun.0.awaited) {
+            Some(Awaited::Lock(ticket)) => self.for_lock.push_back((from, ticket)),
+            Some(Awaited::Post) => self.for_post.push(from),
+            _ => self.briefly.push_back(from),
+        }
+    }
+
+    /// Moves those that may be able to go on to `briefly`.
+    fn promote(&mut self, control: &Control) {
+        while let Some(&(from, _)) =
+            self.for_lock.front().filter(|it| control.lock().is_granted(it.1))
+        {
+            self.for_lock.pop_front();
+            self.briefly.push_back(from);
+        }
+        let posts = control.posts();
+        if mem::replace(&mut self.posts_seen, posts) != posts {
+            self.briefly.extend(self.for_post.drain(..));
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.for_lock.is_empty() && self.for_post.is_empty() && self.briefly.is_empty()
+    }
+}
+
+impl Receiver {
+    pub fn new(applier: Arc<Applier>, number: usize, bias: u64) -> Self {
+        Self { applier, number, bias, state: Default::default() }
+    }
+
+    /// Takes the batch whose turn it is as far as it will go, and says whether that was to its end.
+    #[inline]
+    fn run(
+        &self,
+        worker: &WorkerState,
+        stream: &mut Stream,
+        envelope: Envelope,
+        batch: &[u8],
+    ) -> bool {
+        let WorkerState { connections, runtime, .. } = worker;
+        stream.sending.take_if(|send| connections.has_finished(*send));
+        if stream.sending.is_some() {
+            return false;
+        }
+        let (from, answer) =
+            (envelope.from, Envelope { to: envelope.reply_to, sequence: 0, ..envelope });
+        if let Some(memory) = self.applier.zero_copy_reply(batch) {
+            let mut reply = connections.buffer();
+            stream.sending = connections.send(from, answer, &mut reply, Some(memory));
+            connections.recycle(reply);
+            stream.next = stream.next.wrapping_add(1);
+            return true;
+        }
+        let (mut cursor, mut reply) = match &mut stream.begun {
+            Some(begun) => mem::take(&mut **begun),
+            None => match self.applier.check(batch, from.rank) {
+                Ok(()) => (Cursor::default(), connections.buffer()),
+                Err(flaw) => {
+                    runtime.health.fail(from.rank as usize, Cause::Garbled, flaw);
+                    return false;
+                }
+            },
+        };
+        let origin = Origin { rank: from.rank, node: Some(&runtime.node) };
+        let done = self.applier.apply(batch, origin, &mut cursor, &mut reply);
+        if mem::take(&mut cursor.handed_over) {
+            runtime.node.ring_all();
+            wake_parked(worker, runtime.topology.rank, &self.applier.control);
+        }
+        if mem::take(&mut cursor.waits_for_bias) {
+            let own = Address::receiver(runtime.topology.rank);
+            connections.post(own, system::KEYED, &[&self.bias.to_ne_bytes()]);
+        }
+        if !done {
+            **stream.begun.get_or_insert_default() = (cursor, reply);
+            return false;
+        }
+        stream.begun = None;
+        if let Some(arrival) = cursor.arrival {
+            runtime.mailbox.accept_arrival(arrival);
+        }
+        reply.extend_from_slice(bytemuck::cast_slice(&cursor.misses));
+        let answer = Envelope { sequence: cursor.misses.len() as u32, ..answer };
+        if let Some(queued) = &self.applier.queued {
+            queued.reply(worker, (from, answer), reply, cursor.backlog);
+            worker.handlers.watch(envelope.to);
+        } else if envelope.wants_reply() {
+            worker.fastboxes.reply(worker, from, answer, reply);
+        } else {
+            connections.recycle(reply);
+        }
+        stream.next = stream.next.wrapping_add(1);
+        true
+    }
+}
+
+/// Wakes the receive workers of the world's `rank` that have parked batches, other than `worker`.
+pub(crate) fn wake_parked(worker: &WorkerState, rank: usize, control: &Control) {
+    let parked = control.parked().map(|number| Address::nth_receiver(rank, number));
+    for to in parked.filter(|&to| to != worker.connections.own) {
+        worker.connections.post(to, system::WAKE, &[]);
+    }
+}
+
+impl Handler for Receiver {
+    fn deliver(&self, worker: &WorkerState, envelope: Envelope, batch: &[u8]) {
+        let State { streams, parked } = &mut *self.state.lock();
+        let stream = streams.entry(envelope.from).or_default();
+        let is_first = stream.parked.is_empty();
+        if is_first && envelope.sequence == stream.next && self.run(worker, stream, envelope, batch)
+        {
+            return;
+        }
+        // A second batch under one number must not inherit the first one's check.
+        stream.parked.entry(envelope.sequence).or_insert_with(|| (envelope, batch.to_vec()));
+        if is_first {
+            parked.push(envelope.from, stream);
+            self.applier.control.set_parked(self.number, true);
+            worker.handlers.watch(envelope.to);
+        }
+    }
+
+    fn resume(&self, worker: &WorkerState) -> Resumed {
+        let State { streams, parked } = &mut *self.state.lock();
+        let queued = self.applier.queued.as_ref().inspect(|queued| queued.advance(worker));
+        let mut advanced = false;
+        parked.promote(&self.applier.control);
+        for _ in 0..parked.briefly.len() {
+            let Some(from) = parked.briefly.pop_front() else { break };
+            let stream = streams.entry(from).or_default();
+            worker.runtime.stats.count(Count::PollVisits);
+            while let Some((envelope, batch)) = stream.parked.remove(&stream.next) {
+                if !self.run(worker, stream, envelope, &batch) {
+                    stream.parked.insert(stream.next, (envelope, batch));
+                    break;
+                }
+                advanced = true;
+            }
+            if !stream.parked.is_empty() {
+                parked.push(from, stream);
+            }
+        }
+        if parked.is_empty() {
+            self.applier.control.set_parked(self.number, false);
+        }
+        // Nothing announces the end of a GPU's copy, so whoever polls must not go to sleep.
+        let is_copying = queued.is_some_and(QueuedBatches::is_busy);
+        Resumed::new(parked.is_empty() && !is_copying, advanced || is_copying)
+    }
+
+    fn close(&self) {
+        self.applier.queued.as_ref().inspect(|queued| queued.close());
+    }
+}

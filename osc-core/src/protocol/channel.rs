@@ -1,0 +1,241 @@
+//! One worker's operations on one target of one window, from their issue to their completion.
+//!
+//! Each triple has a channel of its own, so that a batch which waits for a lock holds up no other
+//! window, and a thread appends without touching anything that another thread uses.
+//!
+//! Locks are taken in this order. Against it, they are only tried.
+//!
+//! 1. a window's epoch state
+//! 2. a channel's open batch
+//! 3. the runtime's list of deferred work, or the pool of buffers
+//! 4. a worker
+//! 5. what its handlers own: a channel's RDMA queue and batches in flight, a receiver, a lock bias
+//! 6. a window's list of outstanding channels
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
+
+use super::aggregated::reply::Whole;
+use super::aggregated::sender::Sender;
+use super::aggregated::zero_copy;
+use super::outstanding::Outstanding;
+use super::pools::Pools;
+use super::select::{self, Protocol, Via};
+use super::target::Route;
+use super::{cma, rdma};
+use crate::Result;
+use crate::completion::{Mark, Source};
+use crate::memory::transfer::Transfer;
+use crate::runtime::Runtime;
+use crate::runtime::message::{Address, Envelope, Handler, HandlerId, Resumed};
+use crate::runtime::progress::{Deferred, Ticked};
+use crate::runtime::wait::Wait;
+use crate::runtime::worker::{Worker, WorkerState};
+
+#[repr(align(128))]
+pub(crate) struct Channel {
+    pub sender: Sender,
+    rdma: rdma::Queue,
+}
+
+/// The two ends of a channel, which all its protocols share.
+pub(crate) struct Link {
+    pub runtime: Arc<Runtime>,
+    pub route: Arc<Route>,
+    /// The index of its worker, and its id there.
+    pub worker: usize,
+    pub(super) id: HandlerId,
+    /// The one receive worker of the target that it uses, which keeps its batches in order.
+    pub(super) to: Address,
+    pub(super) pools: Arc<Pools>,
+    pub(super) channel: Weak<Channel>,
+    outstanding: Arc<Outstanding>,
+    is_listed: AtomicBool,
+}
+
+impl Link {
+    #[inline]
+    pub fn worker(&self) -> &Worker {
+        self.runtime.workers.get(self.worker)
+    }
+
+    /// Whether a thread of the target, a local peer, is waiting in the library and so polls.
+    #[inline]
+    pub(super) fn is_peer_polling(&self) -> bool {
+        self.runtime.node.local_peer(self.route.rank).is_some_and(|it| it.shared().is_polling())
+    }
+
+    /// Makes sure that a flush of all targets finds the channel. See [`Outstanding`]'s rule 1.
+    #[inline]
+    pub(super) fn note_work(&self) {
+        self.outstanding.add(&self.is_listed, (self.route.group_rank, self.worker));
+    }
+
+    /// Waits for something that a message from the target brings about.
+    #[inline]
+    pub(super) fn wait(&self, done: impl FnMut() -> bool) -> Result<()> {
+        const WHAT: &str = "the completion of operations, or the lock or post that they need,";
+        let peers = || vec![self.route.rank];
+        Wait::new(&self.runtime, WHAT, &peers).on(self.worker()).until(done).map(drop)
+    }
+}
+
+impl Channel {
+    pub(super) fn new(
+        pools: &Arc<Pools>,
+        outstanding: &Arc<Outstanding>,
+        route: &Arc<Route>,
+        worker: usize,
+    ) -> Arc<Self> {
+        let runtime = &pools.runtime;
+        let medium = runtime.medium(route.rank, worker);
+        let to = Address::nth_receiver(
+            route.rank,
+            (runtime.topology.rank + worker) % route.receive_workers,
+        );
+        let make = |id, alert| {
+            Arc::new_cyclic(|channel| {
+                let link = Link {
+                    runtime: runtime.clone(),
+                    route: route.clone(),
+                    pools: pools.clone(),
+                    channel: channel.clone(),
+                    outstanding: outstanding.clone(),
+                    is_listed: AtomicBool::new(false),
+                    worker,
+                    id,
+                    to,
+                };
+                Self { sender: Sender::new(link, medium), rdma: rdma::Queue::new(alert) }
+            })
+        };
+        let added = runtime.workers.get(worker).with_state(|state| {
+            let id = state.handlers.own_id();
+            let channel = make(id, state.connections.alerts.alert(id));
+            state.handlers.add(id, channel.clone());
+            channel
+        });
+        // The runtime has ended, so whoever waits for this one gets its error.
+        added.unwrap_or_else(|| make(0, crate::sys::ucp::Alerts::default().alert(0)))
+    }
+
+    /// Takes the channel, which has nothing in flight, off its worker.
+    pub(super) fn remove(&self) {
+        self.link().worker().with_state(|state| state.handlers.remove(self.link().id));
+    }
+
+    #[inline]
+    pub fn link(&self) -> &Link {
+        &self.sender.link
+    }
+
+    /// Starts one transfer, which is not empty, of an operation that goes `via`. Returns whether it
+    /// went by RDMA, in which case a put still uses its source.
+    #[inline(always)]
+    pub fn issue(&self, via: Via, transfer: &Transfer, whole: Option<&Whole>) -> Result<bool> {
+        match select::for_transfer(via, self.link(), transfer) {
+            Protocol::Aggregated => self.sender.append(transfer, whole).map(|()| false),
+            protocol => self.issue_alone(protocol, transfer, whole),
+        }
+    }
+
+    #[inline(never)]
+    fn issue_alone(
+        &self,
+        protocol: Protocol,
+        transfer: &Transfer,
+        whole: Option<&Whole>,
+    ) -> Result<bool> {
+        let link = self.link();
+        let accepted = match protocol {
+            Protocol::Rdma => self.rdma.issue(link, transfer)?,
+            Protocol::Cma => cma::copy(link, transfer),
+            Protocol::SharedCma => cma::share_put(&self.sender, transfer)?,
+            Protocol::GpuCopy => {
+                link.route.gpu.as_ref().is_some_and(|it| it.copy(&link.pools, transfer))
+            }
+            Protocol::ZeroCopy => zero_copy::send(&self.sender, transfer, whole).map(|()| true)?,
+            Protocol::Aggregated => self.sender.append(transfer, whole).map(|()| true)?,
+            Protocol::Mapped => false,
+        };
+        match accepted {
+            true => Ok(protocol == Protocol::Rdma),
+            // This repeats any parts that were copied already, which does no harm.
+            false => self.issue_alone(select::by_message(transfer), transfer, whole),
+        }
+    }
+
+    /// Starts whatever it takes to complete, at the target, all that has been issued, and returns
+    /// when that will be.
+    #[inline]
+    pub fn flush(&self) -> Mark {
+        Mark { batches: self.sender.flush(), ..self.flush_rdma() }
+    }
+
+    /// The same for RDMA alone, which a signal in a batch does not stay behind.
+    #[inline]
+    pub fn flush_rdma(&self) -> Mark {
+        Mark { batches: 0, requests: self.rdma.flush(self.link()) }
+    }
+
+    /// Starts whatever it takes to be done with the origin's buffers, and returns when that will be.
+    #[inline]
+    pub fn flush_local(&self) -> Mark {
+        Mark { batches: self.sender.flush_local(), requests: self.rdma.queued() }
+    }
+
+    #[inline]
+    pub fn is_complete(&self, mark: Mark) -> bool {
+        self.sender.is_complete(mark.batches) && self.rdma.is_complete(mark.requests)
+    }
+
+    /// Notes that the channel is no longer listed as outstanding, if it has no work and can get none
+    /// without noticing. See [`Outstanding`]'s rule 2.
+    pub(super) fn try_delist(&self) -> bool {
+        let locks = self.sender.lock_if_idle().and_then(|it| Some((it, self.rdma.lock_if_idle()?)));
+        locks.inspect(|_| Outstanding::note_removal(&self.link().is_listed)).is_some()
+    }
+}
+
+impl Source for Channel {
+    fn runtime(&self) -> &Runtime {
+        &self.link().runtime
+    }
+
+    fn peer(&self) -> Option<(&Worker, usize)> {
+        Some((self.link().worker(), self.link().route.rank))
+    }
+
+    fn has_reached(&self, mark: Mark) -> Result<bool> {
+        Ok(self.is_complete(mark))
+    }
+
+    #[inline]
+    fn wait(&self, mark: Mark) -> Result<()> {
+        self.link().wait(|| self.is_complete(mark))
+    }
+}
+
+impl Handler for Channel {
+    fn deliver(&self, _: &WorkerState, envelope: Envelope, reply: &[u8]) {
+        self.sender.acknowledge(envelope, reply);
+    }
+
+    fn resume(&self, worker: &WorkerState) -> Resumed {
+        self.rdma.reap(self.link(), worker)
+    }
+
+    fn close(&self) {
+        self.rdma.close();
+    }
+}
+
+impl Deferred for Channel {
+    fn tick(&self) -> Ticked {
+        self.sender.tick()
+    }
+
+    fn send(&self, release_buffer: bool) {
+        self.sender.try_send(release_buffer);
+    }
+}

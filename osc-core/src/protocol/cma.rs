@@ -1,0 +1,100 @@
+//! Cross-memory attach: the kernel copies between the origin and a program's own memory on the same
+//! node, without the target.
+//!
+//! Each function says whether it has done all that it was given. If the system forbids such copies
+//! it has not, and messages do the work.
+
+#![allow(unsafe_code)]
+
+use super::aggregated::codec::{self, Pull, Record, Signal};
+use super::aggregated::open_batch::OpenBatch;
+use super::aggregated::reply::{self, Fetch};
+use super::aggregated::sender::Sender;
+use super::channel::Link;
+use super::select::SHARED_CMA_FROM;
+use crate::Result;
+use crate::memory::transfer::{Action, Position, Span, Transfer};
+use crate::runtime::stats::Count;
+use crate::sys::cma::Direction;
+
+/// A batch of more records than this is worth waking the target for.
+const FEW: usize = 8;
+
+/// Carries out a contiguous put or get.
+pub(super) fn copy(link: &Link, transfer: &Transfer) -> bool {
+    let (way, local) = match transfer.action.fetches() {
+        true => (Direction::Read, transfer.result),
+        false => (Direction::Write, transfer.source.cast_mut()),
+    };
+    // SAFETY: both sides of a transfer are valid.
+    unsafe { copy_block(link, way, local, transfer.target) }
+}
+
+/// Carries out a contiguous put with the target's help, for as long as that polls. The kernel's
+/// copy is slower than a program's, so each side has it copy one half at the same time.
+pub(super) fn share_put(sender: &Sender, put: &Transfer) -> Result<bool> {
+    let (link, len) = (&sender.link, put.target.block);
+    let part = |within: usize, len: usize| put.part(Position { index: 0, within }, len, 1);
+    if !link.runtime.node.local_peer(link.route.rank).is_some_and(|it| it.process.allows_copies()) {
+        return Ok(false);
+    }
+    let mut at = 0;
+    while len - at >= SHARED_CMA_FROM && link.is_peer_polling() {
+        let half = Pull::LONGEST.min((len - at) / 2);
+        let (first, mut written) = (part(at, half), false);
+        let pull =
+            Pull { from: first.source.addr() as u64, offset: first.target.offset, len: half };
+        let pulled = reply::ask(sender, Signal::Pull(pull), || {
+            written = copy(link, &part(at + half, half))
+        })?;
+        if !(written && (pulled || copy(link, &first))) {
+            return Ok(false);
+        }
+        at += 2 * half;
+    }
+    Ok(at == len || copy(link, &part(at, len - at)))
+}
+
+/// Carries out a batch, if it is a few contiguous puts and gets. `fetches` are its results.
+#[inline]
+pub(super) fn copy_batch(link: &Link, batch: &OpenBatch, fetches: &[Fetch]) -> bool {
+    let (mut rest, mut fetches) = (batch.records(), fetches.iter());
+    let mut copies = [None; FEW];
+    for slot in &mut copies {
+        *slot = match codec::pop(&mut rest, link.runtime.kernels) {
+            Ok(Record::Transfer { action, span, operands, .. }) if span.count == 1 => {
+                match action {
+                    Action::Put => Some((Direction::Write, operands.as_ptr().cast_mut(), span)),
+                    Action::Get => fetches
+                        .next()
+                        .and_then(|it| Some((Direction::Read, it.result_of(span.block)?, span))),
+                    _ => None,
+                }
+            }
+            _ => None,
+        };
+        if slot.is_none() {
+            return false;
+        }
+        if rest.is_empty() {
+            // SAFETY: an open batch holds only checked transfers, and a fetch's result is valid.
+            let copy = |(way, local, span)| unsafe { copy_block(link, way, local, span) };
+            return copies.into_iter().flatten().all(copy);
+        }
+    }
+    false
+}
+
+/// # Safety
+///
+/// `local` is valid for the first block of `span`, which is in the target's window.
+unsafe fn copy_block(link: &Link, way: Direction, local: *mut u8, span: Span) -> bool {
+    let (peer, remote) =
+        (link.runtime.node.local_peer(link.route.rank), link.route.base + span.offset as u64);
+    // SAFETY: the caller's promise.
+    let copied = peer.is_some_and(|it| unsafe { it.process.copy(way, local, remote, span.block) });
+    if copied {
+        link.runtime.stats.count(Count::CmaCopies);
+    }
+    copied
+}

@@ -1,0 +1,178 @@
+//! The choice of protocol. docs/architecture.md has the same table.
+//!
+//! | the target's memory | [`Via`] | operation | [`Protocol`] |
+//! |---|---|---|---|
+//! | this rank's, or allocated on this node | `Mapping` | any | `Mapped` |
+//! | a program's own, on this node | `Cma` | put or get of 16 KiB or more, target not polling | `Cma` |
+//! | | | put of 128 KiB or more, target polling | `SharedCma` |
+//! | a GPU's, on this node | `Ipc` | put or get of 16 KiB or more | `GpuCopy` |
+//! | registered, behind an endpoint with RDMA | `Rdma` | put or get without a layout | `Rdma` |
+//! | any but mapped | any | whatever is left, in blocks of 32 KiB or more | `ZeroCopy` |
+//! | | | whatever is left | `Aggregated` |
+//!
+//! A protocol that the system refuses falls back to the last two rows. A finished batch then goes
+//! by one of three [`Carrier`]s. A buffer on a GPU is copied [by the GPU](for_gpu_buffer) where it
+//! can be, and is otherwise staged through the host and takes the rows above.
+
+use super::channel::Link;
+use super::target::Target;
+use crate::memory::transfer::{Action, Transfer};
+use crate::runtime::Runtime;
+use crate::runtime::topology::Medium;
+use crate::settings::Path;
+
+/// From this many bytes on, one system call costs less than copying to a batch and from it.
+const CMA_FROM: usize = 16 << 10;
+/// From this many bytes on, sharing a put with its target saves more than the round trip costs.
+pub(super) const SHARED_CMA_FROM: usize = 128 << 10;
+/// From this many bytes on, a message of its own costs a block less than a copy does.
+const ZERO_COPY_FROM: usize = 32 << 10;
+/// Up to this many bytes, every `Via` but `Mapping` and `Rdma` aggregates. The entry points of an
+/// operation rely on that to skip this module.
+pub(crate) const ALWAYS_AGGREGATED: usize = 256;
+
+/// Whose memory a rank's part of a window is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Part {
+    Library,
+    Program,
+    Dynamic,
+    Gpu,
+}
+
+/// The best that a target allows, which is fixed when its window is made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Via {
+    Mapping,
+    Cma,
+    Ipc,
+    Rdma,
+    Messages,
+}
+
+/// What carries out one transfer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Protocol {
+    /// The processor's loads and stores: [`mapped`](super::mapped).
+    Mapped,
+    /// One copy by the kernel: [`cma`](super::cma).
+    Cma,
+    /// The origin has the kernel write one half while the target has it read the other.
+    SharedCma,
+    /// Copies by the GPU, through pinned memory: [`gpu`](super::gpu).
+    GpuCopy,
+    /// UCX's puts and gets: [`rdma`](super::rdma).
+    Rdma,
+    /// Messages that are sent from the program's buffer: [`zero_copy`](super::aggregated::zero_copy).
+    ZeroCopy,
+    /// A record in the open batch: [`sender`](super::aggregated::sender).
+    Aggregated,
+}
+
+/// What takes a finished batch to its target. Each of the first two may decline it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Carrier {
+    /// The origin decodes the batch itself, and has the kernel make its few puts and gets.
+    Cma,
+    Fastbox,
+    Ucx,
+}
+
+impl Via {
+    /// The public name for it.
+    pub fn path(self) -> Path {
+        match self {
+            Self::Mapping => Path::Direct,
+            Self::Rdma => Path::Native,
+            Self::Cma | Self::Ipc | Self::Messages => Path::Batched,
+        }
+    }
+}
+
+/// Whether a window that the world's `rank` takes part in is worth registering.
+pub(crate) fn wants_rdma(runtime: &Runtime, rank: usize) -> bool {
+    let has_rdma = runtime.topology.peer(rank).best_medium == Medium::Rdma;
+    runtime.settings.path.map_or(has_rdma, |path| path == Path::Native)
+}
+
+/// For the world's `rank`, whose memory is `part`. `is_registered` also holds if it has none.
+pub(super) fn for_target(runtime: &Runtime, rank: usize, part: Part, is_registered: bool) -> Via {
+    match (part, runtime.is_direct(rank)) {
+        (Part::Dynamic, _) | (Part::Gpu, false) => Via::Messages,
+        (Part::Gpu, true) => Via::Ipc,
+        (Part::Program, true) if rank != runtime.topology.rank => Via::Cma,
+        (_, true) => Via::Mapping,
+        _ if is_registered && wants_rdma(runtime, rank) => Via::Rdma,
+        _ => Via::Messages,
+    }
+}
+
+/// For one operation of `worker`'s. It `is_plain` if it is a put or get without a layout.
+///
+/// UCX's own puts and gets are worth using only if the endpoint really has RDMA, and the first call
+/// may make that endpoint to find out.
+#[inline]
+pub(crate) fn for_operation(
+    runtime: &Runtime,
+    target: &Target,
+    worker: usize,
+    is_plain: bool,
+) -> Via {
+    match target.via {
+        Via::Rdma if !is_plain => Via::Messages,
+        Via::Rdma
+            if runtime.settings.path.is_none()
+                && runtime.medium(target.route.rank, worker) != Medium::Rdma =>
+        {
+            target.aggregate_short_updates();
+            Via::Messages
+        }
+        via => via,
+    }
+}
+
+/// For one transfer of an operation that goes `via`.
+#[inline(always)]
+pub(super) fn for_transfer(via: Via, link: &Link, transfer: &Transfer) -> Protocol {
+    let (action, len) = (transfer.action, transfer.target.block);
+    let is_bulk = len >= CMA_FROM && transfer.target.count == 1 && action.kernel().is_none();
+    match via {
+        Via::Mapping => Protocol::Mapped,
+        Via::Rdma => Protocol::Rdma,
+        Via::Ipc if is_bulk => Protocol::GpuCopy,
+        Via::Cma if is_bulk && !link.is_peer_polling() => Protocol::Cma,
+        // A get is never shared: after a failure, nothing could stop the target writing to its buffer.
+        Via::Cma if is_bulk && len >= SHARED_CMA_FROM && matches!(action, Action::Put) => {
+            Protocol::SharedCma
+        }
+        _ => by_message(transfer),
+    }
+}
+
+#[inline(always)]
+pub(super) fn by_message(transfer: &Transfer) -> Protocol {
+    if transfer.target.block >= ZERO_COPY_FROM { Protocol::ZeroCopy } else { Protocol::Aggregated }
+}
+
+/// For a batch that `is_whole`: no part of it was sent ahead, and none is in the program's buffer.
+/// `is_awaited` says that a thread is about to wait for it, `is_alone` that none is in flight.
+#[inline]
+pub(super) fn for_batch(link: &Link, is_whole: bool, is_awaited: bool, is_alone: bool) -> Carrier {
+    match is_whole && link.route.is_local {
+        // A system call costs more than a message to a target that polls, but less than waking one.
+        true if is_awaited && link.route.via == Via::Cma && !link.is_peer_polling() => Carrier::Cma,
+        // Behind others, a batch would gain nothing by a fastbox, and might overtake them.
+        true if is_alone && link.to.worker == 0 => Carrier::Fastbox,
+        _ => Carrier::Ucx,
+    }
+}
+
+/// The target's memory as `device` addresses it, if that GPU can carry out `action` by itself.
+#[cfg(feature = "device")]
+pub(crate) fn for_gpu_buffer(
+    target: &Target,
+    action: Action,
+    device: crate::sys::gpu::Device,
+) -> Option<std::sync::Arc<super::gpu::Mapping>> {
+    target.route.gpu.as_ref().filter(|_| action.kernel().is_none())?.mapping(device)
+}

@@ -1,0 +1,231 @@
+//! A window's targets, their channels, and completing the operations on them.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use once_cell::race::OnceBox;
+use smallvec::SmallVec;
+
+use super::aggregated::codec::Signal;
+use super::channel::Channel;
+use super::directory::Directory;
+use super::outstanding::Outstanding;
+use super::pools::Pools;
+use super::select::Part;
+use super::target::{Channels, Target};
+use crate::completion::{Mark, Source};
+use crate::error::error;
+use crate::runtime::Runtime;
+use crate::runtime::stats::Count;
+use crate::sys::fence;
+use crate::{Error, Result};
+
+/// A group of up to this many ranks has all its targets made at once.
+const SMALL_GROUP: usize = 16;
+
+pub(crate) struct Targets {
+    /// The targets that are made at once, so that finding one is an index, and the rank of the
+    /// first. In a large group they are this rank and the local peers on either side of it.
+    pub near: Box<[Target]>,
+    pub first_near: usize,
+    /// By rank, the others that have been used.
+    far: Box<[OnceBox<Target>]>,
+    pub runtime: Arc<Runtime>,
+    /// Whether all threads' atomics share one channel, and so keep their order.
+    pub is_ordered: bool,
+    pub is_dynamic: bool,
+    outstanding: Arc<Outstanding>,
+    pub pools: Arc<Pools>,
+    pub directory: Directory,
+}
+
+impl Targets {
+    pub fn new(pools: Arc<Pools>, directory: Directory, rank: usize, is_ordered: bool) -> Self {
+        let (runtime, size) = (pools.runtime.clone(), directory.members.len());
+        let is_near = |rank: &usize| size <= SMALL_GROUP || directory.mapped.contains_key(rank);
+        let (below, from) = ((0..rank).rev().take_while(is_near), (rank..size).take_while(is_near));
+        let near: Range<usize> = rank - below.count()..rank + from.count();
+        Self {
+            near: near.clone().map(|rank| directory.target(&runtime, rank)).collect(),
+            first_near: near.start,
+            far: (0..if near.len() == size { 0 } else { size }).map(|_| OnceBox::new()).collect(),
+            is_dynamic: directory.part == Part::Dynamic,
+            outstanding: Arc::default(),
+            runtime,
+            is_ordered,
+            pools,
+            directory,
+        }
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.directory.members.len()
+    }
+
+    #[inline(always)]
+    pub fn get(&self, rank: usize) -> Result<&Target> {
+        let near = self.near.get(rank.wrapping_sub(self.first_near));
+        near.or_else(|| self.get_far(rank)).ok_or_else(|| self.no_such_rank(rank))
+    }
+
+    #[inline(never)]
+    pub fn get_far(&self, rank: usize) -> Option<&Target> {
+        Some(self.far.get(rank)?.get_or_init(|| self.make(rank)))
+    }
+
+    #[cold]
+    fn make(&self, rank: usize) -> Box<Target> {
+        Box::new(self.directory.target(&self.runtime, rank))
+    }
+
+    /// The target of a rank that has been checked.
+    #[inline]
+    pub fn at(&self, rank: usize) -> &Target {
+        let near = self.near.get(rank.wrapping_sub(self.first_near));
+        near.unwrap_or_else(|| self.far[rank].get_or_init(|| self.make(rank)))
+    }
+
+    #[cold]
+    pub fn no_such_rank(&self, rank: usize) -> Error {
+        error!(Rank, "rank {rank} is not in the window's group of {}", self.size())
+    }
+
+    /// Those that have been made.
+    pub fn made(&self) -> impl Iterator<Item = &Target> {
+        self.near.iter().chain(self.far.iter().filter_map(OnceBox::get))
+    }
+
+    /// A worker's channel to `target`.
+    #[inline(always)]
+    pub fn channel<'a>(&self, target: &'a Target, worker: usize) -> &'a Arc<Channel> {
+        target.used_channel(worker).unwrap_or_else(|| self.make_channel(target, worker))
+    }
+
+    /// Whoever can see a channel can also find it from `end`, which is set first.
+    #[cold]
+    fn make_channel<'a>(&self, target: &'a Target, worker: usize) -> &'a Arc<Channel> {
+        let channels = target.channels.get_or_init(|| {
+            let workers = 0..self.runtime.settings.max_workers;
+            Channels {
+                by_worker: workers.map(|_| OnceLock::new()).collect(),
+                end: AtomicUsize::new(0),
+            }
+        });
+        let channel = channels.by_worker[worker].get_or_init(|| {
+            channels.end.fetch_max(worker + 1, Relaxed);
+            Channel::new(&self.pools, &self.outstanding, &target.route, worker)
+        });
+        target.first_channel.get_or_init(|| (worker, channel.clone()));
+        channel
+    }
+
+    /// The channels with work outstanding. In a forked child, call it only after a check.
+    pub fn busy_channels(&self) -> SmallVec<[&Arc<Channel>; 16]> {
+        let mut busy = SmallVec::new();
+        if !self.outstanding.is_empty() {
+            self.outstanding.retain(|(rank, worker)| {
+                self.runtime.stats.count(Count::FlushVisits);
+                let channel = self.at(rank).used_channel(worker).filter(|it| !it.try_delist());
+                channel.inspect(|&channel| busy.push(channel)).is_some()
+            });
+        }
+        busy
+    }
+
+    /// Completes all operations at their targets.
+    #[inline]
+    pub fn complete_all(&self) -> Result<()> {
+        self.runtime.check()?;
+        if !self.outstanding.is_empty() {
+            start_and_wait(self.busy_channels().iter().copied(), Channel::flush)?;
+        }
+        self.sync()
+    }
+
+    /// Completes the operations of `channels` at their targets.
+    #[inline]
+    pub fn complete<'a>(&self, channels: impl Iterator<Item = &'a Arc<Channel>>) -> Result<()> {
+        self.runtime.check()?;
+        start_and_wait(channels, Channel::flush)?;
+        self.sync()
+    }
+
+    /// Waits until the operations of `channels` are done with the origin's buffers.
+    pub fn complete_locally<'a>(
+        &self,
+        channels: impl Iterator<Item = &'a Arc<Channel>>,
+    ) -> Result<()> {
+        self.runtime.check()?;
+        start_and_wait(channels, Channel::flush_local)?;
+        self.runtime.check()
+    }
+
+    /// Orders this thread's loads and stores before it with those after it.
+    #[inline]
+    pub fn sync(&self) -> Result<()> {
+        fence::full();
+        self.runtime.check()
+    }
+
+    /// Returns the first error that a dynamic window's target has answered with, and forgets the rest.
+    #[inline]
+    pub fn take_refusals<'a>(
+        &self,
+        channels: impl Iterator<Item = &'a Arc<Channel>>,
+    ) -> Result<()> {
+        match self.is_dynamic {
+            true => channels.map(|it| it.sender.take_refusal()).fold(Ok(()), Result::and),
+            false => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub fn take_all_refusals(&self) -> Result<()> {
+        if self.is_dynamic { self.take_refusals(self.busy_channels().into_iter()) } else { Ok(()) }
+    }
+
+    /// Sends `signal` so that it takes effect after all operations on `target`. It follows the
+    /// batches of one channel. The other channels, and RDMA, have to complete first.
+    pub fn send_behind_all(&self, target: &Target, signal: Signal) -> Result<()> {
+        let last = target.channels().filter(|channel| channel.sender.has_batches()).last();
+        let last = last.unwrap_or_else(|| self.channel(target, 0));
+        let rdma = last.flush_rdma();
+        self.complete(target.channels().filter(|channel| !Arc::ptr_eq(channel, last)))?;
+        last.wait(rdma)?;
+        last.sender.signal(signal);
+        last.sender.send();
+        Ok(())
+    }
+
+    /// Gives up the mappings of other ranks' GPU memory, before they may free that.
+    pub fn unmap_gpus(&self) {
+        self.made().filter_map(|target| target.route.gpu.as_ref()).for_each(|it| it.unmap());
+    }
+
+    /// Takes the channels, which have nothing in flight, off their workers.
+    pub fn remove_channels(&self) {
+        self.made().flat_map(Target::channels).for_each(|channel| channel.remove());
+    }
+}
+
+/// Has each channel `start` completing, and waits for the marks that this returns. All are noted
+/// before the first wait. A mark read after a wait would cover what other threads have issued
+/// meanwhile, and each busy thread would cost a round trip of its own.
+#[inline]
+fn start_and_wait<'a>(
+    channels: impl Iterator<Item = &'a Arc<Channel>>,
+    start: impl Fn(&Channel) -> Mark,
+) -> Result<()> {
+    // Beside this many messages, an allocation is lost in the noise.
+    let mut unfinished = SmallVec::<[_; 64]>::new();
+    channels.for_each(|channel| {
+        let mark = start(channel);
+        if !channel.is_complete(mark) {
+            unfinished.push((channel, mark));
+        }
+    });
+    unfinished.iter().try_for_each(|&(channel, mark)| channel.wait(mark))
+}

@@ -1,0 +1,246 @@
+//! Whether a runtime still runs, and if not, why. The first failure known ends it, on every rank.
+//!
+//! Any thread may decide the end, but only [`teardown`](super::teardown) lets calls return the
+//! error. So once a call has failed, so will the next, and UCX touches no buffer of the program's.
+
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::error::error;
+use crate::sys::limits::Limit;
+use crate::sys::thread::Event;
+use crate::{Error, Result};
+
+const RANK_BITS: u32 = 28;
+pub(super) const MOST_RANKS: usize = 1 << RANK_BITS;
+
+/// How long a lost connection goes unreported. Its peer may have closed it because of a third
+/// rank's failure, and then that news, which names the real culprit, is on its way.
+const GRACE: Duration = Duration::from_millis(500);
+
+/// What a rank did to end the job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cause {
+    Died,
+    Left,
+    Panicked,
+    Unreachable,
+    Silent,
+    Garbled,
+    Exhausted(Limit),
+    Device,
+    NoRoute,
+    Orphaned,
+}
+
+impl Cause {
+    const ALL: [Self; 13] = [
+        Self::Died,
+        Self::Left,
+        Self::Panicked,
+        Self::Unreachable,
+        Self::Silent,
+        Self::Garbled,
+        Self::Exhausted(Limit::Descriptors),
+        Self::Exhausted(Limit::Memory),
+        Self::Exhausted(Limit::LockedMemory),
+        Self::Exhausted(Limit::SharedMemory),
+        Self::Device,
+        Self::NoRoute,
+        Self::Orphaned,
+    ];
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Failure {
+    pub culprit: usize,
+    witness: usize,
+    pub cause: Cause,
+}
+
+impl Failure {
+    pub fn pack(self) -> u64 {
+        let code = Cause::ALL.iter().position(|&cause| cause == self.cause).map_or(0, |at| at + 1);
+        ((code as u64) << RANK_BITS | self.witness as u64) << RANK_BITS | self.culprit as u64
+    }
+
+    fn unpack(word: u64) -> Option<Self> {
+        let field = |index: u32| (word >> (index * RANK_BITS)) as usize % MOST_RANKS;
+        let cause = *Cause::ALL.get(field(2).checked_sub(1)?)?;
+        Some(Self { culprit: field(0), witness: field(1), cause })
+    }
+
+    fn error(self, detail: &str) -> Error {
+        let Self { culprit, witness, cause } = self;
+        let what = match cause {
+            Cause::Died => "died".into(),
+            Cause::Left => "left without finalizing".into(),
+            Cause::Panicked => "panicked".into(),
+            Cause::Unreachable => format!("died or lost its connection to rank {witness}"),
+            Cause::Silent => format!("did not answer rank {witness} within OSC_PEER_TIMEOUT"),
+            Cause::Garbled => format!("sent rank {witness} something that it refused"),
+            Cause::Exhausted(limit) => format!("ran out of {limit}"),
+            Cause::Device => "could not reach its window's GPU memory".into(),
+            Cause::NoRoute => format!(
+                "died, or no transport leads there from rank {witness} (check UCX_TLS and \
+                 UCX_NET_DEVICES)"
+            ),
+            Cause::Orphaned => return error!(Launcher, "the launcher of rank {culprit} has gone"),
+        };
+        let colon = if detail.is_empty() { "" } else { ": " };
+        error!(PeerFailed, "rank {culprit} {what}{colon}{detail}").caused_by(culprit)
+    }
+}
+
+struct Ending {
+    /// `None` for a finalize.
+    failure: Option<Failure>,
+    /// What every later call returns.
+    error: Error,
+}
+
+/// The stages of a runtime, in the order that it goes through them.
+mod stage {
+    pub const RUNNING: u8 = 0;
+    pub const DECIDED: u8 = 1;
+    pub const ENDED: u8 = 2;
+    /// It is a copy, in a forked child.
+    pub const INHERITED: u8 = 3;
+}
+
+pub(crate) struct Health {
+    rank: usize,
+    /// Set for good once the end is decided, to wake the library's threads.
+    pub(super) ending: Event,
+    decided: OnceLock<Ending>,
+    stage: AtomicU8,
+    /// Set for the last step of finalize, in which peers are expected to go away.
+    closing: AtomicBool,
+    /// The first connection lost: when, to whom and why.
+    suspicion: OnceLock<(Instant, usize, Cause, String)>,
+}
+
+impl Health {
+    pub(super) fn new(rank: usize) -> Result<Self> {
+        let (decided, stage, closing, suspicion) = Default::default();
+        Ok(Self { rank, ending: Event::new()?, decided, stage, closing, suspicion })
+    }
+
+    pub(super) fn mark_inherited(&self) {
+        self.stage.store(stage::INHERITED, Relaxed);
+    }
+
+    /// Fails if the runtime has ended.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.has_ended() { Err(self.final_error()) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn has_ended(&self) -> bool {
+        self.stage.load(Acquire) >= stage::ENDED
+    }
+
+    /// Whether this process is a forked child of the rank. Its drops must then do nothing.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.stage.load(Relaxed) == stage::INHERITED
+    }
+
+    /// Waits for the end, which is known to be near, and returns its error.
+    #[cold]
+    pub fn final_error(&self) -> Error {
+        if self.is_inherited() {
+            let rank = self.rank;
+            return error!(Finalized, "this process was forked from rank {rank}, and has no World");
+        }
+        while !self.has_ended() {
+            thread::sleep(Duration::from_micros(200));
+        }
+        self.decided.wait().error.clone()
+    }
+
+    /// Ends the job because of `culprit`.
+    #[cold]
+    pub fn fail(&self, culprit: usize, cause: Cause, detail: &str) {
+        let failure = Failure { culprit, witness: self.rank, cause };
+        self.decide_failure(failure, failure.error(detail));
+    }
+
+    /// Ends the job because of `rank`, unless news of another failure comes first.
+    pub(super) fn suspect(&self, rank: usize, cause: Cause, why: String) {
+        self.suspicion.get_or_init(|| (Instant::now(), rank, cause, why));
+    }
+
+    /// Whether a connection has been lost, so that UCX's word of completion is not to be trusted.
+    #[inline]
+    pub fn has_lost_connection(&self) -> bool {
+        self.suspicion.get().is_some()
+    }
+
+    /// Takes another rank's report of a failure. Zero is none.
+    pub(super) fn hear_failure(&self, word: u64) {
+        if let Some(failure) = Failure::unpack(word) {
+            self.decide_failure(failure, failure.error(""));
+        }
+    }
+
+    /// Ends the job if a suspicion has had its time.
+    pub(super) fn review_suspicion(&self, now: Instant) {
+        if let Some((since, rank, cause, why)) = self.suspicion.get()
+            && now >= *since + GRACE
+        {
+            self.fail(*rank, *cause, why);
+        }
+    }
+
+    /// Ends the job because this rank is leaving it.
+    pub(super) fn decide_to_leave(&self, cause: Cause) {
+        let rank = self.rank;
+        let failure = Some(Failure { culprit: rank, witness: rank, cause });
+        self.decide(failure, error!(Finalized, "the World was dropped without being finalized"));
+    }
+
+    pub(super) fn decide_finalized(&self) {
+        self.decide(None, error!(Finalized, "the World has been finalized"));
+    }
+
+    /// From now on peers may go away.
+    pub(super) fn begin_closing(&self) {
+        self.closing.store(true, SeqCst);
+    }
+
+    pub(super) fn is_closing(&self) -> bool {
+        self.closing.load(SeqCst)
+    }
+
+    /// Whether the runtime has ended or is about to.
+    #[inline]
+    pub fn is_decided(&self) -> bool {
+        self.stage.load(Acquire) != stage::RUNNING
+    }
+
+    fn decide_failure(&self, failure: Failure, error: Error) {
+        if !self.is_closing() {
+            self.decide(Some(failure), error);
+        }
+    }
+
+    fn decide(&self, failure: Option<Failure>, error: Error) {
+        self.decided.get_or_init(|| Ending { failure, error });
+        self.stage.fetch_max(stage::DECIDED, SeqCst);
+        self.ending.set();
+    }
+
+    /// The failure that has been decided on, or `None` for a finalize.
+    pub(super) fn failure(&self) -> Option<Failure> {
+        self.decided.wait().failure
+    }
+
+    pub(super) fn mark_ended(&self) {
+        self.stage.store(stage::ENDED, SeqCst);
+    }
+}

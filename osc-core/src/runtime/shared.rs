@@ -1,0 +1,82 @@
+//! What a rank keeps in shared memory for the other ranks of its node.
+
+#![allow(unsafe_code)]
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use crossbeam_utils::CachePadded;
+
+use super::doorbell::Doorbell;
+use super::fastbox::Fastbox;
+use super::slots::Slots;
+use crate::memory::segment::Shareable;
+use crate::sys::fence;
+
+/// How many groups of a rank can have [`Slots`] at once.
+pub(super) const GROUPS: usize = 1024;
+/// How many workers of other ranks can have a [`Fastbox`] at one. Each of its polls looks at them all.
+const FASTBOXES: usize = 32;
+
+/// All zeros is its first state.
+#[repr(C)]
+pub(crate) struct Shared {
+    /// A failure that a local peer has reported, or 0.
+    pub(super) failure: AtomicU64,
+    /// The threads that are waiting in the library, asleep or not.
+    pub(super) waiting: CachePadded<AtomicU32>,
+    pub doorbell: Doorbell,
+    /// The doorbell's sleepers that wait for a message, by its worker. Workers share the counts.
+    sleeping_on: [AtomicU32; 32],
+    /// Whether the receive worker is left to a sleeping thread, which only UCX's messages wake.
+    pub(super) asleep: CachePadded<AtomicBool>,
+    /// The fastboxes that have been asked for. Each is its worker's for good.
+    fastboxes_wanted: CachePadded<AtomicU32>,
+    fastboxes: [Fastbox; FASTBOXES],
+    pub slots: [Slots; GROUPS],
+}
+
+// SAFETY: it is made of atomics and bytes, all of which start as zeros.
+unsafe impl Shareable for Shared {}
+
+impl Shared {
+    /// Rings the doorbell after a write that only those waiting on `worker` can be waiting for.
+    #[inline]
+    pub(super) fn ring_for(&self, worker: usize) {
+        fence::full();
+        if self.sleeping_on(worker).load(SeqCst) != 0 {
+            self.doorbell.ring_after_fence();
+        }
+    }
+
+    #[inline]
+    pub(super) fn sleeping_on(&self, worker: usize) -> &AtomicU32 {
+        &self.sleeping_on[worker % self.sleeping_on.len()]
+    }
+
+    /// Whether a thread of this rank is waiting in the library, and so answers messages promptly.
+    #[inline]
+    pub fn is_polling(&self) -> bool {
+        self.waiting.load(Relaxed) != 0
+    }
+
+    #[inline]
+    pub(super) fn is_asleep(&self) -> bool {
+        self.asleep.load(Relaxed)
+    }
+
+    /// Reserves a fastbox, if any is left.
+    pub(super) fn take_fastbox(&self) -> Option<usize> {
+        Some(self.fastboxes_wanted.fetch_add(1, SeqCst) as usize).filter(|&index| index < FASTBOXES)
+    }
+
+    #[inline]
+    pub(super) fn fastbox(&self, index: usize) -> &Fastbox {
+        &self.fastboxes[index]
+    }
+
+    #[inline]
+    pub(super) fn fastboxes_taken(&self) -> &[Fastbox] {
+        &self.fastboxes[..FASTBOXES.min(self.fastboxes_wanted.load(Relaxed) as usize)]
+    }
+}

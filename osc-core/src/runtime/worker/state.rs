@@ -1,0 +1,126 @@
+//! What a worker's lock guards, and where each arriving message goes.
+
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::os::fd::RawFd;
+use std::ptr::NonNull;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::connections::Connections;
+use super::fastboxes::Fastboxes;
+use super::handlers::Handlers;
+use crate::memory::racy;
+use crate::runtime::message::{Address, Envelope, system};
+use crate::runtime::{Cause, Runtime};
+use crate::sys::ucp::{self, Endpoint, Status};
+use crate::{Result, wire};
+
+pub(crate) struct WorkerState {
+    /// Declared first: the handlers' requests and keys go before UCX's worker.
+    pub handlers: Handlers,
+    pub fastboxes: Fastboxes,
+    pub connections: Connections,
+    /// Counts the messages that have arrived.
+    pub(super) arrivals: Cell<u32>,
+    pub runtime: Arc<Runtime>,
+}
+
+/// The one owner of a [`WorkerState`], which keeps it where UCX's callbacks expect it.
+pub(super) struct OwnedState(Rc<WorkerState>);
+
+// SAFETY: the `Rc` is never cloned, and what the state holds may move with its worker.
+unsafe impl Send for OwnedState {}
+
+impl OwnedState {
+    pub fn new(runtime: Arc<Runtime>, index: usize, ucp: ucp::Worker) -> Result<Self> {
+        let own = Address { rank: runtime.topology.rank as u32, worker: index as u32 };
+        let (handlers, fastboxes, arrivals) = Default::default();
+        let connections = Connections::new(runtime.clone(), own, ucp);
+        let state = Rc::new(WorkerState { handlers, fastboxes, connections, arrivals, runtime });
+        // SAFETY: the state owns the worker and never moves. Destroying a worker makes no callback.
+        unsafe { state.connections.ucp.listen(NonNull::from(&*state)) }?;
+        Ok(Self(state))
+    }
+
+    #[inline]
+    pub fn get(&self) -> &WorkerState {
+        &self.0
+    }
+
+    /// Advances everything once and says whether anything happened.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        let state = self.get();
+        // A request in a fastbox is older than whatever its sender has sent through UCX since.
+        let mut active = state.fastboxes.deliver_requests(state);
+        // SAFETY: a callback has only the `WorkerState`, so it cannot get here.
+        active |= unsafe { state.connections.ucp.progress() };
+        active |= state.fastboxes.deliver_replies(state);
+        if state.is_busy() { state.follow_up() | active } else { active }
+    }
+
+    pub fn arm(&mut self) -> Option<RawFd> {
+        self.get().connections.ucp.arm()
+    }
+}
+
+impl WorkerState {
+    /// Whether there is work that only further progress will finish.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.connections.is_busy() || self.handlers.is_busy()
+    }
+
+    /// Goes on with whatever UCX has reported a completion for, and with what has to be polled.
+    fn follow_up(&self) -> bool {
+        let mut advanced = false;
+        while let Some(id) = self.connections.alerts.pop() {
+            advanced |= match id {
+                Connections::ALERT => self.connections.reap_sends(),
+                id => self.handlers.resume_alerted(id, self),
+            };
+        }
+        advanced | self.connections.resume_handshakes() | self.handlers.resume_watched(self)
+    }
+}
+
+impl ucp::Listener for WorkerState {
+    #[inline]
+    fn received(&self, mut message: &[u8]) {
+        // From shared memory, its start then arrives while its handler is being found.
+        racy::prefetch_all(&message[..message.len().min(1024)]);
+        self.arrivals.set(self.arrivals.get().wrapping_add(1));
+        let Runtime { topology, health, mailbox, liveness, .. } = &*self.runtime;
+        let Some(envelope) = wire::take::<Envelope>(&mut message) else { return };
+        let rank = envelope.from.rank as usize;
+        if rank >= topology.size {
+            return;
+        }
+        let require = |accepted: Option<()>, flaw| {
+            accepted.unwrap_or_else(|| health.fail(rank, Cause::Garbled, flaw))
+        };
+        match envelope.to {
+            system::HELLO => {
+                require(self.connections.hear_hello(envelope, message), "a malformed handshake")
+            }
+            system::COLLECTIVE => {
+                require(mailbox.accept(message), "a malformed part of a collective")
+            }
+            system::PING => self.connections.post(Address::receiver(rank), system::PONG, &[]),
+            system::PONG => liveness.heard(rank),
+            system::FAILURE => health.hear_failure(wire::take(&mut message).unwrap_or(0)),
+            system::WAKE => {}
+            system::KEYED => _ = self.handlers.deliver_keyed(self, envelope, message),
+            _ => require(
+                self.handlers.deliver(self, envelope, message),
+                "a message for a window that is gone",
+            ),
+        }
+    }
+
+    fn disconnected(&self, endpoint: Endpoint, status: Status) {
+        self.connections.disconnected(endpoint, status);
+    }
+}

@@ -1,0 +1,83 @@
+//! Flushes. Each first obtains any lock that was put off, since operations take effect only under it.
+
+use super::epochs::{Epochs, Need, Summary};
+use super::state::Grant;
+use crate::Result;
+use crate::protocol::target::{CachedAccess, Target};
+use crate::sys::fence;
+
+/// Completes the operations on `target` of all threads, or with `own_only` of the calling one.
+///
+/// On mapped memory other threads' stores are already there, as far as they happened before this
+/// call, and the fence puts them before whatever this thread does next. An epoch that has only read
+/// needs none, since each read has had its own.
+#[inline(always)]
+pub(crate) fn flush(epochs: &Epochs, target: &Target, own_only: bool) -> Result<()> {
+    if target.admits_inline(true, 0) {
+        fence::full();
+    } else if !target.admits_inline(false, 0) {
+        return flush_channels(epochs, target, own_only);
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn flush_channels(epochs: &Epochs, target: &Target, own_only: bool) -> Result<()> {
+    let targets = &epochs.targets;
+    epochs.admit(target, Need::Read)?;
+    if own_only && target.has_channels() {
+        let workers = [Some(epochs.runtime().thread_worker()), targets.is_ordered.then_some(0)];
+        let channels = workers.into_iter().flatten().filter_map(|it| target.used_channel(it));
+        targets.complete(channels.clone())?;
+        return targets.take_refusals(channels);
+    }
+    targets.complete(target.channels())?;
+    targets.take_refusals(target.channels())
+}
+
+pub(crate) fn flush_all(epochs: &Epochs) -> Result<()> {
+    if !epochs.is(Summary::AllTargets) {
+        obtain_all_locks(epochs)?;
+    }
+    epochs.targets.complete_all()?;
+    epochs.targets.take_all_refusals()
+}
+
+#[inline]
+pub(crate) fn flush_local(epochs: &Epochs, target: &Target) -> Result<()> {
+    match target.access() {
+        CachedAccess::READ | CachedAccess::WRITE => return Ok(()),
+        CachedAccess::CLOSED => _ = epochs.state()?.admit(target.rank)?,
+        _ => {}
+    }
+    epochs.targets.complete_locally(target.channels())?;
+    epochs.targets.take_refusals(target.channels())
+}
+
+pub(crate) fn flush_local_all(epochs: &Epochs) -> Result<()> {
+    check_some_epoch(epochs, "flush_local_all")?;
+    epochs.runtime().check()?;
+    epochs.targets.complete_locally(epochs.targets.busy_channels().into_iter())?;
+    epochs.targets.take_all_refusals()
+}
+
+fn check_some_epoch(epochs: &Epochs, call: &str) -> Result<()> {
+    if epochs.is(Summary::Closed) { Err(epochs.state()?.forbid(call)) } else { Ok(()) }
+}
+
+/// Waits for the locks that have not been granted yet, as a flush of their targets would.
+fn obtain_all_locks(epochs: &Epochs) -> Result<()> {
+    check_some_epoch(epochs, "flush_all")?;
+    let mut state = epochs.state()?;
+    let mut pending = smallvec::SmallVec::<[_; 8]>::from_slice(state.held());
+    pending.retain(|rank| {
+        let lock = state.hold(*rank).filter(|hold| hold.lock.is_some());
+        lock.is_some_and(|hold| matches!(hold.grant, Grant::Wanted | Grant::Asked { .. }))
+    });
+    drop(state);
+    // Another thread may have unlocked one meanwhile, which is no error of this call's.
+    let obtain = |rank| {
+        epochs.admit(epochs.targets.at(rank), Need::Read).or_else(|_| epochs.runtime().check())
+    };
+    pending.into_iter().try_for_each(obtain)
+}

@@ -1,0 +1,257 @@
+//! Locks on single targets.
+//!
+//! Where the target's control block is mapped, a lock is taken at once. Elsewhere it is only noted,
+//! and requested by the batch of the first operation, so lock, put and unlock take one round trip.
+
+use std::cell::Cell;
+use std::sync::Weak;
+
+use super::epochs::{Epochs, Need, StateGuard};
+use super::state::{Access, Entry, Grant};
+use super::{fast_lock, flush};
+use crate::Result;
+use crate::memory::control::Control;
+use crate::memory::ticket::LockKind;
+use crate::protocol::aggregated::codec::Signal;
+use crate::protocol::aggregated::{receiver, reply};
+use crate::protocol::target::{CachedAccess, Target};
+use crate::runtime::wait::Wait;
+use crate::sys::fence;
+
+thread_local! {
+    /// The lock that this thread took last, if it may not have been granted yet.
+    static PUT_OFF: Cell<Option<(Weak<Epochs>, usize)>> = const { Cell::new(None) };
+}
+
+/// What a lock does about others that conflict with it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum How {
+    Wait,
+    Try,
+    /// The caller has promised that there are none.
+    Assume,
+}
+
+/// Locks `target` for the process. Only [`How::Try`] can return false.
+#[inline]
+pub(crate) fn lock(epochs: &Epochs, target: &Target, kind: LockKind, how: How) -> Result<bool> {
+    if how == How::Wait {
+        obtain_earlier_lock();
+        if fast_lock::try_lock(epochs, None, target, kind) {
+            return Ok(true);
+        }
+    }
+    acquire(epochs, epochs.state()?, target, kind, how)
+}
+
+#[inline]
+pub(crate) fn unlock(epochs: &Epochs, target: &Target) -> Result<()> {
+    if fast_lock::try_unlock(epochs, None, target) { Ok(()) } else { release(epochs, target)?.1 }
+}
+
+pub(super) fn acquire<'w>(
+    epochs: &'w Epochs,
+    mut state: StateGuard<'w>,
+    target: &Target,
+    kind: LockKind,
+    how: How,
+) -> Result<bool> {
+    let rank = target.rank;
+    loop {
+        let pending =
+            |grant| matches!(grant, Grant::Wanted | Grant::Asked { .. } | Grant::Changing);
+        if how == How::Try && state.hold(rank).is_some_and(|hold| pending(hold.grant)) {
+            return Ok(false);
+        }
+        match state.enter_lock(rank, kind)? {
+            Entry::First => break,
+            Entry::Joined => {
+                // Only a lock that waits has obtained the one that this would displace.
+                if how == How::Wait {
+                    put_off(epochs, target);
+                }
+                return Ok(true);
+            }
+            Entry::Later => drop(state),
+        }
+        wait_while_changing(epochs, target)?;
+        state = epochs.state()?;
+    }
+    let grant = match (how, &target.control) {
+        (How::Assume, _) => Grant::Assumed,
+        (_, Some(control)) if control.try_lock(kind, target.origin) => Grant::Granted,
+        (How::Try, Some(_)) if kind == LockKind::Shared || epochs.bias.is_none() => {
+            return Ok(false);
+        }
+        (How::Wait, None) => Grant::Wanted,
+        _ => Grant::Changing,
+    };
+    state.add_hold(rank, Some(kind), grant);
+    if grant == Grant::Changing {
+        drop(state);
+        let granted = match (how, &target.control) {
+            (How::Try, Some(control)) => try_without_bias(epochs, target, control),
+            (_, Some(control)) => wait_in_line(epochs, target, control, kind).map(|()| true),
+            (_, None) => ask(epochs, target, Signal::TryLock(kind)),
+        }?;
+        state = epochs.state()?;
+        match state.hold(rank).filter(|_| granted) {
+            Some(hold) => hold.grant = Grant::Granted,
+            None => {
+                state.remove_lock(rank);
+                return Ok(false);
+            }
+        }
+    }
+    match grant {
+        Grant::Wanted => put_off(epochs, target),
+        _ => epochs.open(&mut state, target, Need::Write),
+    }
+    Ok(true)
+}
+
+/// Unlocks, and returns the state still locked, with what a dynamic window's target refused.
+pub(super) fn release<'w>(
+    epochs: &'w Epochs,
+    target: &Target,
+) -> Result<(StateGuard<'w>, Result<()>)> {
+    fence_for_unlock();
+    let (rank, mut state, mut flushed) = (target.rank, epochs.state()?, Ok(()));
+    let mut hold = state.lock_to_leave(rank)?;
+    if hold.count > 1 {
+        drop(state);
+        flushed = flush::flush(epochs, target, false);
+        forget_put_off(epochs, rank);
+        state = epochs.state()?;
+        hold = state.lock_to_leave(rank)?;
+        if hold.count > 1 {
+            hold.count -= 1;
+            return Ok((state, flushed));
+        }
+    }
+    let taken = hold.lock.filter(|_| !matches!(hold.grant, Grant::Assumed | Grant::Wanted));
+    target.set_access(CachedAccess::CLOSED);
+    if target.control.is_none() || target.has_channels() {
+        hold.grant = Grant::Changing;
+        drop(state);
+        forget_put_off(epochs, rank);
+        if let (Some(kind), None) = (taken, target.control) {
+            epochs.targets.send_behind_all(target, Signal::Unlock(kind))?;
+        }
+        epochs.targets.complete(target.channels())?;
+        flushed = flushed.and(epochs.targets.take_refusals(target.channels()));
+        state = epochs.state()?;
+    }
+    state.remove_lock(rank);
+    if let (Some(kind), Some(control)) = (taken, &target.control) {
+        release_directly(epochs, target, control, kind);
+    }
+    Ok((state, flushed))
+}
+
+#[cold]
+fn wait_while_changing(epochs: &Epochs, target: &Target) -> Result<()> {
+    let is_settled =
+        || epochs.state.lock().hold(target.rank).is_none_or(|it| it.grant != Grant::Changing);
+    let peers = || vec![target.route.rank];
+    Wait::new(epochs.runtime(), "a shared lock", &peers)
+        .without_doorbell()
+        .until(is_settled)
+        .map(drop)
+}
+
+/// Waits for a lock whose control block is mapped.
+#[cold]
+pub(super) fn wait_in_line(
+    epochs: &Epochs,
+    target: &Target,
+    control: &Control,
+    kind: LockKind,
+) -> Result<()> {
+    let (runtime, ticket) = (epochs.runtime(), control.lock().request(kind));
+    let bias =
+        epochs.bias.as_ref().filter(|_| kind == LockKind::Exclusive && control.bias().is_held());
+    bias.inspect(|bias| bias.alert(runtime, target.route.rank));
+    runtime.progress.send_deferred();
+    let holder =
+        || control.last_holder().filter(|_| !control.bias().is_held()).into_iter().collect();
+    let shared = if bias.is_some() { ", which any rank's lock_all holds up," } else { "" };
+    let what = format!("the lock on rank {}'s window{shared}", target.route.rank);
+    Wait::new(runtime, &what, &holder).until(|| control.claim(ticket, target.origin)).map(drop)
+}
+
+/// Tries an exclusive lock whose control block is mapped, once the bias is out of the way if it can be.
+#[cold]
+fn try_without_bias(epochs: &Epochs, target: &Target, control: &Control) -> Result<bool> {
+    if let Some(bias) = epochs.bias.as_ref().filter(|_| control.bias().is_held()) {
+        let (question, peers) = (control.bias().ask(), || vec![target.route.rank]);
+        bias.alert(epochs.runtime(), target.route.rank);
+        let wait = Wait::new(epochs.runtime(), "word of whether any rank has a lock_all", &peers);
+        wait.until(|| control.bias().is_answered(question))?;
+    }
+    Ok(control.try_lock(LockKind::Exclusive, target.origin))
+}
+
+#[inline]
+pub(super) fn release_directly(
+    epochs: &Epochs,
+    target: &Target,
+    control: &Control,
+    kind: LockKind,
+) {
+    if control.lock().release(kind) {
+        epochs.runtime().node.ring_all();
+        retry_parked(epochs, target, control);
+    }
+}
+
+/// Has the target's receive workers try their parked batches again, now rather than after a tick.
+pub(super) fn retry_parked(epochs: &Epochs, target: &Target, control: &Control) {
+    if control.parked().next().is_some() {
+        let worker = epochs.runtime().workers.receiver();
+        worker.with_state(|state| receiver::wake_parked(state, target.route.rank, control));
+        if target.rank == epochs.team.rank {
+            worker.poll();
+        }
+    }
+}
+
+/// Sends a signal that is answered, and waits for that.
+pub(super) fn ask(epochs: &Epochs, target: &Target, signal: Signal) -> Result<bool> {
+    reply::ask(&epochs.targets.channel(target, 0).sender, signal, || ())
+}
+
+fn put_off(epochs: &Epochs, target: &Target) {
+    if target.control.is_none() {
+        let _ = PUT_OFF.try_with(|lock| lock.set(Some((epochs.this.clone(), target.rank))));
+    }
+}
+
+fn forget_put_off(epochs: &Epochs, rank: usize) {
+    let is_other =
+        |(window, target): &(Weak<Epochs>, usize)| !window.ptr_eq(&epochs.this) || *target != rank;
+    let _ = PUT_OFF.try_with(|lock| lock.set(lock.take().filter(is_other)));
+}
+
+/// An unlock is also a flush. Locking the state, which comes next, is the atomic update.
+#[inline(always)]
+pub(super) fn fence_for_unlock() {
+    fence::beside_update();
+}
+
+/// Waits for the lock that this thread took last, on any window. Locks are thus granted in the
+/// order taken, and a program that orders its locks cannot deadlock.
+#[inline(always)]
+pub(super) fn obtain_earlier_lock() {
+    if let Ok(Some((window, rank))) = PUT_OFF.try_with(Cell::take) {
+        obtain(window, rank);
+    }
+}
+
+#[inline(never)]
+fn obtain(window: Weak<Epochs>, rank: usize) {
+    if let Some(epochs) = window.upgrade().filter(|it| it.state.lock().access == Access::Locks) {
+        // Its epoch, or its whole world, may have ended since, which is no error of this call's.
+        let _ = epochs.admit(epochs.targets.at(rank), Need::Read);
+    }
+}

@@ -1,0 +1,116 @@
+//! Post, start, complete and wait.
+//!
+//! A post sets one word per origin in the target's own control block and sends nothing. An origin
+//! that cannot read that word has its first batch wait for it at the target, as for a lock.
+
+use smallvec::SmallVec;
+
+use super::epochs::Epochs;
+use super::state::{Access, Grant};
+use super::{lock, notify};
+use crate::Result;
+use crate::protocol::aggregated::codec::Signal;
+use crate::protocol::target::CachedAccess;
+use crate::runtime::wait::{self, Wait};
+use crate::sys::fence;
+
+pub(crate) fn post(epochs: &Epochs, origins: &[usize]) -> Result<()> {
+    let team = &epochs.team;
+    team.check_ranks(origins)?;
+    let mut state = epochs.settled_state()?;
+    state.check_unexposed("post")?;
+    if let Access::Fence { .. } | Access::Changing | Access::Freed = state.access {
+        state.check_closed("post")?;
+        state.access = Access::Closed;
+    }
+    state.exposed = true;
+    origins.clone_into(&mut state.origins);
+    epochs.control().post(origins.iter().copied());
+    drop(state);
+    fence::full();
+    let local = origins.iter().filter_map(|&it| team.runtime.node.local_peer(team.members[it]));
+    local.for_each(|peer| peer.shared().doorbell.ring_after_fence());
+    lock::retry_parked(epochs, epochs.targets.at(team.rank), epochs.control());
+    Ok(())
+}
+
+pub(crate) fn start(epochs: &Epochs, targets: &[usize]) -> Result<()> {
+    epochs.team.check_ranks(targets)?;
+    let mut state = epochs.state()?;
+    state.check_closed("start")?;
+    state.access = Access::Started;
+    targets.iter().for_each(|&target| state.add_hold(target, None, Grant::Wanted));
+    Ok(())
+}
+
+pub(crate) fn complete(epochs: &Epochs) -> Result<()> {
+    let (targets, own, mut state) = (&epochs.targets, epochs.team.rank, epochs.state()?);
+    state.check_open(state.access == Access::Started, "complete", "start")?;
+    state.access = Access::Changing;
+    let holds =
+        std::iter::from_fn(|| state.pop_hold()).map(|(rank, it)| (targets.at(rank), it.grant));
+    let holds = SmallVec::<[_; 8]>::from_iter(holds);
+    holds.iter().for_each(|(target, _)| target.set_access(CachedAccess::CLOSED));
+    drop(state);
+    // Messages first, so that they travel while this rank waits for the targets on its node.
+    for &(target, grant) in holds.iter().filter(|(target, _)| target.control.is_none()) {
+        if grant == Grant::Wanted {
+            targets.channel(target, 0).sender.signal(Signal::Start(own));
+        }
+        targets.send_behind_all(target, Signal::Complete(own))?;
+    }
+    for (target, _) in holds {
+        let Some(control) = &target.control else { continue };
+        epochs.wait_for_post(target, control)?;
+        if target.has_channels() {
+            targets.complete(target.channels())?;
+        }
+        control.complete(own);
+        notify::ring(epochs, target);
+    }
+    targets.complete_all()?;
+    epochs.state()?.access = Access::Closed;
+    targets.take_all_refusals()
+}
+
+pub(crate) fn wait(epochs: &Epochs) -> Result<()> {
+    let state = epochs.state()?;
+    state.check_open(state.exposed, "wait", "post")?;
+    let origins = SmallVec::<[_; 8]>::from_slice(&state.origins);
+    drop(state);
+    epochs.runtime().progress.send_deferred();
+    let pending = || origins.iter().filter(|&&origin| epochs.control().is_posted(origin));
+    let peers = || pending().map(|&origin| epochs.team.members[origin]).collect();
+    Wait::new(epochs.runtime(), "a complete", &peers).until(|| pending().next().is_none())?;
+    epochs.state()?.exposed = false;
+    Ok(())
+}
+
+pub(crate) fn test(epochs: &Epochs) -> Result<bool> {
+    wait::poll_once(epochs.runtime(), None)?;
+    let mut state = epochs.state()?;
+    state.check_open(state.exposed, "test", "post")?;
+    Ok(epochs.end_exposure_if_complete(&mut state))
+}
+
+/// Lets the exposure epoch end by itself, once its origins have completed.
+pub(crate) fn abandon_exposure(epochs: &Epochs) {
+    epochs.state.lock().exposure_abandoned = true;
+}
+
+/// Forgets this rank's start and its post, and lets every origin in, posted for or not.
+pub(crate) fn abandon(epochs: &Epochs) -> Result<()> {
+    let mut state = epochs.state()?;
+    epochs.control().post(0..epochs.team.size());
+    state.exposed = false;
+    if state.access == Access::Started {
+        while let Some((rank, _)) = state.pop_hold() {
+            epochs.targets.at(rank).set_access(CachedAccess::CLOSED);
+        }
+        state.access = Access::Closed;
+    }
+    drop(state);
+    fence::full();
+    lock::retry_parked(epochs, epochs.targets.at(epochs.team.rank), epochs.control());
+    Ok(())
+}

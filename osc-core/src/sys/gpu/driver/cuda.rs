@@ -1,0 +1,188 @@
+//! CUDA's driver interface, as `cuda.h` declares it from CUDA 11.1 on.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ptr;
+
+use parking_lot::RwLock;
+use rustc_hash::FxHashMap;
+
+use super::library::{Loader, functions};
+use super::{Calls, Driver, Handle, Move, Rows, SUCCESS, Status, permit, succeeded};
+use crate::Result;
+use crate::error::error;
+use crate::sys::gpu::{Backend, Device, MemoryInfo, MemoryKind};
+
+pub(super) static LIBRARY: Loader<Cuda> =
+    Loader::new("NVIDIA's CUDA driver", &["libcuda.so.1"], |library| {
+        let (calls, own) = (Calls::find(library, 0)?, OwnCalls::find(library, 0)?);
+        Ok(Cuda { calls, own, contexts: RwLock::default() })
+    });
+
+/// The statuses of a driver that has no memory to its name: not initialised, shut down, the
+/// toolkit's stub, and without a device.
+const IDLE: [Status; 4] = [3, 4, 34, 100];
+
+/// `CUmemorytype`.
+mod memory_type {
+    pub const HOST: u32 = 1;
+    pub const DEVICE: u32 = 2;
+    pub const UNIFIED: u32 = 4;
+}
+
+/// `CUpointer_attribute`.
+mod attribute {
+    pub const MEMORY_TYPE: u32 = 2;
+    pub const IS_MANAGED: u32 = 8;
+    pub const DEVICE_ORDINAL: u32 = 9;
+    pub const IS_LEGACY_CUDA_IPC_CAPABLE: u32 = 10;
+    pub const RANGE_START_ADDR: u32 = 11;
+    pub const RANGE_SIZE: u32 = 12;
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+struct Copy2d {
+    from: Side,
+    to: Side,
+    width: usize,
+    height: usize,
+}
+
+#[repr(C)]
+struct Side {
+    x: usize,
+    y: usize,
+    memory_type: u32,
+    host: *mut u8,
+    device: *mut u8,
+    array: Handle,
+    pitch: usize,
+}
+
+impl Side {
+    fn of((device, stride): Rows) -> Self {
+        let (host, array, pitch) = (ptr::null_mut(), ptr::null_mut(), stride as usize);
+        Self { x: 0, y: 0, memory_type: memory_type::UNIFIED, host, device, array, pitch }
+    }
+}
+
+functions! {
+    struct OwnCalls {
+        name_error(Status, *mut *const c_char) = "cuGetErrorName";
+        device(*mut c_int, c_int) = "cuDeviceGet";
+        retain_primary_context(*mut Handle, c_int) = "cuDevicePrimaryCtxRetain";
+        push_context(Handle) = "cuCtxPushCurrent_v2";
+        pop_context(*mut Handle) = "cuCtxPopCurrent_v2";
+        copy(*mut u8, *const u8, usize, Handle) = "cuMemcpyAsync";
+        copy_2d(*const Copy2d, Handle) = "cuMemcpy2DAsync_v2";
+        attributes(c_uint, *mut u32, *mut *mut c_void, *const u8) = "cuPointerGetAttributes";
+    }
+}
+
+pub(super) struct Cuda {
+    calls: Calls,
+    own: OwnCalls,
+    /// The address of each device's primary context, which CUDA's runtime uses too. None is ever
+    /// released: were that its last reference, the device would be reset under the program.
+    contexts: RwLock<FxHashMap<c_int, usize>>,
+}
+
+impl Cuda {
+    fn context(&self, ordinal: c_int) -> Result<Handle, Status> {
+        if let Some(&context) = self.contexts.read().get(&ordinal) {
+            return Ok(ptr::with_exposed_provenance_mut(context));
+        }
+        let (mut device, mut context) = (0, ptr::null_mut());
+        // SAFETY: both results are valid.
+        unsafe {
+            succeeded((self.own.device)(&mut device, ordinal))?;
+            succeeded((self.own.retain_primary_context)(&mut context, device))?;
+        }
+        self.contexts.write().insert(ordinal, context.expose_provenance());
+        Ok(context)
+    }
+}
+
+impl Driver for Cuda {
+    fn backend(&self) -> Backend {
+        Backend::Cuda
+    }
+
+    fn calls(&self) -> &Calls {
+        &self.calls
+    }
+
+    fn name_of(&self, status: Status) -> *const c_char {
+        let mut name = ptr::null();
+        // SAFETY: the result is valid.
+        unsafe { (self.own.name_error)(status, &mut name) };
+        name
+    }
+
+    fn enter(&self, ordinal: c_int) -> Result<c_int, Status> {
+        let context = self.context(ordinal)?;
+        // SAFETY: the context is retained for good.
+        succeeded(unsafe { (self.own.push_context)(context) }).map(|()| ordinal)
+    }
+
+    fn leave(&self, _: c_int) {
+        // SAFETY: the result is valid.
+        unsafe { (self.own.pop_context)(&mut ptr::null_mut()) };
+    }
+
+    unsafe fn copy_block(&self, blocks: &Move, stream: Handle) -> Status {
+        // SAFETY: the caller's promise.
+        unsafe { (self.own.copy)(blocks.to.0, blocks.from.0, blocks.block, stream) }
+    }
+
+    unsafe fn copy_rows(&self, blocks: &Move, stream: Handle) -> Status {
+        let Move { from, to, block: width, count: height } = *blocks;
+        let copy = Copy2d { from: Side::of(from), to: Side::of(to), width, height };
+        // SAFETY: the caller's promise.
+        unsafe { (self.own.copy_2d)(&copy, stream) }
+    }
+}
+
+/// What CUDA knows of `pointer`. Asking needs no context, and initialises nothing.
+pub(super) fn inspect(pointer: *const u8) -> Result<Option<MemoryInfo>> {
+    let Some(cuda) = LIBRARY.resident()? else { return Ok(None) };
+    let _permit = permit()?;
+    // Each answer has a zeroed word of its own, since the width of a boolean one is not documented.
+    let mut answers = [0u64; 6];
+    let mut places = answers.each_mut().map(|answer| ptr::from_mut(answer).cast());
+    let mut asked = [
+        attribute::MEMORY_TYPE,
+        attribute::IS_MANAGED,
+        attribute::DEVICE_ORDINAL,
+        attribute::IS_LEGACY_CUDA_IPC_CAPABLE,
+        attribute::RANGE_START_ADDR,
+        attribute::RANGE_SIZE,
+    ];
+    // SAFETY: each attribute has room for its answer, and the pointer is only looked up.
+    let status = unsafe {
+        (cuda.own.attributes)(asked.len() as _, asked.as_mut_ptr(), places.as_mut_ptr(), pointer)
+    };
+    match status {
+        SUCCESS => {}
+        _ if IDLE.contains(&status) => return Ok(None),
+        _ => {
+            return Err(error!(
+                Device,
+                "CUDA cannot look {pointer:p} up: {}",
+                cuda.explain(status)
+            ));
+        }
+    }
+    let [memory_type, managed, ordinal, ipc, start, len] = answers;
+    let int = |word: u64| bytemuck::cast::<u64, [u32; 2]>(word)[0];
+    let kind = match int(memory_type) {
+        _ if managed != 0 => MemoryKind::Managed,
+        memory_type::DEVICE => MemoryKind::Cuda,
+        memory_type::HOST => return Ok(Some(MemoryInfo::PINNED)),
+        _ => return Ok(None),
+    };
+    let device = Device::known(Backend::Cuda, int(ordinal) as c_int)?;
+    let shareable = kind == MemoryKind::Cuda && ipc != 0;
+    let allocation = shareable.then_some((start as usize, len as usize));
+    Ok(Some(MemoryInfo { kind, device: Some(device), allocation }))
+}

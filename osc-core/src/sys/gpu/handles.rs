@@ -1,0 +1,226 @@
+//! One owning type for each thing that a driver hands out. Any thread may use or drop one.
+//!
+//! A release that fails is not reported: the driver is broken or gone, and has nothing to take back.
+
+#![allow(unsafe_code)]
+
+use std::{process, ptr};
+
+use bytemuck::Zeroable;
+
+use super::Device;
+use super::driver::{self, Calls, Handle, IpcHandle, Move, NOT_READY, SUCCESS, Status};
+use crate::Result;
+
+/// Something of a device's, and the call that releases it.
+struct Owned<T> {
+    device: Device,
+    /// A forked child has a copy, which it must not release.
+    process: u32,
+    pointer: *mut T,
+    release: fn(&Calls) -> unsafe extern "C" fn(*mut T) -> Status,
+}
+
+// SAFETY: the drivers are thread-safe, and every call makes the device current first.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    /// # Safety
+    ///
+    /// `release` is what undoes `make`.
+    unsafe fn new(
+        device: Device,
+        doing: impl std::fmt::Display,
+        make: impl FnOnce(&Calls, *mut *mut T) -> Status,
+        release: fn(&Calls) -> unsafe extern "C" fn(*mut T) -> Status,
+    ) -> Result<Self> {
+        let mut pointer = ptr::null_mut();
+        device.call(doing, |calls| make(calls, &mut pointer))?;
+        Ok(Self { device, process: process::id(), pointer, release })
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: `new`'s caller vouches for the call, and this is the only owner.
+        let release = |calls: &Calls| unsafe { (self.release)(calls)(self.pointer) };
+        if self.process == process::id() {
+            let _ = self.device.call("release something", release);
+        }
+    }
+}
+
+/// Memory from a driver. Whoever drops it has seen every copy that uses it complete.
+pub(crate) struct Memory(Owned<u8>);
+
+impl Memory {
+    /// `len` bytes, not 0, of the device's own.
+    pub fn on_device(device: Device, len: usize) -> Result<Self> {
+        let doing = format_args!("allocate {len} bytes");
+        // SAFETY: the result is valid, and the calls are a pair.
+        unsafe { Owned::new(device, doing, |it, at| (it.allocate)(at, len), |it| it.free) }
+            .map(Self)
+    }
+
+    /// `len` bytes, not 0, of pinned host memory.
+    pub fn pinned(device: Device, len: usize) -> Result<Self> {
+        let (doing, flags) = (format_args!("pin {len} bytes"), driver::PINNED_FOR_ALL_DEVICES);
+        // SAFETY: the result is valid, and the calls are a pair.
+        unsafe {
+            let make = |calls: &Calls, at| (calls.allocate_pinned)(at, len, flags);
+            Owned::new(device, doing, make, |calls| calls.free_pinned).map(Self)
+        }
+    }
+
+    /// Another process's allocation.
+    pub fn mapped(device: Device, handle: IpcHandle) -> Result<Self> {
+        // SAFETY: the result is valid, the driver checks the handle, and the calls are a pair.
+        unsafe {
+            let make = |it: &Calls, at| match (it.map)(at, handle, driver::IPC_ENABLE_PEER_ACCESS) {
+                // The flag is required, and HIP 5.2 gives it the value 0.
+                driver::INVALID_VALUE => (it.map)(at, handle, 0),
+                status => status,
+            };
+            Owned::new(device, "map a peer's memory", make, |calls| calls.unmap).map(Self)
+        }
+    }
+
+    pub fn base(&self) -> *mut u8 {
+        self.0.pointer
+    }
+
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+}
+
+/// The handle of the allocation that starts at `base`.
+pub(crate) fn export(device: Device, base: *mut u8) -> Result<IpcHandle> {
+    let mut handle = IpcHandle::zeroed();
+    // SAFETY: the result is valid, and the pointer is only looked up.
+    device.call("share memory", |calls| unsafe { (calls.export)(&mut handle, base) })?;
+    Ok(handle)
+}
+
+/// A queue of copies, which waits for no other.
+pub(crate) struct Stream(Owned<std::ffi::c_void>);
+
+impl Stream {
+    pub fn new(device: Device) -> Result<Self> {
+        // SAFETY: the result is valid, and the calls are a pair.
+        unsafe {
+            let make = |calls: &Calls, at| (calls.create_stream)(at, driver::STREAM_NON_BLOCKING);
+            Owned::new(device, "make a stream", make, |calls| calls.destroy_stream).map(Self)
+        }
+    }
+
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    /// Starts a copy. If that fails, none of it is left running.
+    ///
+    /// # Safety
+    ///
+    /// Both sides stay valid until the copy has completed.
+    pub unsafe fn copy(&self, blocks: Move) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { start_copy(self.device(), blocks, self.0.pointer) }
+            .inspect_err(|_| _ = self.wait())
+    }
+
+    /// Waits for all its copies. After an error, too, none is running.
+    pub fn wait(&self) -> Result<()> {
+        wait_for_stream(self.device(), self.0.pointer)
+    }
+}
+
+/// A point in a stream.
+pub(crate) struct Event(Owned<std::ffi::c_void>);
+
+impl Event {
+    pub fn new(device: Device) -> Result<Self> {
+        // SAFETY: the result is valid, and the calls are a pair.
+        unsafe {
+            let make = |calls: &Calls, at| (calls.create_event)(at, driver::EVENT_WITHOUT_TIMING);
+            Owned::new(device, "make an event", make, |calls| calls.destroy_event).map(Self)
+        }
+    }
+
+    /// Moves it to the end of `stream`. If that fails, none of the stream's copies is running.
+    pub fn record(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: both handles are alive.
+        let record = |it: &Calls| unsafe { (it.record_event)(self.0.pointer, stream.0.pointer) };
+        self.0.device.call("record an event", record).inspect_err(|_| _ = stream.wait())
+    }
+
+    pub fn has_passed(&self) -> Result<bool> {
+        let current = self.0.device.enter()?;
+        // SAFETY: the event is alive.
+        match unsafe { (current.driver().calls().query_event)(self.0.pointer) } {
+            NOT_READY => Ok(false),
+            status => current.check(COMPLETE, status).map(|()| true),
+        }
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        self.0.device.call(COMPLETE, |calls| unsafe { (calls.wait_for_event)(self.0.pointer) })
+    }
+}
+
+const COMPLETE: &str = "complete a copy";
+const DEFAULT_STREAM: Handle = ptr::null_mut();
+
+/// Copies `len` bytes behind the work in the device's default stream, and waits for that.
+///
+/// # Safety
+///
+/// Both sides are valid.
+pub(crate) unsafe fn copy_now(
+    device: Device,
+    from: *const u8,
+    to: *mut u8,
+    len: usize,
+) -> Result<()> {
+    let blocks = Move { from: (from.cast_mut(), 0), to: (to, 0), block: len, count: 1 };
+    // SAFETY: the caller vouches for both sides, and the copy completes before this returns.
+    unsafe { start_copy(device, blocks, DEFAULT_STREAM) }?;
+    wait_for_stream(device, DEFAULT_STREAM)
+}
+
+/// As [`copy_now`], from zeros.
+///
+/// # Safety
+///
+/// The memory is valid.
+pub(crate) unsafe fn zero_now(device: Device, memory: *mut u8, len: usize) -> Result<()> {
+    // SAFETY: the caller vouches for the memory, which is filled before this returns.
+    device.call("clear memory", |calls| unsafe { (calls.fill)(memory, 0, len, DEFAULT_STREAM) })?;
+    wait_for_stream(device, DEFAULT_STREAM)
+}
+
+fn wait_for_stream(device: Device, stream: Handle) -> Result<()> {
+    // SAFETY: this module passes only streams that are alive.
+    device.call(COMPLETE, |calls| unsafe { (calls.wait_for_stream)(stream) })
+}
+
+unsafe fn start_copy(device: Device, mut blocks: Move, stream: Handle) -> Result<()> {
+    let current = device.enter()?;
+    let (driver, Move { from, to, block, count }) = (current.driver(), blocks);
+    // A driver takes rows that ascend without overlapping, up to some pitch of its own.
+    let are_rows = count > 1 && from.1.min(to.1) >= block as isize;
+    // SAFETY: the device is current, and the caller vouches for both sides.
+    if are_rows && unsafe { driver.copy_rows(&blocks, stream) } == SUCCESS {
+        return Ok(());
+    }
+    for _ in 0..count {
+        // SAFETY: as above.
+        current.check("start a copy", unsafe { driver.copy_block(&blocks, stream) })?;
+        blocks.from.0 = blocks.from.0.wrapping_offset(from.1);
+        blocks.to.0 = blocks.to.0.wrapping_offset(to.1);
+    }
+    Ok(())
+}

@@ -1,0 +1,220 @@
+//! The PMIx client, for Open MPI's `mpirun` and `srun --mpi=pmix`.
+
+#![allow(unsafe_code)]
+
+mod abi;
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, CString};
+use std::io::ErrorKind::AddrInUse;
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::ptr::{self, NonNull};
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering;
+use std::{env, slice};
+
+use self::abi::{Api, Bytes, Data, Info, NO_INFO, Proc, Status, Value};
+use super::environment;
+use super::store::{Identity, Store};
+use crate::error::{ensure, error};
+use crate::sys::fork;
+use crate::{Result, wire};
+
+/// The shared-memory store of PMIx 4 refuses a value that does not fit one 4 MiB segment.
+const CAPACITY: usize = 1 << 20;
+
+pub(super) struct Client {
+    api: Api,
+    me: Proc,
+    size: usize,
+}
+
+impl Client {
+    pub(super) fn connect() -> Result<Self> {
+        // Without a server libpmix would make up a job of one rank.
+        let rank: u32 = environment::required("PMIX_RANK")?;
+        ensure!(
+            env::vars_os().any(|(name, _)| name.as_encoded_bytes().starts_with(b"PMIX_SERVER_URI")),
+            Launcher,
+            "the launcher set PMIX_RANK={rank} but no PMIX_SERVER_URI"
+        );
+        ensure!(
+            claim_rank(),
+            Launcher,
+            "another process is rank {rank} of this job: a rank started this one, which inherited \
+             PMIX_RANK. Remove that and OMPI_COMM_WORLD_SIZE from its environment to run it alone"
+        );
+        let me = Proc { namespace: [0; 256], rank };
+        let mut client = Self { api: Api::load()?, me, size: 0 };
+        // SAFETY: `me` is writable, and there are no options.
+        let status = unsafe { (client.api.init)(&mut client.me, NO_INFO, 0) };
+        client.check("PMIx_Init", status)?;
+        let size = client.fetch(abi::RANK_WILDCARD, abi::JOB_SIZE)?.uint32();
+        client.size = size.ok_or_else(|| error!(Launcher, "PMIx gave no job size"))? as usize;
+        let (events, none) = (&abi::LOST_CONNECTION, ptr::null());
+        // SAFETY: the codes are static, and there are no options and no callback.
+        unsafe {
+            let register = client.api.register_event_handler;
+            register(
+                events.as_ptr(),
+                events.len(),
+                NO_INFO,
+                0,
+                abi::note_lost_connection,
+                none,
+                none,
+            );
+        }
+        Ok(client)
+    }
+
+    fn fetch(&self, rank: u32, key: &CStr) -> Result<Fetched> {
+        let (owner, mut value) = (Proc { rank, ..self.me }, ptr::null_mut());
+        // SAFETY: the pointers are valid for the call, and there are no options.
+        let status = unsafe { (self.api.get)(&owner, key.as_ptr(), NO_INFO, 0, &mut value) };
+        self.check("PMIx_Get", status)?;
+        NonNull::new(value).map(Fetched).ok_or_else(|| error!(Launcher, "PMIx has no {key:?}"))
+    }
+
+    fn check(&self, call: &str, status: Status) -> Result<()> {
+        if status == abi::SUCCESS {
+            return Ok(());
+        }
+        // SAFETY: it returns a static string for any status.
+        let why = unsafe { CStr::from_ptr((self.api.error_string)(status)) };
+        Err(error!(Launcher, "{call} failed: {}", why.to_string_lossy()))
+    }
+}
+
+impl Store for Client {
+    fn identity(&self) -> Identity {
+        Identity { rank: self.me.rank as usize, size: self.size, launcher: "pmix" }
+    }
+
+    fn host_ranks(&mut self) -> Option<Vec<usize>> {
+        let peers = self.fetch(abi::RANK_WILDCARD, abi::LOCAL_PEERS).ok()?;
+        let ranks = peers.string()?.to_str().ok()?.split(',').map(|rank| rank.parse().ok());
+        Some(ranks.collect::<Option<BTreeSet<_>>>()?.into_iter().collect())
+    }
+
+    fn capacity(&self) -> usize {
+        CAPACITY
+    }
+
+    fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
+        let key = c_key(key);
+        let bytes = Bytes { start: value.as_ptr().cast_mut(), len: value.len() };
+        let mut value = Value { kind: abi::TYPE_BYTES, data: Data { bytes } };
+        // SAFETY: the call copies the key and the bytes, and writes to neither.
+        let status = unsafe { (self.api.put)(abi::SCOPE_GLOBAL, key.as_ptr(), &mut value) };
+        self.check("PMIx_Put", status)
+    }
+
+    fn fence(&mut self) -> Result<()> {
+        // SAFETY: the library is initialised.
+        self.check("PMIx_Commit", unsafe { (self.api.commit)() })?;
+        let (all, collect) =
+            (Proc { rank: abi::RANK_WILDCARD, ..self.me }, Info::flag(abi::COLLECT_DATA));
+        // SAFETY: each pointer is to one element, as its count says.
+        self.check("PMIx_Fence", unsafe { (self.api.fence)(&all, 1, &collect, 1) })
+            .map_err(|error| error!(Launcher, "{error}; another rank may have ended"))
+    }
+
+    fn get(&mut self, rank: usize, key: &str) -> Result<Vec<u8>> {
+        let value = self.fetch(rank as u32, &c_key(key))?;
+        let bytes = value.bytes().ok_or_else(|| error!(Launcher, "PMIx has no bytes in {key}"))?;
+        Ok(bytes.to_vec())
+    }
+
+    fn is_lost(&self) -> bool {
+        abi::IS_LOST.load(Ordering::Relaxed)
+    }
+
+    fn finalize(&mut self) {
+        // SAFETY: it undoes our one `PMIx_Init`; the library counts its users.
+        unsafe { (self.api.finalize)(NO_INFO, 0) };
+    }
+
+    fn abort(&mut self) {
+        // An exit without `PMIx_Finalize` is a failure already, and `PMIx_Abort` would wait.
+    }
+}
+
+/// Says whether this process is the first that lives to take the rank which PMIx's variables name.
+///
+/// A rank's children inherit those, and the server would take one for the rank and leave it waiting
+/// for the others. The claim is the name of a socket, which takes no messages and ends with us.
+pub(crate) fn claim_rank() -> bool {
+    static CLAIM: LazyLock<Result<Option<UnixDatagram>, ()>> = LazyLock::new(|| {
+        let names_rank = |name: &str| {
+            ["PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_URI"].iter().any(|it| name.starts_with(it))
+        };
+        let variables = env::vars_os().filter(|(name, _)| name.to_str().is_some_and(names_rank));
+        let rank = BTreeSet::from_iter(variables);
+        if rank.is_empty() {
+            return Ok(None);
+        }
+        let address = SocketAddr::from_abstract_name(format!("osc-{:x}", wire::digest(rank)));
+        match address.and_then(|address| UnixDatagram::bind_addr(&address)) {
+            Err(why) if why.kind() == AddrInUse => Err(()),
+            bound => Ok(bound.ok().inspect(|socket| {
+                let _ = socket.shutdown(Shutdown::Both);
+                fork::close_in_children(socket.as_raw_fd());
+            })),
+        }
+    });
+    CLAIM.is_ok()
+}
+
+fn c_key(key: &str) -> CString {
+    CString::new(key).expect("keys are made of letters, digits and hyphens")
+}
+
+/// A value that `PMIx_Get` allocated.
+struct Fetched(NonNull<Value>);
+
+impl Fetched {
+    fn value(&self) -> &Value {
+        // SAFETY: the value is ours until `drop`.
+        unsafe { self.0.as_ref() }
+    }
+
+    fn uint32(&self) -> Option<u32> {
+        // SAFETY: the kind says which member is set.
+        (self.value().kind == abi::TYPE_UINT32).then(|| unsafe { self.value().data.uint32 })
+    }
+
+    fn string(&self) -> Option<&CStr> {
+        // SAFETY: the kind says which member is set.
+        let string =
+            (self.value().kind == abi::TYPE_STRING).then(|| unsafe { self.value().data.string })?;
+        // SAFETY: the value owns a C string there.
+        (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) })
+    }
+
+    fn bytes(&self) -> Option<&[u8]> {
+        // SAFETY: the kind says which member is set.
+        let Bytes { start, len } =
+            (self.value().kind == abi::TYPE_BYTES).then(|| unsafe { self.value().data.bytes })?;
+        // SAFETY: the value owns `len` bytes at `start`.
+        (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start, len) })
+    }
+}
+
+impl Drop for Fetched {
+    fn drop(&mut self) {
+        // SAFETY: both came from `malloc`. Before 4.2.3 the way to release them is a macro that
+        // does just this, so there is no function to call.
+        unsafe {
+            match self.value().kind {
+                abi::TYPE_BYTES => libc::free(self.value().data.bytes.start.cast()),
+                abi::TYPE_STRING => libc::free(self.value().data.string.cast()),
+                _ => {}
+            }
+            libc::free(self.0.as_ptr().cast());
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Endpoints, and the requests and remote keys that come from them.
+//!
+//! Every `unsafe fn` here requires that the endpoint's worker is alive and that the caller holds
+//! its lock. The same goes for using or dropping what they return. An [`Alert`] must outlive the
+//! request that it is given for.
+
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+
+use ucx_sys::{self as sys, ucp_op_attr_t, ucs_status_t};
+
+use super::worker::MESSAGE_ID;
+use super::{Alert, Status, printed};
+
+/// What starting an operation gives: no request if it is already complete here.
+pub(crate) type Started = Result<Option<Request>, Status>;
+
+/// Bytes that UCX may send from where they are.
+#[derive(Clone, Copy)]
+pub(crate) struct Borrowed(*const [u8]);
+
+impl Borrowed {
+    /// # Safety
+    ///
+    /// The bytes stay valid until any send of them has completed, or the runtime has ended.
+    #[inline]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self(ptr::slice_from_raw_parts(start, len))
+    }
+
+    pub fn get(self) -> *const [u8] {
+        self.0
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Endpoint(pub(super) sys::ucp_ep_h);
+
+// SAFETY: it is only a name until an `unsafe fn` uses it, under its worker's lock.
+unsafe impl Send for Endpoint {}
+
+impl Endpoint {
+    /// Sends an eager active message.
+    ///
+    /// # Safety
+    ///
+    /// See the module. The bytes stay put and unchanged until the request, if any, completes.
+    #[inline]
+    pub unsafe fn send(self, message: &[u8], alert: &Alert) -> Started {
+        // SAFETY: the caller's promise.
+        unsafe { self.send_data(message.as_ptr().cast(), message.len(), host_params(alert)) }
+    }
+
+    /// Sends `head` and then `tail` as one eager active message, without copying them together.
+    ///
+    /// # Safety
+    ///
+    /// As for [`send`](Self::send), for both, and for the spare capacity of `head`.
+    pub unsafe fn send_joined(
+        self,
+        head: &mut Vec<u8>,
+        Borrowed(tail): Borrowed,
+        alert: &Alert,
+    ) -> Started {
+        type List = [sys::ucp_dt_iov_t; 2];
+        // UCX keeps a pointer to the list of parts, so it goes where it lasts as long as they do.
+        head.reserve(size_of::<List>() + align_of::<List>());
+        let spare = head.as_mut_ptr().wrapping_add(head.len());
+        let list = spare.wrapping_add(spare.align_offset(align_of::<List>())).cast::<List>();
+        let part = |bytes: *const u8, length| sys::ucp_dt_iov_t {
+            buffer: bytes.cast_mut().cast(),
+            length,
+        };
+        let mut params = host_params(alert);
+        params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_DATATYPE.0;
+        params.datatype = sys::ucp_dt_type::UCP_DATATYPE_IOV.0.into();
+        // SAFETY: `list` is aligned and in the room just reserved. The caller vouches for the rest.
+        unsafe {
+            list.write([part(head.as_ptr(), head.len()), part(tail.cast(), tail.len())]);
+            self.send_data(list.cast(), 2, params)
+        }
+    }
+
+    #[inline]
+    unsafe fn send_data(
+        self,
+        data: *const c_void,
+        len: usize,
+        mut params: sys::ucp_request_param_t,
+    ) -> Started {
+        params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_FLAGS.0;
+        params.flags = sys::ucp_send_am_flags::UCP_AM_SEND_FLAG_EAGER.0;
+        // SAFETY: the caller's promise.
+        started(unsafe {
+            sys::ucp_am_send_nbx(self.0, MESSAGE_ID, ptr::null(), 0, data, len, &params)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// See the module. `source` and `key` stay valid until the request completes, and the key
+    /// covers `len` bytes at `address`.
+    #[inline]
+    pub unsafe fn put(
+        self,
+        source: *const u8,
+        len: usize,
+        address: u64,
+        key: &RemoteKey,
+        alert: &Alert,
+    ) -> Started {
+        // SAFETY: the caller's promise.
+        started(unsafe {
+            sys::ucp_put_nbx(self.0, source.cast(), len, address, key.0, &host_params(alert))
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`put`](Self::put).
+    #[inline]
+    pub unsafe fn get(
+        self,
+        result: *mut u8,
+        len: usize,
+        address: u64,
+        key: &RemoteKey,
+        alert: &Alert,
+    ) -> Started {
+        // SAFETY: the caller's promise.
+        started(unsafe {
+            sys::ucp_get_nbx(self.0, result.cast(), len, address, key.0, &host_params(alert))
+        })
+    }
+
+    /// Completes, at the target, the puts and gets started so far.
+    ///
+    /// # Safety
+    ///
+    /// See the module.
+    #[inline]
+    pub unsafe fn flush(self, alert: &Alert) -> Started {
+        // SAFETY: the caller's promise.
+        started(unsafe { sys::ucp_ep_flush_nbx(self.0, &alert.params()) })
+    }
+
+    /// # Safety
+    ///
+    /// See the module. `packed` is the key of a live [`Registration`](super::Registration) at
+    /// this endpoint's peer.
+    pub unsafe fn unpack_key(self, packed: &[u8]) -> Result<RemoteKey, Status> {
+        let mut key = ptr::null_mut();
+        // SAFETY: the caller's promise.
+        Status::check(unsafe {
+            sys::ucp_ep_rkey_unpack(self.0, packed.as_ptr().cast(), &mut key)
+        })?;
+        Ok(RemoteKey(key))
+    }
+
+    /// UCX's names for the transports that it has chosen, first the one that carries messages.
+    ///
+    /// # Safety
+    ///
+    /// See the module.
+    pub unsafe fn transports(self) -> Vec<String> {
+        // SAFETY: the caller's promise.
+        let info = printed(|stream| unsafe { sys::ucp_ep_print_info(self.0, stream) });
+        // A line reads like `#  lane[0]:  3:posix/memory.0 md[3] -> md[3]/posix am am_bw#0`.
+        let mut lanes = Vec::from_iter(info.lines().filter(|line| line.contains("lane[")));
+        lanes.sort_by_key(|line| !line.split_whitespace().any(|word| word == "am"));
+        let name = |lane: &str| Some(lane.split_once('/')?.0.rsplit(':').next()?.trim().to_owned());
+        lanes.into_iter().filter_map(name).collect()
+    }
+}
+
+/// Parameters that spare UCX from finding out what kind of memory a buffer is.
+#[inline]
+fn host_params(alert: &Alert) -> sys::ucp_request_param_t {
+    let mut params = alert.params();
+    params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_MEMORY_TYPE.0;
+    params.memory_type = sys::ucs_memory_type::UCS_MEMORY_TYPE_HOST;
+    params
+}
+
+#[inline]
+fn started(pointer: sys::ucs_status_ptr_t) -> Started {
+    match sys::ucs_ptr_error(pointer) {
+        Some(status) => Err(Status(status)),
+        None => Ok(NonNull::new(pointer).map(Request)),
+    }
+}
+
+/// An operation in progress. Dropping it does not stop the operation.
+pub(crate) struct Request(NonNull<c_void>);
+
+// SAFETY: it is used and dropped only under its worker's lock.
+unsafe impl Send for Request {}
+
+impl Request {
+    /// How the operation ended, if it has.
+    #[inline]
+    pub fn outcome(&self) -> Option<Result<(), Status>> {
+        // SAFETY: the request is live, and its maker promised the worker's lock.
+        let status = unsafe { sys::ucp_request_check_status(self.0.as_ptr()) };
+        (status != ucs_status_t::UCS_INPROGRESS).then(|| Status::check(status))
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        // SAFETY: the request is live, and its maker promised the worker's lock.
+        unsafe { sys::ucp_request_free(self.0.as_ptr()) }
+    }
+}
+
+/// One endpoint's key to a peer's registered memory.
+pub(crate) struct RemoteKey(sys::ucp_rkey_h);
+
+// SAFETY: it is used and dropped only under its worker's lock.
+unsafe impl Send for RemoteKey {}
+
+impl Drop for RemoteKey {
+    fn drop(&mut self) {
+        // SAFETY: the key is live, and its maker promised the worker's lock.
+        unsafe { sys::ucp_rkey_destroy(self.0) }
+    }
+}

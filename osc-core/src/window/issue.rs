@@ -1,0 +1,316 @@
+//! An operation's way from its call to a protocol: its checks, its epoch, and its local completion.
+//!
+//! [`issue`] is inlined into the program. It carries out an operation on mapped memory itself, and
+//! has two more cases that skip [`select`]: a word, and any short operation, for an open batch.
+//!
+//! Every `unsafe fn` here has its contract.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{iter, ptr};
+
+use super::operation::{Layouts, Operation, Shape, check_elements};
+use super::pieces;
+use super::unfinished::Until;
+use crate::Result;
+use crate::completion::Outcome;
+use crate::memory::racy;
+use crate::memory::transfer::{Action, Descriptor, Transfer};
+use crate::protocol::aggregated::codec::{Kind, Word};
+use crate::protocol::aggregated::reply::Whole;
+use crate::protocol::mapped;
+use crate::protocol::select::{self, ALWAYS_AGGREGATED, Via};
+use crate::protocol::target::{CachedAccess, Target};
+use crate::runtime::pool::Binding;
+use crate::settings::Path;
+use crate::sync::epochs::{Epochs, Need};
+
+/// Every operation starts here.
+///
+/// # Safety
+///
+/// `target` is one of this window's, and `unit` is its own, passed so that it can be a constant.
+/// The buffers are valid for `shape`, for as long as `until` says.
+#[inline(always)]
+pub(crate) unsafe fn issue<'w>(
+    epochs: &'w Epochs,
+    operation: Operation,
+    shape: Shape<'_>,
+    target: &'w Target,
+    (displacement, unit): (usize, usize),
+    until: Until<'_, 'w>,
+) -> Result<()> {
+    #[cfg(feature = "device")]
+    if operation.in_any_memory {
+        // SAFETY: the caller's promise.
+        return unsafe { super::gpu::issue(epochs, operation, shape, target, displacement, until) };
+    }
+    let Operation { action, source, result, .. } = operation;
+    let len = match shape {
+        Shape::Contiguous(len) => len,
+        Shape::Layouts(layouts) => {
+            // SAFETY: the caller's promise.
+            return unsafe {
+                issue_layouts(epochs, operation, layouts, target, displacement, until)
+            };
+        }
+    };
+    if let Some(offset) = displacement.checked_mul(unit)
+        && let Some(end) = offset.checked_add(len)
+        && target.admits_inline(action.writes(), end)
+    {
+        let place = (target.memory.0.wrapping_add(offset), offset, len);
+        let control = || Some((target.control?, target.origin));
+        // SAFETY: the range is in the target's memory, which is mapped if it admits operations
+        // inline, and the caller vouches for the buffers.
+        if unsafe { mapped::try_at_once(action, (source, result), place, control) } {
+            return Ok(());
+        }
+    }
+    racy::rarely();
+    if let Some(kind) = Kind::of_word(action, len).filter(|_| until.may_buffer())
+        // SAFETY: the caller's promise.
+        && let Some(appended) = unsafe { append_word(epochs, kind, source, target, displacement) }
+    {
+        return appended;
+    }
+    // The arguments go one by one, so that none has to be in memory on the way above.
+    // SAFETY: the caller's promise.
+    unsafe {
+        match action {
+            Action::Put => issue_put(epochs, source, len, target, displacement, until),
+            Action::Get => issue_get(epochs, result, len, target, displacement, until),
+            _ => issue_atomic(epochs, action, (source, result), len, target, displacement, until),
+        }
+    }
+}
+
+/// A word that a channel in use can take at once. Its arguments all fit in registers. Anything else
+/// is `None`.
+#[inline(never)]
+unsafe fn append_word(
+    epochs: &Epochs,
+    kind: Kind,
+    source: *const u8,
+    target: &Target,
+    displacement: usize,
+) -> Option<Result<()>> {
+    if displacement >= target.word_limit.load(Relaxed) || target.access() != CachedAccess::OPEN {
+        return None;
+    }
+    let uses_own_worker = kind.is_put() || !epochs.targets.is_ordered;
+    let Binding { worker, is_owner } = match epochs.runtime().binding() {
+        Some(binding) if binding.worker == 0 || uses_own_worker => binding,
+        None if uses_own_worker => return None,
+        _ => Binding::SHARED,
+    };
+    let channel = target.used_channel(worker)?;
+    // SAFETY: the caller vouches for the source.
+    let operand = unsafe { racy::read(source.cast()) };
+    let word = Word { kind, offset: displacement * target.unit, operand };
+    epochs.runtime().stats.count_operation(Path::Batched);
+    Some(channel.sender.append_word(word, is_owner))
+}
+
+/// A short operation that a channel in use can take at once, with a displacement for its offset. It
+/// is apart so that it needs few registers. Anything else is `None`.
+#[inline(always)]
+unsafe fn append_short<'w>(
+    epochs: &Epochs,
+    mut short: Descriptor,
+    target: &'w Target,
+    until: Until<'_, 'w>,
+) -> Option<Result<()>> {
+    let is_usual = target.word_limit.load(Relaxed) != 0
+        && target.access() == CachedAccess::OPEN
+        && (1..=ALWAYS_AGGREGATED).contains(&short.target.block)
+        && until.may_buffer();
+    short.target.offset =
+        target.offset_of(short.target.offset, short.target.block).filter(|_| is_usual)?;
+    let channel = target.used_channel(worker_for(epochs, short.action))?;
+    epochs.runtime().stats.count_operation(Path::Batched);
+    // SAFETY: it has been checked, and the caller vouches for its buffers.
+    let appended = channel.sender.append(&unsafe { Transfer::new(short) }, None);
+    Some(appended.and_then(|()| if short.action.fetches() { until.track(channel) } else { Ok(()) }))
+}
+
+#[inline(never)]
+unsafe fn issue_put<'w>(
+    epochs: &'w Epochs,
+    source: *const u8,
+    len: usize,
+    target: &'w Target,
+    displacement: usize,
+    until: Until<'_, 'w>,
+) -> Result<()> {
+    let put = Descriptor::contiguous(Action::Put, (source, ptr::null_mut()), displacement, len);
+    // SAFETY: the caller's promise.
+    unsafe { issue_contiguous(epochs, put, target, until) }
+}
+
+#[inline(never)]
+unsafe fn issue_get<'w>(
+    epochs: &'w Epochs,
+    result: *mut u8,
+    len: usize,
+    target: &'w Target,
+    displacement: usize,
+    until: Until<'_, 'w>,
+) -> Result<()> {
+    let get = Descriptor::contiguous(Action::Get, (ptr::null(), result), displacement, len);
+    // SAFETY: the caller's promise.
+    unsafe { issue_contiguous(epochs, get, target, until) }
+}
+
+#[inline(never)]
+unsafe fn issue_atomic<'w>(
+    epochs: &'w Epochs,
+    action: Action,
+    buffers: (*const u8, *mut u8),
+    len: usize,
+    target: &'w Target,
+    displacement: usize,
+    until: Until<'_, 'w>,
+) -> Result<()> {
+    if len != action.granule() {
+        check_elements(action, len)?;
+    }
+    let atomic = |action| Descriptor::contiguous(action, buffers, displacement, len);
+    // Each arm is compiled for its own kind of action.
+    // SAFETY: the caller's promise.
+    unsafe {
+        match action {
+            Action::Update(kernel) => {
+                issue_contiguous(epochs, atomic(Action::Update(kernel)), target, until)
+            }
+            Action::Fetch(kernel) => {
+                issue_contiguous(epochs, atomic(Action::Fetch(kernel)), target, until)
+            }
+            Action::Put | Action::Get => {
+                issue_unusual(epochs, action, buffers, len, target, displacement, until)
+            }
+        }
+    }
+}
+
+/// `operation` has a displacement for its offset.
+#[inline(always)]
+unsafe fn issue_contiguous<'w>(
+    epochs: &'w Epochs,
+    operation: Descriptor,
+    target: &'w Target,
+    until: Until<'_, 'w>,
+) -> Result<()> {
+    let Descriptor { action, source, result, target: span, .. } = operation;
+    // SAFETY: the caller's promise.
+    unsafe {
+        append_short(epochs, operation, target, until).unwrap_or_else(|| {
+            issue_unusual(epochs, action, (source, result), span.block, target, span.offset, until)
+        })
+    }
+}
+
+#[inline(never)]
+unsafe fn issue_unusual<'w>(
+    epochs: &'w Epochs,
+    action: Action,
+    buffers: (*const u8, *mut u8),
+    len: usize,
+    target: &'w Target,
+    displacement: usize,
+    until: Until<'_, 'w>,
+) -> Result<()> {
+    let offset = target.offset_of(displacement, len);
+    let offset = offset.ok_or_else(|| target.out_of_bounds(displacement, 0..len as i128))?;
+    if len == 0 {
+        return admit_nothing(epochs, target);
+    }
+    let only = iter::once(Descriptor::contiguous(action, buffers, offset, len));
+    // SAFETY: it has been checked, and the caller vouches for its buffers.
+    unsafe {
+        dispatch(
+            epochs,
+            (action, action.kernel().is_none()),
+            only,
+            offset..offset + len,
+            target,
+            until,
+        )
+    }
+}
+
+#[inline(never)]
+unsafe fn issue_layouts<'w>(
+    epochs: &'w Epochs,
+    operation: Operation,
+    layouts: &Layouts<'_>,
+    target: &'w Target,
+    displacement: usize,
+    until: Until<'_, 'w>,
+) -> Result<()> {
+    let Some((offset, whole)) = layouts.place(operation.action, target, displacement)? else {
+        return admit_nothing(epochs, target);
+    };
+    let pieces = pieces::zip(operation, layouts, offset);
+    // SAFETY: they have been checked, and the caller vouches for their buffers.
+    unsafe { dispatch(epochs, (operation.action, false), pieces, whole, target, until) }
+}
+
+/// An empty operation needs an epoch like any other, but no lock or post.
+#[cold]
+fn admit_nothing(epochs: &Epochs, target: &Target) -> Result<()> {
+    epochs.state()?.admit(target.rank).map(drop)
+}
+
+#[inline(always)]
+fn worker_for(epochs: &Epochs, action: Action) -> usize {
+    let is_ordered = epochs.targets.is_ordered && action.kernel().is_some();
+    if is_ordered { 0 } else { epochs.runtime().thread_worker() }
+}
+
+/// Hands the `pieces` of one operation, which have been checked and together lie in `whole`, to the
+/// protocols that [`select`] picks. The operation `is_plain` if it is a put or get without a layout.
+#[inline(always)]
+pub(super) unsafe fn dispatch<'w>(
+    epochs: &'w Epochs,
+    (action, is_plain): (Action, bool),
+    pieces: impl Iterator<Item = Descriptor>,
+    whole: Range<usize>,
+    target: &'w Target,
+    until: Until<'_, 'w>,
+) -> Result<()> {
+    // SAFETY: the caller vouches for the buffers until the completion below. A channel fails only
+    // once the runtime has ended.
+    let (runtime, mut transfers) =
+        (epochs.runtime(), pieces.map(|it| unsafe { Transfer::new(it) }));
+    if target.via == Via::Mapping {
+        epochs.admit(target, if action.writes() { Need::Write } else { Need::Read })?;
+        runtime.stats.count_operation(Path::Direct);
+        return transfers.try_for_each(|transfer| mapped::issue(runtime, target, transfer));
+    }
+    let worker = worker_for(epochs, action);
+    let via = select::for_operation(runtime, target, worker, is_plain);
+    epochs.admit(target, if via == Via::Rdma { Need::Write } else { Need::Behind(worker) })?;
+    let (channel, own_outcome) = (epochs.targets.channel(target, worker), Outcome::new());
+    let outcome = match until {
+        Until::Return => Some(&own_outcome),
+        Until::Flush => None,
+        Until::Waited(unfinished) => unfinished.outcome.as_deref(),
+    };
+    // SAFETY: each of those outcomes is waited for before it is dropped.
+    let whole = epochs.targets.is_dynamic.then(|| unsafe { Whole::new(whole, outcome) });
+    let mut by_rdma = false;
+    for transfer in transfers {
+        by_rdma |= channel.issue(via, &transfer, whole.as_ref())?;
+    }
+    runtime.stats.count_operation(if by_rdma { Path::Native } else { Path::Batched });
+    if !until.may_buffer() {
+        channel.sender.send();
+    }
+    if by_rdma || action.fetches() {
+        until.track(channel)?;
+    }
+    own_outcome.into_inner().map_or(Ok(()), Err)
+}

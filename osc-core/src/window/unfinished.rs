@@ -1,0 +1,107 @@
+//! When an operation is done with the origin's buffers, and keeping track of those that are not.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::completion::{Outcome, Pending, Source, Token};
+use crate::protocol::channel::Channel;
+use crate::protocol::targets::Targets;
+
+/// Until when an operation may use the origin's buffers.
+#[derive(Clone, Copy)]
+pub(crate) enum Until<'u, 'w> {
+    /// Until the call that issues it returns.
+    Return,
+    Flush,
+    /// Until [`Unfinished::wait`], which must come before that is dropped.
+    Waited(&'u Unfinished<'w>),
+}
+
+impl<'w> Until<'_, 'w> {
+    /// Waits for an operation on `channel` that still uses its buffers, or notes it for later.
+    #[inline(always)]
+    pub(super) fn track(self, channel: &'w Arc<Channel>) -> Result<()> {
+        match self {
+            Self::Return => return channel.wait(channel.flush_local()),
+            Self::Flush => {}
+            Self::Waited(unfinished) => unfinished.note(channel),
+        }
+        Ok(())
+    }
+
+    /// Whether an operation may wait in an open batch.
+    #[inline(always)]
+    pub(super) fn may_buffer(self) -> bool {
+        !matches!(self, Self::Waited(unfinished) if unfinished.is_request)
+    }
+}
+
+/// One thread's operations that are not yet done with their buffers.
+#[derive(Default)]
+pub(crate) struct Unfinished<'w> {
+    /// The channel of the latest, whether there have been others, and whether to other targets.
+    channel: Cell<Option<&'w Arc<Channel>>>,
+    several: Cell<bool>,
+    several_targets: Cell<bool>,
+    /// The thread's worker, if any has used it.
+    worker: Cell<usize>,
+    pub(super) outcome: Option<Box<Outcome>>,
+    /// Whether it is one operation, which is sent when it is issued.
+    is_request: bool,
+}
+
+impl<'w> Unfinished<'w> {
+    #[inline]
+    pub fn new(targets: &Targets) -> Self {
+        // Only on a dynamic window can the target refuse an operation.
+        Self { outcome: targets.is_dynamic.then(Box::default), ..Default::default() }
+    }
+
+    /// The request of the one operation that `issue` issues.
+    pub fn request(
+        targets: &Targets,
+        issue: impl FnOnce(Until<'_, 'w>) -> Result<()>,
+    ) -> Result<Pending> {
+        let this = Self { is_request: true, ..Self::new(targets) };
+        issue(Until::Waited(&this))?;
+        let token = this.channel.get().map(|it| Token::new(it.clone(), it.flush_local()));
+        Ok(Pending { token, outcome: this.outcome })
+    }
+
+    #[inline]
+    fn note(&self, channel: &'w Arc<Channel>) {
+        if let Some(before) =
+            self.channel.replace(Some(channel)).filter(|it| !Arc::ptr_eq(it, channel))
+        {
+            self.several.set(true);
+            self.several_targets.set(
+                self.several_targets.get() || before.link().route.rank != channel.link().route.rank,
+            );
+        }
+        self.worker.set(self.worker.get().max(channel.link().worker));
+    }
+
+    /// Waits until the operations are done with their buffers, as they also are on failure.
+    #[inline]
+    pub fn wait(&self, targets: &Targets) -> Result<()> {
+        let Some(latest) = self.channel.take() else { return Ok(()) };
+        match self.several.take() {
+            true => self.wait_for_several(targets, latest)?,
+            false => latest.wait(latest.flush_local())?,
+        }
+        self.outcome.as_ref().and_then(|outcome| outcome.get().cloned()).map_or(Ok(()), Err)
+    }
+
+    fn wait_for_several(&self, targets: &Targets, latest: &Channel) -> Result<()> {
+        targets.runtime.check()?;
+        // Under a lock on one target, the channels to others may be waiting for other locks.
+        let (all_targets, rank) = (self.several_targets.take(), latest.link().route.rank);
+        targets.complete_locally(targets.busy_channels().into_iter().filter(|channel| {
+            let link = channel.link();
+            let is_own =
+                link.worker == self.worker.get() || (targets.is_ordered && link.worker == 0);
+            is_own && (all_targets || link.route.rank == rank)
+        }))
+    }
+}
