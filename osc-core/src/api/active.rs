@@ -71,19 +71,19 @@ impl<T: Element> Fence<'_, T> {
     #[doc(alias = "MPI_Win_fence")]
     #[inline]
     pub fn next_phase(&mut self) -> Result<()> {
-        fence::next_phase(self.epoch.epochs)
+        fence::next_phase(self.epoch.epochs())
     }
 
     /// Ends the last phase, and the epoch, on all ranks together.
     #[doc(alias = "MPI_MODE_NOSUCCEED")]
     pub fn end(self) -> Result<()> {
-        fence::fence(self.epoch.epochs, Assertions::NO_SUCCEED)
+        fence::fence(self.epoch.epochs(), Assertions::NO_SUCCEED)
     }
 }
 
 impl<T: Element> Drop for Fence<'_, T> {
     fn drop(&mut self) {
-        self.epoch.epochs.on_drop(|epochs| fence::set_guarded(epochs, false));
+        self.epoch.epochs().on_drop(|epochs| fence::set_guarded(epochs, false));
     }
 }
 
@@ -91,14 +91,14 @@ impl<T: Element> Access<'_, T> {
     /// Completes all threads' operations, and tells each target so, once it has posted.
     #[doc(alias = "MPI_Win_complete")]
     pub fn complete(self) -> Result<()> {
-        post_start::complete(ManuallyDrop::new(self).epoch.epochs)
+        post_start::complete(ManuallyDrop::new(self).epoch.epochs())
     }
 }
 
 impl<T: Element> Drop for Access<'_, T> {
     fn drop(&mut self) {
         if !thread::panicking() {
-            self.epoch.epochs.on_drop(post_start::complete);
+            self.epoch.epochs().on_drop(post_start::complete);
         }
     }
 }

@@ -1,14 +1,14 @@
 //! The operations and flushes of an epoch.
 
+use std::fmt;
 use std::marker::PhantomData;
-use std::{fmt, slice};
 
 use super::prepared::Prepared;
 use super::{Destination, Element, Number, Source, View};
-use crate::error::error;
 use crate::protocol::target::Target;
 use crate::sync::epochs::{Epochs, Need};
 use crate::sync::{flush, notify};
+use crate::window::coverage::Coverage;
 use crate::{Layout, Op, Result};
 
 /// The right to reach some ranks' memory in a window. Every guard of an epoch dereferences to one,
@@ -21,24 +21,22 @@ use crate::{Layout, Op, Result};
 ///
 /// A call that is refused, for its rank, range or operation, changes nothing.
 pub struct Epoch<'w, T> {
-    pub(super) epochs: &'w Epochs,
-    /// The targets that are found by an index, and the rank of the first. The guard of a lock covers
-    /// only its one, and any other all the window's.
-    near: &'w [Target],
-    first: usize,
-    covers_all: bool,
+    pub(super) coverage: Coverage<'w>,
     element: PhantomData<T>,
 }
 
 impl<'w, T: Element> Epoch<'w, T> {
     pub(super) fn on_all(epochs: &'w Epochs) -> Self {
-        let (near, first) = (&epochs.targets.near, epochs.targets.first_near);
-        Self { epochs, near, first, covers_all: true, element: PhantomData }
+        Self { coverage: Coverage::all(epochs), element: PhantomData }
     }
 
     pub(super) fn on_one(epochs: &'w Epochs, target: &'w Target) -> Self {
-        let (near, first) = (slice::from_ref(target), target.rank);
-        Self { epochs, near, first, covers_all: false, element: PhantomData }
+        Self { coverage: Coverage::one(epochs, target), element: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(super) fn epochs(&self) -> &'w Epochs {
+        self.coverage.epochs
     }
 
     /// A copy for as long as this one is borrowed, which saves its holder an indirection.
@@ -115,7 +113,7 @@ impl<'w, T: Element> Epoch<'w, T> {
     /// learns of it through [`Window::wait_notify`](crate::Window::wait_notify).
     #[inline]
     pub fn notify(&self, target: usize, counter: usize) -> Result<()> {
-        notify::notify(self.epochs, self.target(target)?, counter)
+        notify::notify(self.epochs(), self.coverage.target(target)?, counter)
     }
 
     /// Completes, at `target`, every operation on it that happened before this call on any thread
@@ -123,60 +121,51 @@ impl<'w, T: Element> Epoch<'w, T> {
     #[doc(alias = "MPI_Win_flush")]
     #[inline(always)]
     pub fn flush(&self, target: usize) -> Result<()> {
-        flush::flush(self.epochs, self.target(target)?, false)
+        self.flush_target(target, false)
     }
 
     /// As [`flush`](Self::flush), but only for the calling thread's operations, so that it waits
     /// for no other thread's.
     #[inline(always)]
     pub fn flush_thread(&self, target: usize) -> Result<()> {
-        flush::flush(self.epochs, self.target(target)?, true)
+        self.flush_target(target, true)
     }
 
     /// [`flush`](Self::flush) of all this epoch's targets at once.
     #[doc(alias = "MPI_Win_flush_all")]
     pub fn flush_all(&self) -> Result<()> {
         // To wait, under one lock, for those that other threads want could deadlock.
-        if self.covers_all { flush::flush_all(self.epochs) } else { self.flush(self.first) }
+        self.coverage
+            .only()
+            .map_or_else(|| flush::flush_all(self.epochs()), |only| self.flush(only))
     }
 
     /// Waits until all threads' requests on `target` are done with their buffers.
     #[doc(alias = "MPI_Win_flush_local")]
     pub fn flush_local(&self, target: usize) -> Result<()> {
-        flush::flush_local(self.epochs, self.target(target)?)
+        flush::flush_local(self.epochs(), self.coverage.target(target)?)
     }
 
     /// [`flush_local`](Self::flush_local) of all this epoch's targets at once.
     #[doc(alias = "MPI_Win_flush_local_all")]
     pub fn flush_local_all(&self) -> Result<()> {
-        if self.covers_all {
-            flush::flush_local_all(self.epochs)
-        } else {
-            self.flush_local(self.first)
-        }
+        let all = || flush::flush_local_all(self.epochs());
+        self.coverage.only().map_or_else(all, |only| self.flush_local(only))
     }
 
     /// The elements of `target`, if it is on this node and the library allocated them.
     #[doc(alias = "MPI_Win_shared_query")]
     pub fn view(&self, target: usize) -> Result<View<'_, T>> {
-        let view = View::of(self.epochs.targets.get(target)?)?;
-        self.epochs.admit(self.target(target)?, Need::Write).map(|()| view)
+        let view = View::of(self.epochs().targets.get(target)?)?;
+        self.epochs().admit(self.coverage.target(target)?, Need::Write).map(|()| view)
     }
 
-    /// Another thread's lock is not this guard's to use, since it may end at any moment.
     #[inline(always)]
-    pub(super) fn target(&self, rank: usize) -> Result<&'w Target> {
-        /// The function's arguments are in registers, so that the epoch need not be in memory.
-        #[cold]
-        fn other(epochs: &Epochs, locked: Option<usize>, rank: usize) -> Result<&Target> {
-            let target = epochs.targets.get(rank)?;
-            locked.map_or(Ok(target), |locked| {
-                Err(error!(Sync, "a lock on rank {locked} gives no access to rank {rank}"))
-            })
-        }
-        match self.near.get(rank.wrapping_sub(self.first)) {
-            Some(target) => Ok(target),
-            None => other(self.epochs, (!self.covers_all).then_some(self.first), rank),
+    fn flush_target(&self, rank: usize, own_only: bool) -> Result<()> {
+        if self.coverage.near(rank).is_some_and(flush::try_inline) {
+            Ok(())
+        } else {
+            flush::flush_slowly(self.epochs(), self.coverage.target(rank)?, own_only)
         }
     }
 }
@@ -257,12 +246,11 @@ impl<'w, T: Number> Epoch<'w, T> {
 
 impl<T> fmt::Debug for Epoch<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let targets = if self.covers_all {
-            0..self.epochs.targets.size()
-        } else {
-            self.first..self.first + 1
-        };
-        f.debug_struct("Epoch").field("window", self.epochs).field("targets", &targets).finish()
+        let targets = self.coverage.ranks();
+        f.debug_struct("Epoch")
+            .field("window", self.coverage.epochs)
+            .field("targets", &targets)
+            .finish()
     }
 }
 

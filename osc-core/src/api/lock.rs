@@ -125,14 +125,14 @@ impl<T: Element> Lock<'_, T> {
     #[inline]
     pub fn unlock(self) -> Result<()> {
         let this = ManuallyDrop::new(self);
-        thread_lock::unlock(this.epoch.epochs, this.target)
+        thread_lock::unlock(this.epoch.epochs(), this.target)
     }
 }
 
 impl<T: Element> Drop for Lock<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        self.epoch.epochs.on_drop(|epochs| thread_lock::unlock(epochs, self.target));
+        self.epoch.epochs().on_drop(|epochs| thread_lock::unlock(epochs, self.target));
     }
 }
 
@@ -146,13 +146,13 @@ impl<T: Element> LockAll<'_, T> {
     /// Completes all threads' operations, and unlocks.
     #[doc(alias = "MPI_Win_unlock_all")]
     pub fn unlock(self) -> Result<()> {
-        lock_all::unlock(ManuallyDrop::new(self).epoch.epochs)
+        lock_all::unlock(ManuallyDrop::new(self).epoch.epochs())
     }
 }
 
 impl<T: Element> Drop for LockAll<'_, T> {
     fn drop(&mut self) {
-        self.epoch.epochs.on_drop(lock_all::unlock);
+        self.epoch.epochs().on_drop(lock_all::unlock);
     }
 }
 

@@ -69,9 +69,11 @@ impl<'b, 'i, T: Element> Prepared<'b, 'i, T> {
             .layouts
             .as_ref()
             .map_or(Shape::Contiguous(self.len * size_of::<T>()), Shape::Layouts);
-        let (target, place) = (epoch.target(target)?, (offset, size_of::<T>()));
+        let place = (offset, size_of::<T>());
         // SAFETY: the shape lies in the buffers, for which the caller vouches.
-        unsafe { issue::issue(epoch.epochs, self.operation, shape, target, place, until) }
+        unsafe {
+            issue::issue_to_rank(&epoch.coverage, self.operation, shape, target, place, until)
+        }
     }
 }
 

@@ -125,7 +125,7 @@ impl<T: Element> Epoch<'_, T> {
         offset: usize,
         prepare: impl for<'b> FnOnce(&'b mut B) -> Result<Prepared<'b, 'i, T>>,
     ) -> Started<B> {
-        let started = Unfinished::request(&self.epochs.targets, |until| {
+        let started = Unfinished::request(&self.epochs().targets, |until| {
             // SAFETY: the buffer's contents stay where they are when it moves, and a `Request`
             // drops it only after waiting, or leaks it.
             unsafe { prepare(&mut buffer)?.issue(self, target, offset, until) }

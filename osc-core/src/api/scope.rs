@@ -40,10 +40,10 @@ impl<T: Element> Epoch<'_, T> {
     /// ```
     #[inline(always)]
     pub fn scope<'s, R>(&'s self, issue: impl FnOnce(&Scope<'s, T>) -> Result<R>) -> Result<R> {
-        let unfinished = Unfinished::new(&self.epochs.targets);
+        let unfinished = Unfinished::new(&self.epochs().targets);
         let scope = Scope { epoch: self.reborrow(), unfinished, invariant: PhantomData };
         let issued = issue(&scope);
-        let finished = scope.unfinished.wait(&self.epochs.targets);
+        let finished = scope.unfinished.wait(&self.epochs().targets);
         issued.and_then(|value| finished.map(|()| value))
     }
 }
@@ -189,7 +189,7 @@ impl<'s, T: Number> Scope<'s, T> {
 impl<T: Element> Drop for Scope<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        self.epoch.epochs.on_drop(|epochs| self.unfinished.wait(&epochs.targets));
+        self.epoch.epochs().on_drop(|epochs| self.unfinished.wait(&epochs.targets));
     }
 }
 

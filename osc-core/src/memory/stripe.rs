@@ -72,8 +72,8 @@ impl Stripes {
     #[inline(always)]
     fn locate(&self, index: usize) -> (&[Stripe; SECTION], usize) {
         // Mixing in the high bits keeps apart threads whose offsets differ by a large power of two.
-        let mixed = (index / SECTION).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (&self.0[mixed >> (usize::BITS - SECTIONS.ilog2())], index % SECTION)
+        let mixed = ((index / SECTION) as u32).wrapping_mul(0x9e37_79b9);
+        (&self.0[(mixed >> (u32::BITS - SECTIONS.ilog2())) as usize], index % SECTION)
     }
 
     #[inline(always)]

@@ -29,7 +29,7 @@ fn perform(action: Action, word: &AtomicU64) -> u64 {
     let buffer = AtomicU64::new(1);
     let (buffers, place) = ((bytes(&buffer).cast_const(), bytes(&buffer)), (bytes(word), 0, 8));
     // SAFETY: under loom, each word that is copied is one of its atomics.
-    assert!(unsafe { mapped::try_at_once(action, buffers, place, || None) });
+    assert!(unsafe { mapped::try_at_once(action, buffers, place, || unreachable!()) });
     buffer.load(Relaxed)
 }
 

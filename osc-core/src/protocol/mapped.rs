@@ -25,7 +25,7 @@ pub(crate) unsafe fn try_at_once(
     action: Action,
     (source, result): (*const u8, *mut u8),
     (at, offset, len): (*mut u8, usize, usize),
-    control: impl FnOnce() -> Option<(Control, u32)>,
+    control: impl FnOnce() -> (Control, u32),
 ) -> bool {
     // SAFETY: the caller's promise.
     unsafe {
@@ -33,7 +33,7 @@ pub(crate) unsafe fn try_at_once(
             Action::Put => racy::copy(source, at, len),
             Action::Get => racy::load(at, result, len),
             Action::Update(kernel) | Action::Fetch(kernel) => {
-                let Some((control, rank)) = control() else { return false };
+                let (control, rank) = control();
                 // If both are in another core's cache, the element then travels while the lock does.
                 racy::prefetch(at);
                 let stripe = control.stripes().at(offset);

@@ -72,7 +72,7 @@ impl Targets {
     }
 
     #[inline(never)]
-    pub fn get_far(&self, rank: usize) -> Option<&Target> {
+    fn get_far(&self, rank: usize) -> Option<&Target> {
         Some(self.far.get(rank)?.get_or_init(|| self.make(rank)))
     }
 

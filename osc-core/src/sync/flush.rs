@@ -7,22 +7,25 @@ use crate::protocol::target::{CachedAccess, Target};
 use crate::sys::fence;
 
 /// Completes the operations on `target` of all threads, or with `own_only` of the calling one.
-///
+#[inline(always)]
+pub(crate) fn flush(epochs: &Epochs, target: &Target, own_only: bool) -> Result<()> {
+    if try_inline(target) { Ok(()) } else { flush_slowly(epochs, target, own_only) }
+}
+
 /// On mapped memory other threads' stores are already there, as far as they happened before this
 /// call, and the fence puts them before whatever this thread does next. An epoch that has only read
 /// needs none, since each read has had its own.
 #[inline(always)]
-pub(crate) fn flush(epochs: &Epochs, target: &Target, own_only: bool) -> Result<()> {
-    if target.admits_inline(true, 0) {
+pub(crate) fn try_inline(target: &Target) -> bool {
+    let has_written = target.admits_inline(true, 0);
+    if has_written {
         fence::full();
-    } else if !target.admits_inline(false, 0) {
-        return flush_channels(epochs, target, own_only);
     }
-    Ok(())
+    has_written || target.admits_inline(false, 0)
 }
 
 #[inline(never)]
-fn flush_channels(epochs: &Epochs, target: &Target, own_only: bool) -> Result<()> {
+pub(crate) fn flush_slowly(epochs: &Epochs, target: &Target, own_only: bool) -> Result<()> {
     let targets = &epochs.targets;
     epochs.admit(target, Need::Read)?;
     if own_only && target.has_channels() {

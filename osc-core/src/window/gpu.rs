@@ -45,10 +45,11 @@ pub(super) unsafe fn issue<'w>(
     // With a layout, the buffer's own address may lie outside its memory.
     let sides = pieces.peek().map_or(Ok(Sides::default()), sides_of)?;
     let Some(device) = sides.source.or(sides.result) else {
-        let (operation, place) =
-            (Operation { in_any_memory: false, ..operation }, (displacement, target.unit));
+        let operation = Operation { in_any_memory: false, ..operation };
         // SAFETY: the buffers are on the host, and the caller vouches for them.
-        return unsafe { issue::issue(epochs, operation, shape, target, place, until) };
+        return unsafe {
+            issue::issue(epochs, operation, shape, target, (displacement, target.unit), until)
+        };
     };
     epochs.admit(target, Need::Write)?;
     // SAFETY: they have been checked, the caller vouches for their buffers, and both ways below are

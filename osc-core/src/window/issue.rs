@@ -11,6 +11,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{iter, ptr};
 
+use super::coverage::Coverage;
 use super::operation::{Layouts, Operation, Shape, check_elements};
 use super::pieces;
 use super::unfinished::Until;
@@ -27,6 +28,55 @@ use crate::runtime::pool::Binding;
 use crate::settings::Path;
 use crate::sync::epochs::{Epochs, Need};
 
+/// [`issue`], to the target `rank` if `coverage` has it.
+#[inline(always)]
+pub(crate) unsafe fn issue_to_rank<'w>(
+    coverage: &Coverage<'w>,
+    operation: Operation,
+    shape: Shape<'_>,
+    rank: usize,
+    place: (usize, usize),
+    until: Until<'_, 'w>,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match coverage.near(rank) {
+            Some(target) => issue(coverage.epochs, operation, shape, target, place, until),
+            None => {
+                racy::rarely();
+                let Operation { action, source, result, in_any_memory } = operation;
+                issue_far(
+                    *coverage,
+                    action,
+                    (source, result),
+                    in_any_memory,
+                    shape,
+                    (rank, place.0),
+                    until,
+                )
+            }
+        }
+    }
+}
+
+/// A lookup that returned into the inlined code would cost that its registers. The operation comes
+/// in parts, so that it need not be in memory there.
+#[inline(never)]
+unsafe fn issue_far<'w>(
+    coverage: Coverage<'w>,
+    action: Action,
+    (source, result): (*const u8, *mut u8),
+    in_any_memory: bool,
+    shape: Shape<'_>,
+    (rank, displacement): (usize, usize),
+    until: Until<'_, 'w>,
+) -> Result<()> {
+    let (operation, target) =
+        (Operation { action, source, result, in_any_memory }, coverage.target(rank)?);
+    // SAFETY: the caller's promise.
+    unsafe { issue(coverage.epochs, operation, shape, target, (displacement, target.unit), until) }
+}
+
 /// Every operation starts here.
 ///
 /// # Safety
@@ -42,12 +92,12 @@ pub(crate) unsafe fn issue<'w>(
     (displacement, unit): (usize, usize),
     until: Until<'_, 'w>,
 ) -> Result<()> {
+    let Operation { action, source, result, .. } = operation;
     #[cfg(feature = "device")]
     if operation.in_any_memory {
         // SAFETY: the caller's promise.
         return unsafe { super::gpu::issue(epochs, operation, shape, target, displacement, until) };
     }
-    let Operation { action, source, result, .. } = operation;
     let len = match shape {
         Shape::Contiguous(len) => len,
         Shape::Layouts(layouts) => {
@@ -62,7 +112,8 @@ pub(crate) unsafe fn issue<'w>(
         && target.admits_inline(action.writes(), end)
     {
         let place = (target.memory.0.wrapping_add(offset), offset, len);
-        let control = || Some((target.control?, target.origin));
+        // SAFETY: a target that admits operations inline is on this node.
+        let control = || (unsafe { target.control.unwrap_unchecked() }, target.origin);
         // SAFETY: the range is in the target's memory, which is mapped if it admits operations
         // inline, and the caller vouches for the buffers.
         if unsafe { mapped::try_at_once(action, (source, result), place, control) } {
@@ -70,6 +121,7 @@ pub(crate) unsafe fn issue<'w>(
         }
     }
     racy::rarely();
+
     if let Some(kind) = Kind::of_word(action, len).filter(|_| until.may_buffer())
         // SAFETY: the caller's promise.
         && let Some(appended) = unsafe { append_word(epochs, kind, source, target, displacement) }
@@ -100,18 +152,20 @@ unsafe fn append_word(
     if displacement >= target.word_limit.load(Relaxed) || target.access() != CachedAccess::OPEN {
         return None;
     }
-    let uses_own_worker = kind.is_put() || !epochs.targets.is_ordered;
-    let Binding { worker, is_owner } = match epochs.runtime().binding() {
-        Some(binding) if binding.worker == 0 || uses_own_worker => binding,
-        None if uses_own_worker => return None,
-        _ => Binding::SHARED,
-    };
-    let channel = target.used_channel(worker)?;
+    let Binding { mut worker, mut is_owner } = epochs.runtime().binding()?;
+    if !kind.is_put() && epochs.targets.is_ordered && worker != 0 {
+        racy::rarely();
+        (worker, is_owner) = (0, false);
+    }
+    let sender = &target.used_channel(worker)?.sender;
     // SAFETY: the caller vouches for the source.
     let operand = unsafe { racy::read(source.cast()) };
-    let word = Word { kind, offset: displacement * target.unit, operand };
+    let offset = displacement * target.unit;
     epochs.runtime().stats.count_operation(Path::Batched);
-    Some(channel.sender.append_word(word, is_owner))
+    Some(match is_owner {
+        true => sender.append_own_word(Word { kind, offset, operand }),
+        false => sender.append_word(kind, offset, operand, false),
+    })
 }
 
 /// A short operation that a channel in use can take at once, with a displacement for its offset. It
@@ -133,7 +187,7 @@ unsafe fn append_short<'w>(
     epochs.runtime().stats.count_operation(Path::Batched);
     // SAFETY: it has been checked, and the caller vouches for its buffers.
     let appended = channel.sender.append(&unsafe { Transfer::new(short) }, None);
-    Some(appended.and_then(|()| if short.action.fetches() { until.track(channel) } else { Ok(()) }))
+    Some(if short.action.fetches() && appended.is_ok() { until.track(channel) } else { appended })
 }
 
 #[inline(never)]
@@ -206,9 +260,18 @@ unsafe fn issue_contiguous<'w>(
     let Descriptor { action, source, result, target: span, .. } = operation;
     // SAFETY: the caller's promise.
     unsafe {
-        append_short(epochs, operation, target, until).unwrap_or_else(|| {
-            issue_unusual(epochs, action, (source, result), span.block, target, span.offset, until)
-        })
+        match append_short(epochs, operation, target, until) {
+            Some(appended) => appended,
+            None => issue_unusual(
+                epochs,
+                action,
+                (source, result),
+                span.block,
+                target,
+                span.offset,
+                until,
+            ),
+        }
     }
 }
 

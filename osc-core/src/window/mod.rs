@@ -1,5 +1,6 @@
 //! A window: making it, issuing operations on it, and freeing it.
 
+pub(crate) mod coverage;
 pub(crate) mod create;
 mod exposure;
 #[cfg(feature = "device")]

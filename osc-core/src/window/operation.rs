@@ -16,20 +16,13 @@ pub struct Operation {
     pub(crate) action: Action,
     pub(crate) source: *const u8,
     pub(crate) result: *mut u8,
-    #[cfg(feature = "device")]
     pub(crate) in_any_memory: bool,
 }
 
 impl Operation {
     #[inline(always)]
     fn new(action: Action, source: *const u8, result: *mut u8) -> Self {
-        Self {
-            action,
-            source,
-            result,
-            #[cfg(feature = "device")]
-            in_any_memory: false,
-        }
+        Self { action, source, result, in_any_memory: false }
     }
 
     /// Copies `source` to the target.

@@ -255,7 +255,7 @@ impl Applier {
         let Descriptor { action, target, source, result, .. } = **transfer;
         let place = (base.wrapping_add(target.offset), target.offset, target.block);
         let simple = target.count == 1 && cursor.position.within == 0;
-        let control = || Some((self.control, self.rank));
+        let control = || (self.control, self.rank);
         // SAFETY: the caller vouches for the transfer.
         if simple && unsafe { mapped::try_at_once(action, (source, result), place, control) } {
             return true;

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use parking_lot::Mutex;
 
-use super::codec::{PLAIN_HEAD, Signal, Word};
+use super::codec::{Kind, PLAIN_HEAD, Signal, Word};
 use super::open_batch::OpenBatch;
 use super::reply::{self, Fetch, Whole};
 use super::ring::Ring;
@@ -85,21 +85,21 @@ impl Sender {
         Self { rings, ring, tracker, last_fetch, sizes, link, refusal, has_refusal }
     }
 
-    /// Adds a word. `is_owner` says that this is the worker's own thread.
+    /// Adds a word, without a lock if the channel has a ring. Only the worker's own thread calls this.
     #[inline(always)]
-    pub fn append_word(&self, word: Word, is_owner: bool) -> Result<()> {
-        match self.ring().filter(|_| is_owner) {
+    pub fn append_own_word(&self, word: Word) -> Result<()> {
+        match self.ring() {
             Some(ring) if ring.add(bytemuck::cast(word)) => Ok(()),
             Some(_) => self.renew_ring(),
-            None => self.append_word_locked(word.kind, word.offset, word.operand, is_owner),
+            None => self.append_word(word.kind, word.offset, word.operand, true),
         }
     }
 
-    /// The word comes in parts, so that its caller need not put it in memory.
+    /// Adds a word under the lock. It comes in parts, so that its caller need not put it in memory.
     #[inline(never)]
-    fn append_word_locked(
+    pub fn append_word(
         &self,
-        kind: super::codec::Kind,
+        kind: Kind,
         offset: usize,
         operand: u64,
         is_owner: bool,

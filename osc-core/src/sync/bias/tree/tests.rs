@@ -57,7 +57,13 @@ impl Job {
 
     fn begin(&mut self, rank: usize, rng: &mut Rng) {
         let size = self.nodes.len();
-        self.programs[rank] = match rng.u8(..4) {
+        let choice = rng.u8(..4);
+        for program in self.programs.iter_mut().filter(|_| choice < 3) {
+            if let Program::Trying(.., is_contested) = program {
+                *is_contested = true;
+            }
+        }
+        self.programs[rank] = match choice {
             0 | 1 => return self.lock_all(rank),
             2 => Program::Writer(
                 Vec::new(),
@@ -90,13 +96,7 @@ impl Job {
         if self.nodes[rank].is_in_line() {
             self.advance(rank, None);
         }
-        let (any_lock_all, is_busy) =
-            (self.nodes.iter().any(Node::has_entered), self.is_any_other_busy(rank));
-        for program in &mut self.programs {
-            if let Program::Trying(.., is_contested) = program {
-                *is_contested |= is_busy;
-            }
-        }
+        let any_lock_all = self.nodes.iter().any(Node::has_entered);
         match &mut self.programs[rank] {
             Program::Idle => return false,
             Program::LockAll if !self.nodes[rank].has_entered() => return false,
