@@ -152,7 +152,8 @@ unsafe fn append_word(
     if displacement >= target.word_limit.load(Relaxed) || target.access() != CachedAccess::OPEN {
         return None;
     }
-    let Binding { mut worker, mut is_owner } = epochs.runtime().binding()?;
+    let runtime = &**epochs.runtime();
+    let Binding { mut worker, mut is_owner } = runtime.binding()?;
     if !kind.is_put() && epochs.targets.is_ordered && worker != 0 {
         racy::rarely();
         (worker, is_owner) = (0, false);
@@ -161,7 +162,7 @@ unsafe fn append_word(
     // SAFETY: the caller vouches for the source.
     let operand = unsafe { racy::read(source.cast()) };
     let offset = displacement * target.unit;
-    epochs.runtime().stats.count_operation(Path::Batched);
+    runtime.stats.count_operation(Path::Batched);
     Some(match is_owner {
         true => sender.append_own_word(Word { kind, offset, operand }),
         false => sender.append_word(kind, offset, operand, false),

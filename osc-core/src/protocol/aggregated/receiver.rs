@@ -117,16 +117,17 @@ impl Receiver {
             stream.next = stream.next.wrapping_add(1);
             return true;
         }
-        let (mut cursor, mut reply) = match &mut stream.begun {
-            Some(begun) => mem::take(&mut **begun),
-            None => match self.applier.check(batch, from.rank) {
-                Ok(()) => (Cursor::default(), connections.buffer()),
-                Err(flaw) => {
-                    runtime.health.fail(from.rank as usize, Cause::Garbled, flaw);
-                    return false;
-                }
-            },
-        };
+        let mut cursor = Cursor::default();
+        let mut reply;
+        if let Some(begun) = &mut stream.begun {
+            mem::swap(&mut cursor, &mut begun.0);
+            reply = mem::take(&mut begun.1);
+        } else if let Err(flaw) = self.applier.check(batch, from.rank) {
+            runtime.health.fail(from.rank as usize, Cause::Garbled, flaw);
+            return false;
+        } else {
+            reply = connections.buffer();
+        }
         let origin = Origin { rank: from.rank, node: Some(&runtime.node) };
         let done = self.applier.apply(batch, origin, &mut cursor, &mut reply);
         if mem::take(&mut cursor.handed_over) {
