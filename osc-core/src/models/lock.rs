@@ -6,6 +6,7 @@ use super::{explore, wait_for};
 use crate::LockKind::{self, Exclusive, Shared};
 use crate::memory::ticket::TicketLock;
 use crate::runtime::doorbell::Doorbell;
+use crate::sys::fence;
 
 #[derive(Default)]
 struct Guarded {
@@ -17,8 +18,28 @@ struct Guarded {
 impl Guarded {
     fn wait_and_use(&self, kind: LockKind) {
         let ticket = self.lock.request(kind);
-        wait_for(&self.doorbell, || self.lock.is_granted(ticket).then_some(()));
+        let is_granted = || self.lock.is_granted(ticket);
+        while !is_granted() {
+            wait_for(&self.doorbell, || {
+                (self.lock.is_being_released() || is_granted()).then_some(())
+            });
+            while self.lock.is_being_released() && !is_granted() {
+                loom::thread::yield_now();
+            }
+        }
         self.use_and_release(kind);
+    }
+
+    /// The fast path of an exclusive lock.
+    fn write_and_announce(&self) {
+        if self.lock.try_acquire(Exclusive) {
+            self.writes.set(self.writes.get() + 1);
+            self.lock.announce_release();
+            fence::beside_update();
+            if self.lock.release_announced() {
+                self.doorbell.ring();
+            }
+        }
     }
 
     fn try_to_use(&self, kind: LockKind) {
@@ -43,11 +64,14 @@ impl Guarded {
 }
 
 const WRITER: fn(&Guarded) = |it| it.wait_and_use(Exclusive);
+const FAST: fn(&Guarded) = Guarded::write_and_announce;
 const READER: fn(&Guarded) = |it| it.wait_and_use(Shared);
 
 #[test]
 fn a_release_wakes_a_thread_that_asks_at_that_very_moment() {
-    for pair in [[WRITER, WRITER], [WRITER, READER], [READER, WRITER]] {
+    for pair in
+        [[WRITER, WRITER], [WRITER, READER], [READER, WRITER], [FAST, WRITER], [FAST, READER]]
+    {
         explore(4, Guarded::default, &pair, Guarded::is_free);
     }
 }

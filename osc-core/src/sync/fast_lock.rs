@@ -59,6 +59,7 @@ pub(super) fn try_lock(
 #[inline(always)]
 pub(super) fn try_unlock(epochs: &Epochs, thread: Option<usize>, target: &Target) -> bool {
     let (Some(control), false) = (&target.control, target.has_channels()) else { return false };
+    control.lock().announce_release();
     lock::fence_for_unlock();
     let mut state = epochs.state.lock();
     let is_this = |it: &mut FastLock| {
@@ -67,6 +68,12 @@ pub(super) fn try_unlock(epochs: &Epochs, thread: Option<usize>, target: &Target
     let Some(FastLock { kind, .. }) = state.fast_lock.take_if(is_this) else { return false };
     target.set_access(CachedAccess::CLOSED);
     epochs.summary.store(Summary::Closed as u8, Release);
-    lock::release_directly(epochs, target, control, kind);
+    match kind {
+        LockKind::Exclusive if control.lock().release_announced() => {
+            lock::wake_waiters(epochs, target, control)
+        }
+        LockKind::Exclusive => {}
+        LockKind::Shared => lock::release_directly(epochs, target, control, kind),
+    }
     true
 }

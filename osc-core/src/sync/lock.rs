@@ -177,7 +177,12 @@ pub(super) fn wait_in_line(
         || control.last_holder().filter(|_| !control.bias().is_held()).into_iter().collect();
     let shared = if bias.is_some() { ", which any rank's lock_all holds up," } else { "" };
     let what = format!("the lock on rank {}'s window{shared}", target.route.rank);
-    Wait::new(runtime, &what, &holder).until(|| control.claim(ticket, target.origin)).map(drop)
+    let (wait, lock) = (Wait::new(runtime, &what, &holder), control.lock());
+    while !control.claim(ticket, target.origin) {
+        wait.until(|| lock.is_being_released() || lock.is_granted(ticket))?;
+        wait.without_doorbell().until(|| !lock.is_being_released() || lock.is_granted(ticket))?;
+    }
+    Ok(())
 }
 
 /// Tries an exclusive lock whose control block is mapped, once the bias is out of the way if it can be.
@@ -200,9 +205,13 @@ pub(super) fn release_directly(
     kind: LockKind,
 ) {
     if control.lock().release(kind) {
-        epochs.runtime().node.ring_all();
-        retry_parked(epochs, target, control);
+        wake_waiters(epochs, target, control);
     }
+}
+
+pub(super) fn wake_waiters(epochs: &Epochs, target: &Target, control: &Control) {
+    epochs.runtime().node.ring_all();
+    retry_parked(epochs, target, control);
 }
 
 /// Has the target's receive workers try their parked batches again, now rather than after a tick.
