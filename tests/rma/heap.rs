@@ -53,3 +53,8 @@ pub fn growth(work: impl FnOnce() -> Result<()>) -> Result<usize> {
     PEAK.store(before, Relaxed);
     work().map(|()| PEAK.load(Relaxed) - before)
 }
+
+/// The bytes that are allocated now.
+pub fn live() -> usize {
+    LIVE.load(Relaxed)
+}

@@ -8,9 +8,8 @@ use anyhow::Result;
 use osc_core::LockKind::{self, Exclusive, Shared};
 use osc_core::{Op, Window, World};
 use osc_tests::{Arena, Flavor, Job, Transport, on_threads};
-use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{everywhere, mixed, pause, sleep_until};
+use crate::{everywhere, mixed, pause};
 
 #[test]
 fn an_exclusive_lock_keeps_out_every_other_thread_and_rank() {
@@ -200,32 +199,6 @@ fn a_shared_lock_that_a_thread_has_left_does_not_hold_up_its_next() {
             (0..2).for_each(|_| _ = step.wait());
             Ok(access.complete()?)
         })
-    });
-}
-
-#[test]
-fn lock_all_asks_every_rank_before_it_waits_for_any() {
-    Job::new(3).transports([Transport::Tcp]).run(|world| {
-        let window = world.allocate::<u8>(1)?;
-        window.lock_all()?.unlock()?;
-        let slow = world.all_gather(&[std::process::id() as i32])?[1];
-        let signal = |signal| kill_process(Pid::from_raw(slow).unwrap(), signal);
-        let is_stopped =
-            || Ok(std::fs::read_to_string(format!("/proc/{slow}/stat"))?.contains(") T "));
-        if world.rank() == 2 {
-            // Rank 1 is stopped only once it has left the all-gather and its lock.
-            window.wait_notify(0, 1, None)?;
-            window.lock(2, Exclusive)?.unlock()?;
-            signal(Signal::STOP)?;
-            sleep_until(|| Ok(window.try_lock(2, Exclusive)?.is_none()))?;
-            signal(Signal::CONT)?;
-        } else if world.rank() == 1 {
-            window.lock(2, Shared)?.notify(2, 0)?;
-        } else {
-            sleep_until(is_stopped)?;
-            window.lock_all()?.unlock()?;
-        }
-        Ok(())
     });
 }
 

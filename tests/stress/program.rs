@@ -168,3 +168,8 @@ fn a_random_program_agrees_with_a_sequential_model() {
 fn a_random_program_agrees_with_a_sequential_model_on_one_worker() {
     job(3).env("OSC_MAX_WORKERS", "1").run(run_program);
 }
+
+#[test]
+fn a_random_program_agrees_with_a_sequential_model_on_several_receive_workers() {
+    job(3).env("OSC_RECEIVE_WORKERS", "3").run(run_program);
+}

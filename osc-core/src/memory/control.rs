@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::stripe::Stripes;
-use super::ticket::{BiasWords, LockKind, Ticket, TicketLock};
+use super::ticket::{BiasWords, LockKind, LockWords, Ticket, TicketLock};
 
 /// How many notification counters each rank has in each window.
 pub const COUNTERS: usize = 256;
@@ -22,7 +22,7 @@ struct Line<T>(T);
 /// All zeros is its first state. One word per rank of the group follows it.
 #[repr(C)]
 struct Block {
-    lock: TicketLock,
+    lock: LockWords,
     /// The world rank that last took the lock, plus one.
     holder: AtomicU32,
     /// One bit for each of the owner's receive workers that has parked a batch.
@@ -40,7 +40,8 @@ struct Block {
 #[derive(Clone, Copy)]
 pub(crate) struct Control {
     block: NonNull<Block>,
-    members: usize,
+    members: u32,
+    is_biased: bool,
 }
 
 // SAFETY: it points only to atomics.
@@ -58,12 +59,12 @@ impl Control {
     ///
     /// `memory` is page-aligned, began as [`size`](Self::size) zeros, is used for nothing else,
     /// and outlives every copy of the value.
-    pub unsafe fn new(memory: NonNull<u8>, members: usize) -> Self {
-        Self { block: memory.cast(), members }
+    pub unsafe fn new(memory: NonNull<u8>, members: usize, is_biased: bool) -> Self {
+        Self { block: memory.cast(), members: members as u32, is_biased }
     }
 
     pub fn members(&self) -> usize {
-        self.members
+        self.members as usize
     }
 
     #[inline(always)]
@@ -78,8 +79,13 @@ impl Control {
     }
 
     #[inline]
-    pub fn lock(&self) -> &TicketLock {
-        &self.block().lock
+    pub fn lock(&self) -> TicketLock<'_> {
+        TicketLock::new(&self.block().lock, self.is_biased)
+    }
+
+    /// Whether the window has a lock bias, which holds or wants this lock.
+    pub fn is_bias_held(&self) -> bool {
+        self.is_biased && self.bias().is_held()
     }
 
     pub fn bias(&self) -> &BiasWords {
@@ -156,7 +162,7 @@ impl Control {
 
     #[inline]
     fn posted(&self, origin: usize) -> &AtomicU32 {
-        assert!(origin < self.members);
+        assert!(origin < self.members());
         // SAFETY: `members` words follow the block.
         unsafe { self.block.add(1).cast::<AtomicU32>().add(origin).as_ref() }
     }

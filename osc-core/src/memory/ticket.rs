@@ -31,14 +31,21 @@ impl LockKind {
     }
 }
 
-/// All zeros is a free lock.
+/// The shared memory of a lock. All zeros is its first state.
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct TicketLock {
+pub(crate) struct LockWords {
     requested: AtomicU64,
     released: AtomicU64,
     /// What `released` will be after a writer's release that has been announced.
     announced: AtomicU64,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct TicketLock<'a> {
+    words: &'a LockWords,
+    /// The requests that count as made from the start.
+    reserved: u64,
 }
 
 /// A place in the queue. It must be waited for and then released, or nobody behind it is served.
@@ -49,17 +56,27 @@ pub(crate) struct Ticket {
     ahead: u64,
 }
 
-impl TicketLock {
+impl<'a> TicketLock<'a> {
+    /// A lock that starts free, or if it `is_biased` with one shared holder. So making a window
+    /// need not touch the page, which would cost a fifth more over TCP.
+    #[inline(always)]
+    pub fn new(words: &'a LockWords, is_biased: bool) -> Self {
+        Self { words, reserved: u64::from(is_biased) * LockKind::Shared.unit() }
+    }
+
     #[inline]
     pub fn request(&self, kind: LockKind) -> Ticket {
-        Ticket { kind, ahead: self.requested.fetch_add(kind.unit(), SeqCst) }
+        Ticket {
+            kind,
+            ahead: self.words.requested.fetch_add(kind.unit(), SeqCst).wrapping_add(self.reserved),
+        }
     }
 
     /// Whether the ticket holds the lock: a writer once all before it have left, a reader once the
     /// writers before it have.
     #[inline]
     pub fn is_granted(&self, ticket: Ticket) -> bool {
-        let released = self.released.load(Acquire);
+        let released = self.words.released.load(Acquire);
         match ticket.kind {
             LockKind::Shared => released as u32 == ticket.ahead as u32,
             LockKind::Exclusive => released == ticket.ahead,
@@ -69,26 +86,28 @@ impl TicketLock {
     /// Takes the lock if a request would be granted at once.
     #[inline]
     pub fn try_acquire(&self, kind: LockKind) -> bool {
-        let take = |ahead: u64| {
-            self.is_granted(Ticket { kind, ahead }).then(|| ahead.wrapping_add(kind.unit()))
+        let take = |requested: u64| {
+            let ticket = Ticket { kind, ahead: requested.wrapping_add(self.reserved) };
+            self.is_granted(ticket).then(|| requested.wrapping_add(kind.unit()))
         };
-        self.requested.fetch_update(SeqCst, Relaxed, take).is_ok()
+        self.words.requested.fetch_update(SeqCst, Relaxed, take).is_ok()
     }
 
     /// Releases the lock and says whether anyone else holds or wants it. If this misses a request,
     /// its maker sees the release after a full fence, as a thread makes before it sleeps.
     #[inline]
     pub fn release(&self, kind: LockKind) -> bool {
-        let released = self.released.fetch_add(kind.unit(), Release).wrapping_add(kind.unit());
+        let released =
+            self.words.released.fetch_add(kind.unit(), Release).wrapping_add(kind.unit());
         fence::beside_update();
-        self.requested.load(Relaxed) != released
+        self.words.requested.load(Relaxed).wrapping_add(self.reserved) != released
     }
 
     /// Comes before a full fence that the writer makes anyway, and lets it use
     /// [`release_announced`](Self::release_announced) after that.
     #[inline]
     pub fn announce_release(&self) {
-        self.announced.store(self.released.load(Relaxed).wrapping_add(1), Relaxed);
+        self.words.announced.store(self.words.released.load(Relaxed).wrapping_add(1), Relaxed);
     }
 
     /// A writer's [`release`](Self::release) without an atomic update, which is a fifth of the time
@@ -96,30 +115,30 @@ impl TicketLock {
     /// full fence, and must not rely on being woken.
     #[inline]
     pub fn release_announced(&self) -> bool {
-        let released = self.released.load(Relaxed).wrapping_add(1);
-        let is_wanted = self.requested.load(Relaxed) != released;
-        self.released.store(released, Release);
+        let released = self.words.released.load(Relaxed).wrapping_add(1);
+        let is_wanted = self.words.requested.load(Relaxed).wrapping_add(self.reserved) != released;
+        self.words.released.store(released, Release);
         is_wanted
     }
 
     /// Whether a release has been announced and not yet made. Ask this before `is_granted`.
     pub fn is_being_released(&self) -> bool {
-        self.announced.load(Relaxed) == self.released.load(Relaxed).wrapping_add(1)
+        self.words.announced.load(Relaxed) == self.words.released.load(Relaxed).wrapping_add(1)
     }
 
     /// Whether a writer holds or wants the lock.
     #[inline]
     pub fn has_writer(&self) -> bool {
-        self.requested.load(SeqCst) as u32 != self.released.load(Relaxed) as u32
+        self.words.requested.load(SeqCst) as u32 != self.words.released.load(Relaxed) as u32
     }
 }
 
 /// What an origin can know of the bias: the shared lock that a rank holds on its own window on
-/// behalf of every `lock_all`. `sync::bias` has the protocol. All zeros is a bias that is not held.
+/// behalf of every `lock_all`. `sync::bias` has the protocol. All zeros is a bias that is held.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct BiasWords {
-    held: AtomicU32,
+    is_released: AtomicU32,
     /// The try-locks that have asked for the bias to be released, and those that have had an answer.
     asked: AtomicU64,
     answered: AtomicU64,
@@ -130,11 +149,11 @@ impl BiasWords {
     /// then reads false is ahead of the bias.
     #[inline]
     pub fn is_held(&self) -> bool {
-        self.held.load(SeqCst) != 0
+        self.is_released.load(SeqCst) == 0
     }
 
     pub fn set_held(&self, held: bool) {
-        self.held.store(held.into(), SeqCst);
+        self.is_released.store((!held).into(), SeqCst);
     }
 
     /// Asks for the release, and returns the number of the question.

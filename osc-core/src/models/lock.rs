@@ -4,26 +4,30 @@ use loom::cell::Cell;
 
 use super::{explore, wait_for};
 use crate::LockKind::{self, Exclusive, Shared};
-use crate::memory::ticket::TicketLock;
+use crate::memory::ticket::{LockWords, TicketLock};
 use crate::runtime::doorbell::Doorbell;
 use crate::sys::fence;
 
 #[derive(Default)]
 struct Guarded {
-    lock: TicketLock,
+    words: LockWords,
     writes: Cell<u32>,
     doorbell: Doorbell,
 }
 
 impl Guarded {
+    fn lock(&self) -> TicketLock<'_> {
+        TicketLock::new(&self.words, false)
+    }
+
     fn wait_and_use(&self, kind: LockKind) {
-        let ticket = self.lock.request(kind);
-        let is_granted = || self.lock.is_granted(ticket);
+        let ticket = self.lock().request(kind);
+        let is_granted = || self.lock().is_granted(ticket);
         while !is_granted() {
             wait_for(&self.doorbell, || {
-                (self.lock.is_being_released() || is_granted()).then_some(())
+                (self.lock().is_being_released() || is_granted()).then_some(())
             });
-            while self.lock.is_being_released() && !is_granted() {
+            while self.lock().is_being_released() && !is_granted() {
                 loom::thread::yield_now();
             }
         }
@@ -32,18 +36,18 @@ impl Guarded {
 
     /// The fast path of an exclusive lock.
     fn write_and_announce(&self) {
-        if self.lock.try_acquire(Exclusive) {
+        if self.lock().try_acquire(Exclusive) {
             self.writes.set(self.writes.get() + 1);
-            self.lock.announce_release();
+            self.lock().announce_release();
             fence::beside_update();
-            if self.lock.release_announced() {
+            if self.lock().release_announced() {
                 self.doorbell.ring();
             }
         }
     }
 
     fn try_to_use(&self, kind: LockKind) {
-        if self.lock.try_acquire(kind) {
+        if self.lock().try_acquire(kind) {
             self.use_and_release(kind);
         }
     }
@@ -53,13 +57,13 @@ impl Guarded {
         if kind == Exclusive {
             self.writes.set(writes + 1);
         }
-        if self.lock.release(kind) {
+        if self.lock().release(kind) {
             self.doorbell.ring();
         }
     }
 
     fn is_free(&self) {
-        assert!(!self.lock.has_writer() && self.lock.try_acquire(Exclusive));
+        assert!(!self.lock().has_writer() && self.lock().try_acquire(Exclusive));
     }
 }
 
@@ -96,7 +100,9 @@ fn a_try_lock_excludes_as_a_lock_does_and_leaves_no_trace_if_it_fails() {
 #[test]
 fn requests_are_granted_in_the_order_made() {
     loom::model(|| {
-        let (lock, kinds) = (TicketLock::default(), [Shared, Shared, Exclusive, Shared, Exclusive]);
+        let words = LockWords::default();
+        let (lock, kinds) =
+            (TicketLock::new(&words, false), [Shared, Shared, Exclusive, Shared, Exclusive]);
         let tickets = kinds.map(|kind| lock.request(kind));
         assert!(!lock.try_acquire(Shared));
         for (left, holders) in [2, 1, 1, 1, 1].into_iter().enumerate() {

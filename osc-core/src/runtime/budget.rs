@@ -20,7 +20,9 @@ const SPARE_DESCRIPTORS: usize = 32;
 const PAIR_DESCRIPTORS: usize = 4;
 /// Windows from this size up are checked against the memory that is free.
 const LARGE_WINDOW: usize = 64 << 20;
-const LARGE_WINDOW_IN_CGROUP: usize = 1 << 20;
+/// Under a cgroup's limit, so are those from this part of it up. Reading what is left takes a fifth
+/// of the time to make a small window.
+const LARGE_PART_OF_CGROUP: usize = 1024;
 
 /// Checks that UCX can be started with this many `workers`.
 pub(super) fn check_start(workers: usize) -> Result<()> {
@@ -97,9 +99,10 @@ impl Budget {
     /// The memory that is free for a window whose parts on this node are likely to have `len` bytes.
     /// Ask before the ranks meet, since from then on the others may be taking their parts of it.
     pub fn room_for_window(&self, len: usize) -> Room {
+        let is_large = self.cgroups.limit().is_some_and(|it| len >= it / LARGE_PART_OF_CGROUP);
         Room {
             on_machine: (len >= LARGE_WINDOW).then(room::on_machine).flatten(),
-            in_cgroup: (len >= LARGE_WINDOW_IN_CGROUP).then(|| self.cgroups.room()).flatten(),
+            in_cgroup: is_large.then(|| self.cgroups.room()).flatten(),
         }
     }
 }

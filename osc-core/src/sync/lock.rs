@@ -170,11 +170,10 @@ pub(super) fn wait_in_line(
 ) -> Result<()> {
     let (runtime, ticket) = (epochs.runtime(), control.lock().request(kind));
     let bias =
-        epochs.bias.as_ref().filter(|_| kind == LockKind::Exclusive && control.bias().is_held());
+        epochs.bias.as_ref().filter(|_| kind == LockKind::Exclusive && control.is_bias_held());
     bias.inspect(|bias| bias.alert(runtime, target.route.rank));
     runtime.progress.send_deferred();
-    let holder =
-        || control.last_holder().filter(|_| !control.bias().is_held()).into_iter().collect();
+    let holder = || control.last_holder().filter(|_| !control.is_bias_held()).into_iter().collect();
     let shared = if bias.is_some() { ", which any rank's lock_all holds up," } else { "" };
     let what = format!("the lock on rank {}'s window{shared}", target.route.rank);
     let (wait, lock) = (Wait::new(runtime, &what, &holder), control.lock());
@@ -188,7 +187,7 @@ pub(super) fn wait_in_line(
 /// Tries an exclusive lock whose control block is mapped, once the bias is out of the way if it can be.
 #[cold]
 fn try_without_bias(epochs: &Epochs, target: &Target, control: &Control) -> Result<bool> {
-    if let Some(bias) = epochs.bias.as_ref().filter(|_| control.bias().is_held()) {
+    if let Some(bias) = epochs.bias.as_ref().filter(|_| control.is_bias_held()) {
         let (question, peers) = (control.bias().ask(), || vec![target.route.rank]);
         bias.alert(epochs.runtime(), target.route.rank);
         let wait = Wait::new(epochs.runtime(), "word of whether any rank has a lock_all", &peers);

@@ -36,7 +36,7 @@ static CONTROLLERS: [Controller; 2] = [
 const UNLIMITED: usize = 1 << 62;
 
 /// The control groups that limit this process's memory, the tightest first.
-pub(crate) struct Cgroups(Vec<(&'static Controller, PathBuf)>);
+pub(crate) struct Cgroups(Vec<(usize, &'static Controller, PathBuf)>);
 
 impl Cgroups {
     pub fn of_process() -> Self {
@@ -59,17 +59,22 @@ impl Cgroups {
             }
         }
         limited.sort_by_key(|group| group.0);
-        Self(limited.into_iter().map(|(_, controller, folder)| (controller, folder)).collect())
+        Self(limited)
+    }
+
+    /// The tightest limit, as it was when they were found.
+    pub fn limit(&self) -> Option<usize> {
+        self.0.first().map(|group| group.0)
     }
 
     /// Equal for the processes of a machine that share the tightest limit. It is 0 without one.
     pub fn id(&self) -> u64 {
-        self.0.first().and_then(|(_, folder)| fs::metadata(folder).ok()).map_or(0, |it| it.ino())
+        self.0.first().and_then(|(.., folder)| fs::metadata(folder).ok()).map_or(0, |it| it.ino())
     }
 
     /// The bytes that are left under the limits, if there are any.
     pub fn room(&self) -> Option<usize> {
-        let room_in = |(controller, folder): &(&Controller, PathBuf)| {
+        let room_in = |(_, controller, folder): &(usize, &Controller, PathBuf)| {
             let limit = number(folder, controller.limit)?;
             let stat = fs::read_to_string(folder.join("memory.stat")).ok()?;
             let in_use: usize = controller.in_use.iter().filter_map(|it| field(&stat, it)).sum();

@@ -19,6 +19,7 @@ use crate::protocol::select::Part;
 use crate::protocol::targets::Targets;
 use crate::sync::epochs::Epochs;
 use crate::sys::fork;
+use crate::wire::Records;
 use crate::{Result, wire};
 
 /// Where a rank's part of a window comes from. All ranks choose the same variant.
@@ -62,6 +63,13 @@ pub(super) struct Offer {
     pub is_contiguous: u32,
     /// Whether it reaches some rank's control block only by messages.
     needs_bias: u32,
+}
+
+impl Offer {
+    /// Whether the window has a lock bias, by all ranks' offers.
+    pub fn needs_bias(offers: &Records) -> bool {
+        offers.runs().any(|(_, offer)| bytemuck::pod_read_unaligned::<Self>(offer).needs_bias != 0)
+    }
 }
 
 impl Flavor {
@@ -111,13 +119,11 @@ pub(crate) unsafe fn create(
     let (file, offers) = turn.exchange(offered)?;
     let sizes =
         offers.map(|it, rank| wire::split::<Offer>(it, rank).map(|_| &it[..size_of::<Size>()]))?;
-    let needs_bias =
-        offers.runs().any(|(_, it)| bytemuck::pod_read_unaligned::<Offer>(it).needs_bias != 0);
 
     let number = *turn.windows() + 1;
     let exposed =
         mapping::map_node(team, flavor, &offers, &local, file.as_ref(), room).and_then(|node| {
-            let bias_key = needs_bias.then(|| wire::digest((team.id, number)));
+            let bias_key = Offer::needs_bias(&offers).then(|| wire::digest((team.id, number)));
             // SAFETY: the caller vouches for lent memory.
             unsafe { Exposure::new(team, pools, flavor, node, bias_key) }
         });

@@ -29,6 +29,7 @@ pub(super) fn map_node(
     room: Room,
 ) -> Result<(Segment, Mapped)> {
     let read = bytemuck::pod_read_unaligned::<Offer>;
+    let is_biased = Offer::needs_bias(offers);
     let page = rustix::param::page_size();
     let control_size = Control::size(team.size()).next_multiple_of(page);
     let alignment = if offers.runs().any(|(_, it)| read(it).is_contiguous != 0) { 1 } else { page };
@@ -59,8 +60,9 @@ pub(super) fn map_node(
         };
         // SAFETY: these zeroed pages of the segment are this block's. The applier will own the
         // segment, and every holder of a block holds that too.
-        let control =
-            unsafe { Control::new(segment.base().add(index * control_size), team.size()) };
+        let control = unsafe {
+            Control::new(segment.base().add(index * control_size), team.size(), is_biased)
+        };
         (rank, (control, Base(memory)))
     });
     let mapped = mapped.collect();

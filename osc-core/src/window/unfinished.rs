@@ -83,9 +83,13 @@ impl<'w> Unfinished<'w> {
     }
 
     /// Waits until the operations are done with their buffers, as they also are on failure.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&self, targets: &Targets) -> Result<()> {
-        let Some(latest) = self.channel.take() else { return Ok(()) };
+        self.channel.take().map_or(Ok(()), |latest| self.wait_from(targets, latest))
+    }
+
+    #[inline(never)]
+    fn wait_from(&self, targets: &Targets, latest: &Channel) -> Result<()> {
         match self.several.take() {
             true => self.wait_for_several(targets, latest)?,
             false => latest.wait(latest.flush_local())?,

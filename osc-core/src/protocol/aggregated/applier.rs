@@ -293,7 +293,7 @@ impl Applier {
                 };
                 if !control.claim(ticket, origin.rank) {
                     cursor.waits_for_bias =
-                        is_new && kind == LockKind::Exclusive && control.bias().is_held();
+                        is_new && kind == LockKind::Exclusive && control.is_bias_held();
                     cursor.awaited = Awaited::Lock(ticket);
                     return false;
                 }
@@ -304,7 +304,7 @@ impl Applier {
                     Awaited::Bias(question) => Some(question),
                     _ => {
                         cursor.waits_for_bias =
-                            kind == LockKind::Exclusive && control.bias().is_held();
+                            kind == LockKind::Exclusive && control.is_bias_held();
                         cursor.waits_for_bias.then(|| control.bias().ask())
                     }
                 };

@@ -73,7 +73,7 @@ pub(crate) fn check(scene: u8, batch: &[u8]) -> Result<(), Flaw> {
     let mut actual = expected.clone();
     let segment = Segment::private(Control::size(MEMBERS)).unwrap();
     // SAFETY: the segment is new, and outlives the block.
-    let control = unsafe { Control::new(segment.base(), MEMBERS) };
+    let control = unsafe { Control::new(segment.base(), MEMBERS, false) };
     let memory = scene.expose(actual.memory[MARGIN..][..LEN].as_mut_ptr());
     // SAFETY: the memory outlives the applier.
     let applier = unsafe { Applier::new((memory, None), (control, segment), &[], 0) };

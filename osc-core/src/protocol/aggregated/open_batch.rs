@@ -44,9 +44,9 @@ impl OpenBatch {
     pub(super) fn grow(&mut self, pools: &Pools, wanted: usize, capacity: usize) {
         let wanted =
             (self.bytes.len().max(self.fetched) + OVERHEAD).saturating_add(wanted).min(capacity);
-        let class = BUFFERS.iter().take_while(|(size, _)| *size < wanted).count();
-        if self.class < Some(class)
-            && let Some(mut larger) = pools.take_buffer(class)
+        let best = BUFFERS.iter().take_while(|(size, _)| *size < wanted).count();
+        let mut larger = (self.class.map_or(0, |class| class + 1)..=best).rev();
+        if let Some((class, mut larger)) = larger.find_map(|it| Some((it, pools.take_buffer(it)?)))
         {
             larger.extend_from_slice(&self.bytes);
             larger.resize(larger.len().max(ENVELOPE), 0);

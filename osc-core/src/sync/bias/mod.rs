@@ -33,9 +33,8 @@ pub(crate) struct Bias {
 }
 
 impl Bias {
-    /// Takes this rank's lock, which nobody else can have asked for yet.
     pub fn new(key: u64, members: Arc<[usize]>, rank: usize, applier: Arc<Applier>) -> Self {
-        let node = Node::new(rank, members.len(), (applier.control.lock(), applier.control.bias()));
+        let node = Node::new(rank, members.len());
         Self { key, members, applier, node: BriefMutex::new(node) }
     }
 

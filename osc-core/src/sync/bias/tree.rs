@@ -23,7 +23,7 @@ use crate::memory::ticket::LockKind::Shared;
 use crate::memory::ticket::{BiasWords, Ticket, TicketLock};
 
 /// The rank's own lock.
-type Lock<'a> = (&'a TicketLock, &'a BiasWords);
+type Lock<'a> = (TicketLock<'a>, &'a BiasWords);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Command {
@@ -125,10 +125,10 @@ fn relatives(rank: usize, size: usize) -> (Option<usize>, SmallVec<[usize; 2]>) 
 }
 
 impl Node {
-    /// A node that is open, and has taken its lock.
-    pub fn new(rank: usize, size: usize, lock: Lock<'_>) -> Self {
+    /// A node that is open, and holds the shared lock that a biased lock starts with.
+    pub fn new(rank: usize, size: usize) -> Self {
         let (parent, children) = relatives(rank, size);
-        let mut node = Self {
+        Self {
             parent,
             children,
             command: Open,
@@ -140,11 +140,9 @@ impl Node {
             was_asked: false,
             has_asked: false,
             lock_all: LockAll::None,
-            holds_lock: false,
+            holds_lock: true,
             questions: 0,
-        };
-        node.carry_out(Try, lock, &mut Effects::default());
-        node
+        }
     }
 
     /// Begins a `lock_all`. If that returns false, [`advance`](Self::advance) until it has entered.

@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::memory::ticket::LockKind::Exclusive;
+use crate::memory::ticket::LockWords;
 
 /// What the program of one rank is doing.
 #[derive(Clone)]
@@ -18,7 +19,7 @@ enum Program {
 
 struct Job {
     nodes: Vec<Node>,
-    locks: Vec<(TicketLock, BiasWords)>,
+    locks: Vec<Lock<'static>>,
     programs: Vec<Program>,
     /// Each with the rank that it is for. `None` is an alert.
     in_flight: Vec<(usize, Option<Message>)>,
@@ -27,9 +28,9 @@ struct Job {
 
 impl Job {
     fn new(size: usize) -> Self {
-        let locks = Vec::from_iter((0..size).map(|_| <(TicketLock, BiasWords)>::default()));
-        let nodes =
-            (0..size).map(|rank| Node::new(rank, size, (&locks[rank].0, &locks[rank].1))).collect();
+        let words = Vec::from_iter((0..size).map(|_| <(LockWords, BiasWords)>::default())).leak();
+        let locks = words.iter().map(|(lock, bias)| (TicketLock::new(lock, true), bias)).collect();
+        let nodes = (0..size).map(|rank| Node::new(rank, size)).collect();
         Self {
             nodes,
             locks,
@@ -40,8 +41,7 @@ impl Job {
     }
 
     fn advance(&mut self, rank: usize, message: Option<Message>) {
-        let (lock, words) = &self.locks[rank];
-        let effects = self.nodes[rank].advance(message, (lock, words));
+        let effects = self.nodes[rank].advance(message, self.locks[rank]);
         self.sent[rank] += effects.messages.len();
         self.in_flight.extend(effects.messages.into_iter().map(|(to, it)| (to, Some(it))));
     }

@@ -1,4 +1,4 @@
-//! Round trips within a node, which go through a hatch once they have become a habit.
+//! Round trips within a node, which go through a fastbox once there have been a few.
 
 use std::sync::Barrier;
 use std::thread;
@@ -12,14 +12,14 @@ use crate::{neighbours, pattern, refused, with_stats};
 
 const BY_MESSAGE: [Flavor; 2] = [Flavor::Create, Flavor::Dynamic];
 
-fn hatched(world: &World) -> u64 {
+fn by_fastbox(world: &World) -> u64 {
     world.stats().unwrap().hatch_batches
 }
 
-/// Makes round trips to rank 1 until one has gone through a hatch.
-fn take_hatch(world: &World, epoch: &Epoch<u8>, offset: usize) -> Result<()> {
-    let before = hatched(world);
-    while hatched(world) == before {
+/// Makes round trips to rank 1 until one has gone through a fastbox.
+fn take_fastbox(world: &World, epoch: &Epoch<u8>, offset: usize) -> Result<()> {
+    let before = by_fastbox(world);
+    while by_fastbox(world) == before {
         epoch.fetch_op(Op::NoOp, 0, 1, offset)?;
     }
     Ok(())
@@ -35,7 +35,7 @@ fn messages_of_every_length_near_a_limit_arrive_whole_in_both_directions() {
                 for len in (1..130).chain(4090..4100).chain((15_900..LONGEST).step_by(7)) {
                     let data = Vec::from_iter((len..2 * len).map(|byte| byte as u8));
                     let (mut got, mut old) = (vec![0; len], vec![0; len]);
-                    take_hatch(world, &epoch, at)?;
+                    take_fastbox(world, &epoch, at)?;
                     epoch.put(&data, 1, at)?;
                     epoch.flush(1)?;
                     epoch.get(&mut got, 1, at)?;
@@ -55,12 +55,12 @@ fn messages_of_every_length_near_a_limit_arrive_whole_in_both_directions() {
 }
 
 #[test]
-fn a_refusal_comes_back_and_the_hatch_serves_on() {
+fn a_refusal_comes_back_and_the_fastbox_serves_on() {
     with_stats(Job::new(2), |world| {
         Arena::<u8>::each(world, [Flavor::Dynamic], 8, |window| {
             let epoch = window.lock_all()?;
             for _ in 0..if world.rank() == 0 { 20 } else { 0 } {
-                take_hatch(world, &epoch, window.at(0))?;
+                take_fastbox(world, &epoch, window.at(0))?;
                 refused(epoch.get(&mut [0; 9], 1, window.at(0)), ErrorKind::Range, "region");
             }
             Ok(world.barrier()?)
@@ -69,7 +69,7 @@ fn a_refusal_comes_back_and_the_hatch_serves_on() {
 }
 
 #[test]
-fn atomics_keep_their_order_between_a_hatch_and_the_batches_behind_it() {
+fn atomics_keep_their_order_between_a_fastbox_and_the_batches_behind_it() {
     const LEN: usize = 5000;
     Job::new(2).run(|world| {
         Arena::<u64>::each(world, BY_MESSAGE, LEN, |window| {
@@ -112,7 +112,7 @@ fn a_target_that_keeps_leaving_the_library_answers_every_question() {
 }
 
 #[test]
-fn more_threads_than_a_rank_has_hatches_all_get_their_answers() {
+fn more_threads_than_a_rank_has_fastboxes_all_get_their_answers() {
     const THREADS: usize = 36;
     const ROUNDS: u64 = 40;
     Job::new(2).run(|world| {
