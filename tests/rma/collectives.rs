@@ -8,7 +8,7 @@ use osc_tests::{Arena, Flavor, Transport, on_threads, same};
 
 use crate::{mixed, neighbours, pattern, refused};
 
-/// Lengths that fit a slot on a board, just miss one, and take several messages.
+/// Lengths that fit a collective slot, just miss one, and take several messages.
 const LENS: [usize; 5] = [0, 1, 29, 30, 140_000];
 
 fn check_collectives(group: &Group, lens: &[usize]) -> Result<()> {

@@ -13,6 +13,8 @@
 //! A protocol that the system refuses falls back to the last two rows. A finished batch then goes
 //! by one of three [`Carrier`]s. A buffer on a GPU is copied [by the GPU](for_gpu_buffer) where it
 //! can be, and is otherwise staged through the host and takes the rows above.
+//!
+//! docs/performance.md has the method of the figures below.
 
 use super::channel::Link;
 use super::target::Target;
@@ -57,7 +59,8 @@ pub(crate) enum Protocol {
     Mapped,
     /// One copy by the kernel: [`cma`](super::cma).
     Cma,
-    /// The origin has the kernel write one half while the target has it read the other.
+    /// The origin has the kernel write one half while the target has it read the other. Puts of
+    /// 1 MiB go 2.3 times as fast as by messages.
     SharedCma,
     /// Copies by the GPU, through pinned memory: [`gpu`](super::gpu).
     GpuCopy,
@@ -72,8 +75,10 @@ pub(crate) enum Protocol {
 /// What takes a finished batch to its target. Each of the first two may decline it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Carrier {
-    /// The origin decodes the batch itself, and has the kernel make its few puts and gets.
+    /// The origin decodes the batch itself, and has the kernel make its few puts and gets. A put and
+    /// flush at a target that computes are 20 times as fast as by waking it.
     Cma,
+    /// Shared memory of the library's own. A put and flush are 1.85 times as fast as through UCX.
     Fastbox,
     Ucx,
 }
