@@ -73,7 +73,7 @@ impl Job {
             _ => {
                 let target = rng.usize(..size);
                 self.in_flight.push((target, None));
-                let is_contested = self.is_any_other_busy(rank) || !self.nodes[0].is_idle();
+                let is_contested = self.is_any_other_busy(rank);
                 Program::Trying(target, self.locks[target].1.ask(), is_contested)
             }
         };
