@@ -1,7 +1,7 @@
 //! Start-up and exit under every launcher, and under those that cannot be used.
 
-use std::io::{self, Write};
-use std::os::fd::IntoRawFd;
+use std::io::{self, BufRead, Write};
+use std::os::fd::{FromRawFd, IntoRawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -39,6 +39,34 @@ mod slurm {
     fn starts_and_finalizes_100_times() {
         [SlurmPmix, SlurmPmi2].into_iter().for_each(super::starts_and_finalizes_100_times);
     }
+}
+
+/// Only eight ranks read what the last one says, and the others must not wait for those.
+#[test]
+fn a_rank_that_is_of_another_release_ends_the_job() {
+    let body = || {
+        if rank() < 11 {
+            return Ok(drop(World::init().inspect_err(|error| eprintln!("{error}"))));
+        }
+        // SAFETY: the launcher has opened it, and nothing else in this process uses it.
+        let socket = unsafe { UnixStream::from_raw_fd(env::var("PMI_FD")?.parse()?) };
+        let mut answers = io::BufReader::new(&socket).lines();
+        let mut ask = |command: &str| {
+            (&socket).write_all(format!("cmd={command}\n").as_bytes())?;
+            anyhow::Ok(answers.next().transpose()?.unwrap_or_default())
+        };
+        ask("init pmi_version=1 pmi_subversion=1")?;
+        let said = ask("get_my_kvsname")?;
+        let name = said.split(' ').find(|word| word.starts_with("kvsname=")).unwrap();
+        // The magic number, wire version 4, and the mark of a value's last part.
+        ask(&format!("put {name} key=osc-1-11-0 value=4063736f0400000000"))?;
+        ["barrier_in", "finalize"].into_iter().try_for_each(|command| ask(command).map(drop))
+    };
+    let job = Job::new(12).launcher(Launcher::Mpich).env("OSC_RANKS_PER_NODE", "1");
+    job.time_limit(Duration::from_secs(30)).grace(Duration::ZERO).launch(body, |outcome| {
+        assert!(outcome.stderr().contains("rank 11 speaks wire version 4"));
+        assert!(!outcome.status.success());
+    });
 }
 
 /// A job under `launcher`, unless that is one from conda-forge and is not installed.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use osc_core::device::{Device, DeviceBuffer};
-use osc_core::{Epoch, Layout, LockKind, Path, Request, World};
+use osc_core::{Epoch, Layout, LockKind, Op, Path, Request, World};
 use osc_tests::{Job, Transport};
 
 use crate::platform::on_every_gpu;
@@ -180,6 +180,32 @@ fn every_kind_of_epoch_ends_with_the_bytes_in_device_memory() {
         world.barrier()?;
         let buffer = window.free()?.expect("the window had a buffer");
         assert_eq!(buffer.to_vec()?[0], if rank == 0 { 60 } else { 0 });
+        Ok(())
+    });
+}
+
+#[test]
+fn batches_that_are_let_in_together_go_on_after_each_others_copies() {
+    on_every_gpu(Job::new(5).transports([Transport::Tcp]), |world, device| {
+        let (window, rank) = (world.allocate_device::<u64>(device, 5)?, world.rank());
+        let pause = |steps: usize| thread::sleep(Duration::from_millis(30 * steps as u64));
+        if rank == 0 {
+            pause(2);
+            window.post(&[1, 2, 3, 4])?.wait()?;
+        } else {
+            window.start(&[0])?.accumulate(Op::Sum, &[1], 0, rank)?;
+        }
+        // Three readers queue up behind this lock, and then a writer.
+        let held = (rank == 0).then(|| window.lock(0, LockKind::Exclusive)).transpose()?;
+        world.barrier()?;
+        pause((rank + 4) % 5);
+        if held.is_none() {
+            let kind = if rank == 4 { LockKind::Exclusive } else { LockKind::Shared };
+            window.lock(0, kind)?.accumulate(Op::Sum, &[1], 0, rank)?;
+        }
+        drop(held);
+        world.barrier()?;
+        assert!(rank != 0 || window.memory().to_vec()? == [0, 2, 2, 2, 2]);
         Ok(())
     });
 }

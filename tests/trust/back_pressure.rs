@@ -161,3 +161,39 @@ fn a_flush_waits_for_a_notification_that_has_already_been_sent() {
         epoch.flush(1).map(|()| step())
     });
 }
+
+#[test]
+fn a_stopped_target_does_not_take_all_the_room_to_send() {
+    const LEN: usize = 15_000;
+    let job = Job::new(3).transports([Transport::Shm]).paths([Path::Batched]);
+    job.launcher(Launcher::Spawner).run(|world| {
+        let windows = (0..60).map(|_| world.allocate::<u8>(LEN)).collect::<Result<Vec<_>>>()?;
+        let stopped = Process::of_rank(world, 1)?;
+        if world.rank() == 0 {
+            let epochs = windows.iter().map(|it| it.lock_all()).collect::<Result<Vec<_>>>()?;
+            let (add, steps) = ([1; LEN], AtomicUsize::new(0));
+            // A thread that has ended leaves its worker, and its connection, to the next.
+            thread::scope(|it| it.spawn(|| epochs[0].fetch_op(Op::NoOp, 0, 1, 0)).join().unwrap())?;
+            stopped.stop();
+            thread::scope(|threads| {
+                // It waits once it has taken as much room as it may.
+                let filler = threads.spawn(|| {
+                    let mut all = epochs.iter().flat_map(|epoch| [epoch; 25]);
+                    all.try_for_each(|epoch| {
+                        steps.fetch_add(1, Ordering::SeqCst);
+                        epoch.accumulate(Op::Sum, &add, 1, 0)
+                    })
+                });
+                let mut seen = usize::MAX;
+                while std::mem::replace(&mut seen, steps.load(Ordering::SeqCst)) != seen {
+                    thread::sleep(Duration::from_millis(200));
+                }
+                assert!(seen < 1500, "all {seen} batches were taken");
+                let answer = epochs[0].fetch_op(Op::Sum, 1, 2, 0);
+                stopped.resume();
+                filler.join().unwrap().and(answer)
+            })?;
+        }
+        Ok(world.barrier()?)
+    });
+}

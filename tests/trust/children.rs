@@ -98,6 +98,31 @@ fn a_forked_childs_calls_are_refused() {
 }
 
 #[test]
+fn a_child_that_returns_from_a_scope_does_not_send_its_parents_batch() {
+    mortal_job(2).transports([Transport::Shm, Transport::Tcp]).run(|world| {
+        let window = world.create(vec![0u64])?;
+        let (epoch, mut before, mut child) = (window.lock_all()?, [9], -1);
+        let ended = epoch.scope(|scope| {
+            scope.get_accumulate(Op::Sum, &[1], &mut before, 1 - rank(), 0)?;
+            // SAFETY: as in `fork`.
+            child = unsafe { libc::fork() };
+            Result::<_, Error>::Ok(())
+        });
+        if child == 0 {
+            let is_refused = ended.is_err_and(|error| error.kind() == ErrorKind::Finalized);
+            // SAFETY: it has no conditions.
+            unsafe { libc::_exit((!is_refused).into()) }
+        }
+        assert_succeeds(child);
+        ended?;
+        epoch.unlock()?;
+        world.barrier()?;
+        assert_eq!((before, window.local().load(0)?), ([0], 1));
+        Ok(())
+    });
+}
+
+#[test]
 fn a_child_that_outlives_a_rank_does_not_hide_its_death() {
     // It outlasts the time allowed, and then ends by itself.
     const LIFE: Duration = Duration::from_secs(8);

@@ -11,7 +11,8 @@ use crate::runtime::Runtime;
 
 /// The sizes of the buffers of open batches, and how many there may be of each: 48 MiB in all.
 pub(super) const BUFFERS: [(usize, usize); 3] = [(1 << 10, 8192), (8 << 10, 1024), (64 << 10, 512)];
-/// No batch is begun while UCX has yet to send this many bytes.
+/// No batch is begun while UCX has yet to send this many bytes. Half are kept for channels with
+/// nothing in flight, so that a target that is stopped does not hold up the others.
 pub(super) const MOST_UNSENT: usize = 32 << 20;
 /// The rings of one worker, and the words in each.
 const RINGS: usize = 8;

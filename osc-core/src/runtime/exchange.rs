@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::ensure;
-use crate::sys::launcher::Launcher;
+use crate::sys::launcher::{self, Launcher};
 use crate::{Result, wire};
 
 /// The front of every exchange, in every version.
@@ -72,7 +72,12 @@ pub(super) fn exchange<T, const N: usize>(
         if failed == u64::MAX {
             outcome.clear();
         }
-        for (other, value) in trade(launcher, (step, distance), &mine, &ranks)? {
+        let traded = trade(launcher, (step, distance), &mine, &ranks);
+        if traded.is_err() && size > fan_in {
+            // The ranks that have not read the bad value wait for this one in the next round.
+            launcher::abandon();
+        }
+        for (other, value) in traded? {
             let (theirs, rest) = wire::split::<[u64; N]>(&value, other)?;
             let (their_failed, rest) = wire::split::<u64>(rest, other)?;
             numbers = std::array::from_fn(|at| numbers[at].max(theirs[at]));

@@ -93,7 +93,10 @@ impl Runtime {
     pub fn medium(&self, rank: usize, worker: usize) -> Medium {
         let peer = self.topology.peer(rank);
         *peer.medium.get_or_init(|| {
-            let is_open = self.topology.has_verbs && rank != self.topology.rank;
+            // A forked child is about to be refused, and must not enter UCX.
+            let is_open = self.topology.has_verbs
+                && rank != self.topology.rank
+                && !self.health.is_inherited();
             let used = is_open.then(|| {
                 self.workers.get(worker).with_state(|state| state.connections.transports(rank))
             });

@@ -90,6 +90,7 @@ impl<'w> Unfinished<'w> {
 
     #[inline(never)]
     fn wait_from(&self, targets: &Targets, latest: &Channel) -> Result<()> {
+        targets.runtime.check()?;
         match self.several.take() {
             true => self.wait_for_several(targets, latest)?,
             false => latest.wait(latest.flush_local())?,
@@ -98,7 +99,6 @@ impl<'w> Unfinished<'w> {
     }
 
     fn wait_for_several(&self, targets: &Targets, latest: &Channel) -> Result<()> {
-        targets.runtime.check()?;
         // Under a lock on one target, the channels to others may be waiting for other locks.
         let (all_targets, rank) = (self.several_targets.take(), latest.link().route.rank);
         targets.complete_locally(targets.busy_channels().into_iter().filter(|channel| {

@@ -75,6 +75,8 @@ pub(crate) enum Awaited {
     #[default]
     Brief,
     Lock(Ticket),
+    /// As `Brief`, with a ticket that has been granted.
+    Granted(Ticket),
     Post,
     /// The answer to this question to the lock bias.
     Bias(u64),
@@ -288,7 +290,7 @@ impl Applier {
         match signal {
             Signal::Lock(kind) => {
                 let (ticket, is_new) = match awaited {
-                    Awaited::Lock(ticket) => (ticket, false),
+                    Awaited::Lock(ticket) | Awaited::Granted(ticket) => (ticket, false),
                     _ => (control.lock().request(kind), true),
                 };
                 if !control.claim(ticket, origin.rank) {

@@ -62,10 +62,18 @@ struct Stream {
 }
 
 impl Parked {
-    fn push(&mut self, from: Address, stream: &Stream) {
-        match stream.begun.as_ref().map(|begun| begun.0.awaited) {
-            Some(Awaited::Lock(ticket)) => self.for_lock.push_back((from, ticket)),
-            Some(Awaited::Post) => self.for_post.push(from),
+    /// The batch is next tried once what it awaits has come, and may then stop for something brief
+    /// before it gets as far again. So its cursor is left saying that.
+    fn push(&mut self, from: Address, stream: &mut Stream) {
+        match stream.begun.as_mut().map(|begun| &mut begun.0.awaited) {
+            Some(awaited @ &mut Awaited::Lock(ticket)) => {
+                *awaited = Awaited::Granted(ticket);
+                self.for_lock.push_back((from, ticket));
+            }
+            Some(awaited @ Awaited::Post) => {
+                *awaited = Awaited::Brief;
+                self.for_post.push(from);
+            }
             _ => self.briefly.push_back(from),
         }
     }

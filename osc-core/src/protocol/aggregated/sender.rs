@@ -284,7 +284,8 @@ impl Sender {
 
     #[inline]
     fn is_congested(&self) -> bool {
-        self.link.runtime.workers.unsent.load(Relaxed) >= MOST_UNSENT
+        let unsent = self.link.runtime.workers.unsent.load(Relaxed);
+        unsent >= MOST_UNSENT / 2 && (unsent >= MOST_UNSENT || self.has_flight())
     }
 
     #[inline]

@@ -9,7 +9,7 @@
 //!    ▲  ◄─────────────────────────────────  │ ▲ a try-lock waits           ▲    │
 //!    │    somebody is, and no writer waits  ▼ │                            │    │ a lock_all
 //!    │                                     Drain ──────────────────────────┘    │ waits
-//!    └──────────────────────────────────── Acquire ◄────────────────────────────┘
+//!    └─────────────── Hold ◄────────────── Acquire ◄────────────────────────────┘
 //! ```
 //!
 //! A rank that needs the next command sends one request up, which its ancestors merge with others.
@@ -40,13 +40,16 @@ enum Command {
     /// Takes the shared locks of the whole subtree. It tries all at once. If that fails it gives
     /// them back and waits for them in rank order, so it cannot deadlock with locks that ascend.
     Acquire,
+    /// Stops refusing try-locks. It comes before `Open`, since a `lock_all` that one rank has been
+    /// granted may be over before the next rank hears of that.
+    Hold,
 }
 
-use Command::{Acquire, Close, Drain, Open, Release, Try};
+use Command::{Acquire, Close, Drain, Hold, Open, Release, Try};
 
-const COMMANDS: [Command; 6] = [Open, Close, Drain, Release, Try, Acquire];
-const REPLY: u32 = 6;
-const REQUEST: u32 = 7;
+const COMMANDS: [Command; 7] = [Open, Close, Drain, Release, Try, Acquire, Hold];
+const REPLY: u32 = 7;
+const REQUEST: u32 = 8;
 const BLOCKED: u32 = 1;
 const WRITER: u32 = 2;
 
@@ -105,8 +108,9 @@ pub(super) struct Node {
     has_asked: bool,
     lock_all: LockAll,
     holds_lock: bool,
-    /// The try-locks that had asked when the latest `Close` came, which its outcome answers.
-    questions: u64,
+    /// The try-locks that had asked when the `Close` before the latest came, and when the latest
+    /// did. Its outcome refuses only the former: it may stem from before the others asked.
+    questions: [u64; 2],
 }
 
 /// The parent and the children of `rank`. Each edge spans a power of two, so collectives use the
@@ -141,7 +145,7 @@ impl Node {
             has_asked: false,
             lock_all: LockAll::None,
             holds_lock: true,
-            questions: 0,
+            questions: [0; 2],
         }
     }
 
@@ -223,13 +227,13 @@ impl Node {
     ) -> u32 {
         match command {
             Open | Drain => {
-                effects.wakes |= words.answer(self.questions);
+                effects.wakes |= words.answer(self.questions[0]);
                 if command == Open && self.lock_all == LockAll::Waiting {
                     (self.lock_all, effects.wakes) = (LockAll::Held, true);
                 }
             }
             Close => {
-                self.questions = words.asked();
+                self.questions = [self.questions[1], words.asked()];
                 return u32::from(self.has_entered()) * BLOCKED
                     + u32::from(lock.has_writer()) * WRITER;
             }
@@ -243,6 +247,7 @@ impl Node {
                 words.set_held(self.holds_lock);
                 return u32::from(!self.holds_lock) * BLOCKED;
             }
+            Hold => {}
         }
         0
     }
@@ -285,7 +290,8 @@ impl Node {
             Close if self.flags & BLOCKED == 0 => self.start(Release, lock, effects),
             Close if self.flags & WRITER != 0 => self.start(Drain, lock, effects),
             Drain => self.start(Release, lock, effects),
-            Close | Acquire => self.start(Open, lock, effects),
+            Acquire => self.start(Hold, lock, effects),
+            Close | Hold => self.start(Open, lock, effects),
             Open | Release | Try => {}
         }
     }
@@ -298,7 +304,7 @@ impl Node {
             Open => (lock.0.has_writer() || has_question(), Close),
             Drain => (has_question(), Close),
             Release => (self.lock_all == LockAll::Waiting, Acquire),
-            Close | Try | Acquire => return false,
+            Close | Try | Acquire | Hold => return false,
         };
         match self.parent {
             _ if self.has_asked || !(is_needed_here || self.was_asked) => {}
