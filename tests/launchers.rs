@@ -46,7 +46,8 @@ mod slurm {
 fn a_rank_that_is_of_another_release_ends_the_job() {
     let body = || {
         if rank() < 11 {
-            return Ok(drop(World::init().inspect_err(|error| eprintln!("{error}"))));
+            eprintln!("{:?}", World::init().err());
+            return Ok(());
         }
         // SAFETY: the launcher has opened it, and nothing else in this process uses it.
         let socket = unsafe { UnixStream::from_raw_fd(env::var("PMI_FD")?.parse()?) };

@@ -134,7 +134,7 @@ impl<'w, T: Element> Epoch<'w, T> {
     /// [`flush`](Self::flush) of all this epoch's targets at once.
     #[doc(alias = "MPI_Win_flush_all")]
     pub fn flush_all(&self) -> Result<()> {
-        // To wait, under one lock, for those that other threads want could deadlock.
+        // A lock flushes only its target: waiting for other threads' pending locks could deadlock.
         self.coverage
             .only()
             .map_or_else(|| flush::flush_all(self.epochs()), |only| self.flush(only))
@@ -162,7 +162,7 @@ impl<'w, T: Element> Epoch<'w, T> {
 
     #[inline(always)]
     fn flush_target(&self, rank: usize, own_only: bool) -> Result<()> {
-        if self.coverage.near(rank).is_some_and(flush::try_inline) {
+        if self.coverage.eager(rank).is_some_and(flush::try_inline) {
             Ok(())
         } else {
             flush::flush_slowly(self.epochs(), self.coverage.target(rank)?, own_only)

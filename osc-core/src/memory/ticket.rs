@@ -57,8 +57,8 @@ pub(crate) struct Ticket {
 }
 
 impl<'a> TicketLock<'a> {
-    /// A lock that starts free, or if it `is_biased` with one shared holder. So making a window
-    /// need not touch the page, which would cost a fifth more over TCP.
+    /// A lock that starts free, or if it `is_biased` with one shared holder. That hold is
+    /// implicit, since writing this page would make a window over TCP a fifth slower to create.
     #[inline(always)]
     pub fn new(words: &'a LockWords, is_biased: bool) -> Self {
         Self { words, reserved: u64::from(is_biased) * LockKind::Shared.unit() }

@@ -29,7 +29,7 @@ impl Channel {
 
     fn lock(&self) -> Open<'_, Vec<usize>, usize> {
         let mut open = self.tracker.lock();
-        self.ring.empty(|entries| entries.for_each(|entry| record(&mut open, entry[0] as usize)));
+        self.ring.drain(|entries| entries.for_each(|entry| record(&mut open, entry[0] as usize)));
         open
     }
 

@@ -26,7 +26,7 @@ impl Channel {
     fn add_word(&self) {
         if !self.ring.add([0; 3]) {
             let mut state = self.state.lock();
-            self.ring.empty(|_| ());
+            self.ring.drain(|_| ());
             self.ring.renew();
             *state = State { is_tended: true, ring_is_open: true };
         }
@@ -35,7 +35,7 @@ impl Channel {
     fn tend_twice(&self) {
         for _ in 0..2 {
             let mut state = self.state.lock();
-            self.ring.empty(|_| ());
+            self.ring.drain(|_| ());
             if std::mem::take(&mut state.ring_is_open) {
                 self.ring.revoke();
                 drop(state);

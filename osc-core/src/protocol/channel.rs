@@ -172,7 +172,7 @@ impl Channel {
         Mark { batches: self.sender.flush(), ..self.flush_rdma() }
     }
 
-    /// The same for RDMA alone, which a signal in a batch does not stay behind.
+    /// The same for RDMA alone. A signal in a batch can overtake RDMA, so it has to wait for this.
     #[inline]
     pub fn flush_rdma(&self) -> Mark {
         Mark { batches: 0, requests: self.rdma.flush(self.link()) }

@@ -159,11 +159,11 @@ pub(super) fn by_message(transfer: &Transfer) -> Protocol {
     if transfer.target.block >= ZERO_COPY_FROM { Protocol::ZeroCopy } else { Protocol::Aggregated }
 }
 
-/// For a batch that `is_whole`: no part of it was sent ahead, and none is in the program's buffer.
+/// For a batch that `is_intact`: no part of it was sent ahead, and none is in the program's buffer.
 /// `is_awaited` says that a thread is about to wait for it, `is_alone` that none is in flight.
 #[inline]
-pub(super) fn for_batch(link: &Link, is_whole: bool, is_awaited: bool, is_alone: bool) -> Carrier {
-    match is_whole && link.route.is_local {
+pub(super) fn for_batch(link: &Link, is_intact: bool, is_awaited: bool, is_alone: bool) -> Carrier {
+    match is_intact && link.route.is_local {
         // A system call costs more than a message to a target that polls, but less than waking one.
         true if is_awaited && link.route.via == Via::Cma && !link.is_peer_polling() => Carrier::Cma,
         // Behind others, a batch would gain nothing by a fastbox, and might overtake them.

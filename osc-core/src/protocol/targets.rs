@@ -28,10 +28,10 @@ const SMALL_GROUP: usize = 16;
 pub(crate) struct Targets {
     /// The targets that are made at once, so that finding one is an index, and the rank of the
     /// first. In a large group they are this rank and the local peers on either side of it.
-    pub near: Box<[Target]>,
-    pub first_near: usize,
+    pub eager: Box<[Target]>,
+    pub first_eager: usize,
     /// By rank, the others that have been used.
-    far: Box<[OnceBox<Target>]>,
+    lazy: Box<[OnceBox<Target>]>,
     pub runtime: Arc<Runtime>,
     /// Whether all threads' atomics share one channel, and so keep their order.
     pub is_ordered: bool,
@@ -44,13 +44,14 @@ pub(crate) struct Targets {
 impl Targets {
     pub fn new(pools: Arc<Pools>, directory: Directory, rank: usize, is_ordered: bool) -> Self {
         let (runtime, size) = (pools.runtime.clone(), directory.members.len());
-        let is_near = |rank: &usize| size <= SMALL_GROUP || directory.mapped.contains_key(rank);
-        let (below, from) = ((0..rank).rev().take_while(is_near), (rank..size).take_while(is_near));
-        let near: Range<usize> = rank - below.count()..rank + from.count();
+        let is_eager = |rank: &usize| size <= SMALL_GROUP || directory.mapped.contains_key(rank);
+        let (below, from) =
+            ((0..rank).rev().take_while(is_eager), (rank..size).take_while(is_eager));
+        let eager: Range<usize> = rank - below.count()..rank + from.count();
         Self {
-            near: near.clone().map(|rank| directory.target(&runtime, rank)).collect(),
-            first_near: near.start,
-            far: (0..if near.len() == size { 0 } else { size }).map(|_| OnceBox::new()).collect(),
+            eager: eager.clone().map(|rank| directory.target(&runtime, rank)).collect(),
+            first_eager: eager.start,
+            lazy: (0..if eager.len() == size { 0 } else { size }).map(|_| OnceBox::new()).collect(),
             is_dynamic: directory.part == Part::Dynamic,
             outstanding: Arc::default(),
             runtime,
@@ -67,13 +68,13 @@ impl Targets {
 
     #[inline(always)]
     pub fn get(&self, rank: usize) -> Result<&Target> {
-        let near = self.near.get(rank.wrapping_sub(self.first_near));
-        near.or_else(|| self.get_far(rank)).ok_or_else(|| self.no_such_rank(rank))
+        let eager = self.eager.get(rank.wrapping_sub(self.first_eager));
+        eager.or_else(|| self.get_lazy(rank)).ok_or_else(|| self.no_such_rank(rank))
     }
 
     #[inline(never)]
-    fn get_far(&self, rank: usize) -> Option<&Target> {
-        Some(self.far.get(rank)?.get_or_init(|| self.make(rank)))
+    fn get_lazy(&self, rank: usize) -> Option<&Target> {
+        Some(self.lazy.get(rank)?.get_or_init(|| self.make(rank)))
     }
 
     #[cold]
@@ -84,8 +85,8 @@ impl Targets {
     /// The target of a rank that has been checked.
     #[inline]
     pub fn at(&self, rank: usize) -> &Target {
-        let near = self.near.get(rank.wrapping_sub(self.first_near));
-        near.unwrap_or_else(|| self.far[rank].get_or_init(|| self.make(rank)))
+        let eager = self.eager.get(rank.wrapping_sub(self.first_eager));
+        eager.unwrap_or_else(|| self.lazy[rank].get_or_init(|| self.make(rank)))
     }
 
     #[cold]
@@ -95,7 +96,7 @@ impl Targets {
 
     /// Those that have been made.
     pub fn made(&self) -> impl Iterator<Item = &Target> {
-        self.near.iter().chain(self.far.iter().filter_map(OnceBox::get))
+        self.eager.iter().chain(self.lazy.iter().filter_map(OnceBox::get))
     }
 
     /// A worker's channel to `target`.

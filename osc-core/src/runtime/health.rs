@@ -219,7 +219,7 @@ impl Health {
 
     /// Whether the runtime has ended or is about to.
     #[inline]
-    pub fn is_decided(&self) -> bool {
+    pub fn is_ending(&self) -> bool {
         self.stage.load(Acquire) != stage::RUNNING
     }
 

@@ -73,7 +73,7 @@ impl<'a> ProgressThread<'a> {
 
     fn run(&mut self) {
         let Runtime { health, progress, node, .. } = self.runtime;
-        while !health.is_decided() {
+        while !health.is_ending() {
             let now = Instant::now();
             self.watchdog.check(now);
             if now >= self.next_tick {

@@ -20,7 +20,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 pub(super) fn start_all(runtime: &Arc<Runtime>) -> Result<()> {
     // Teardown joins them under this lock, and no thread may start after that.
     let mut threads = runtime.progress.receive_threads.lock();
-    for number in (1..runtime.settings.receive_workers).take_while(|_| !runtime.health.is_decided())
+    for number in (1..runtime.settings.receive_workers).take_while(|_| !runtime.health.is_ending())
     {
         let runtime = runtime.clone();
         let body =
@@ -32,7 +32,7 @@ pub(super) fn start_all(runtime: &Arc<Runtime>) -> Result<()> {
 
 fn serve(runtime: &Runtime, worker: &Worker) {
     let (mut descriptors, mut last_work) = (Descriptors::default(), Instant::now());
-    while !runtime.health.is_decided() {
+    while !runtime.health.is_ending() {
         let armed = match worker.poll() {
             true => Armed::Active,
             false if last_work.elapsed() < SPIN => {

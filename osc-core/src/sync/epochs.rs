@@ -62,7 +62,7 @@ pub(crate) enum Need {
     /// The grant.
     Write,
     /// The grant, or a place behind the request for it in this worker's batches.
-    Behind(usize),
+    QueuedOn(usize),
 }
 
 /// The lock on the state, which publishes its summary when dropped.
@@ -136,7 +136,7 @@ impl Epochs {
     pub fn state(&self) -> Result<StateGuard<'_>> {
         self.runtime().check()?;
         let state = self.state_unchecked();
-        if self.runtime().health.is_decided() {
+        if self.runtime().health.is_ending() {
             drop(state);
             return Err(self.runtime().health.final_error());
         }
@@ -185,14 +185,14 @@ impl Epochs {
             (CachedAccess::OPEN | CachedAccess::WRITE, _) | (CachedAccess::READ, Need::Read) => {
                 Ok(())
             }
-            (access, Need::Behind(worker)) if access == CachedAccess::behind(worker) => Ok(()),
+            (access, Need::QueuedOn(worker)) if access == CachedAccess::behind(worker) => Ok(()),
             _ => self.admit_slowly(target, need),
         }
     }
 
     #[inline(never)]
     fn admit_slowly(&self, target: &Target, need: Need) -> Result<()> {
-        let own_worker = if let Need::Behind(worker) = need { Some(worker) } else { None };
+        let own_worker = if let Need::QueuedOn(worker) = need { Some(worker) } else { None };
         loop {
             let mut state = self.state()?;
             let grant = state.admit(target.rank)?;

@@ -42,7 +42,7 @@ pub(super) fn try_lock(
     let is_idle =
         state.fast_lock.is_none() && state.access == Access::Closed && state.queue.is_empty();
     let locked =
-        is_idle && !epochs.runtime().health.is_decided() && control.try_lock(kind, target.origin);
+        is_idle && !epochs.runtime().health.is_ending() && control.try_lock(kind, target.origin);
     if locked {
         state.fast_lock = Some(FastLock { thread, rank: target.rank, kind });
         target.set_access(if epochs.goes_inline(target) {
@@ -63,7 +63,7 @@ pub(super) fn try_unlock(epochs: &Epochs, thread: Option<usize>, target: &Target
     lock::fence_for_unlock();
     let mut state = epochs.state.lock();
     let is_this = |it: &mut FastLock| {
-        (it.thread, it.rank) == (thread, target.rank) && !epochs.runtime().health.is_decided()
+        (it.thread, it.rank) == (thread, target.rank) && !epochs.runtime().health.is_ending()
     };
     let Some(FastLock { kind, .. }) = state.fast_lock.take_if(is_this) else { return false };
     target.set_access(CachedAccess::CLOSED);

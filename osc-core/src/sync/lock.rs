@@ -20,7 +20,7 @@ use crate::sys::fence;
 
 thread_local! {
     /// The lock that this thread took last, if it may not have been granted yet.
-    static PUT_OFF: Cell<Option<(Weak<Epochs>, usize)>> = const { Cell::new(None) };
+    static DEFERRED_LOCK: Cell<Option<(Weak<Epochs>, usize)>> = const { Cell::new(None) };
 }
 
 /// What a lock does about others that conflict with it.
@@ -66,9 +66,9 @@ pub(super) fn acquire<'w>(
         match state.enter_lock(rank, kind)? {
             Entry::First => break,
             Entry::Joined => {
-                // Only a lock that waits has obtained the one that this would displace.
+                // Only `How::Wait` has emptied `DEFERRED_LOCK`, so only it may overwrite that.
                 if how == How::Wait {
-                    put_off(epochs, target);
+                    defer(epochs, target);
                 }
                 return Ok(true);
             }
@@ -104,7 +104,7 @@ pub(super) fn acquire<'w>(
         }
     }
     match grant {
-        Grant::Wanted => put_off(epochs, target),
+        Grant::Wanted => defer(epochs, target),
         _ => epochs.open(&mut state, target, Need::Write),
     }
     Ok(true)
@@ -121,7 +121,7 @@ pub(super) fn release<'w>(
     if hold.count > 1 {
         drop(state);
         flushed = flush::flush(epochs, target, false);
-        forget_put_off(epochs, rank);
+        forget_deferred(epochs, rank);
         state = epochs.state()?;
         hold = state.lock_to_leave(rank)?;
         if hold.count > 1 {
@@ -134,7 +134,7 @@ pub(super) fn release<'w>(
     if target.control.is_none() || target.has_channels() {
         hold.grant = Grant::Changing;
         drop(state);
-        forget_put_off(epochs, rank);
+        forget_deferred(epochs, rank);
         if let (Some(kind), None) = (taken, target.control) {
             epochs.targets.send_behind_all(target, Signal::Unlock(kind))?;
         }
@@ -229,19 +229,19 @@ pub(super) fn ask(epochs: &Epochs, target: &Target, signal: Signal) -> Result<bo
     reply::ask(&epochs.targets.channel(target, 0).sender, signal, || ())
 }
 
-fn put_off(epochs: &Epochs, target: &Target) {
+fn defer(epochs: &Epochs, target: &Target) {
     if target.control.is_none() {
-        let _ = PUT_OFF.try_with(|lock| lock.set(Some((epochs.this.clone(), target.rank))));
+        let _ = DEFERRED_LOCK.try_with(|lock| lock.set(Some((epochs.this.clone(), target.rank))));
     }
 }
 
-fn forget_put_off(epochs: &Epochs, rank: usize) {
+fn forget_deferred(epochs: &Epochs, rank: usize) {
     let is_other =
         |(window, target): &(Weak<Epochs>, usize)| !window.ptr_eq(&epochs.this) || *target != rank;
-    let _ = PUT_OFF.try_with(|lock| lock.set(lock.take().filter(is_other)));
+    let _ = DEFERRED_LOCK.try_with(|lock| lock.set(lock.take().filter(is_other)));
 }
 
-/// An unlock is also a flush. Locking the state, which comes next, is the atomic update.
+/// An unlock is also a flush. On x86, locking the state, which comes next, supplies its fence.
 #[inline(always)]
 pub(super) fn fence_for_unlock() {
     fence::beside_update();
@@ -251,7 +251,7 @@ pub(super) fn fence_for_unlock() {
 /// order taken, and a program that orders its locks cannot deadlock.
 #[inline(always)]
 pub(super) fn obtain_earlier_lock() {
-    if let Ok(Some((window, rank))) = PUT_OFF.try_with(Cell::take) {
+    if let Ok(Some((window, rank))) = DEFERRED_LOCK.try_with(Cell::take) {
         obtain(window, rank);
     }
 }

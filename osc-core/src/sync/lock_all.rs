@@ -51,5 +51,5 @@ pub(crate) fn unlock(epochs: &Epochs) -> Result<()> {
 
 /// Every target and its control block, in a window without a bias.
 fn controls(epochs: &Epochs) -> impl Iterator<Item = (&Target, &Control)> {
-    epochs.targets.near.iter().filter_map(|target| Some((target, target.control.as_ref()?)))
+    epochs.targets.eager.iter().filter_map(|target| Some((target, target.control.as_ref()?)))
 }

@@ -26,7 +26,7 @@ pub(crate) fn notify(epochs: &Epochs, target: &Target, counter: usize) -> Result
 
 fn notify_by_message(epochs: &Epochs, target: &Target, counter: usize) -> Result<()> {
     let (targets, worker) = (&epochs.targets, epochs.runtime().thread_worker());
-    epochs.admit(target, Need::Behind(worker))?;
+    epochs.admit(target, Need::QueuedOn(worker))?;
     let channel = targets.channel(target, worker);
     // The signal follows this channel's batches. Whatever else the thread used completes first.
     let rdma = channel.flush_rdma();

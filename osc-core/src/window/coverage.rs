@@ -14,7 +14,7 @@ use crate::sync::epochs::Epochs;
 pub(crate) struct Coverage<'w> {
     pub epochs: &'w Epochs,
     /// The targets that are found by an index, and the rank of the first.
-    near: &'w [Target],
+    eager: &'w [Target],
     first: usize,
     is_all: bool,
 }
@@ -22,12 +22,17 @@ pub(crate) struct Coverage<'w> {
 impl<'w> Coverage<'w> {
     #[inline(always)]
     pub fn all(epochs: &'w Epochs) -> Self {
-        Self { epochs, near: &epochs.targets.near, first: epochs.targets.first_near, is_all: true }
+        Self {
+            epochs,
+            eager: &epochs.targets.eager,
+            first: epochs.targets.first_eager,
+            is_all: true,
+        }
     }
 
     #[inline(always)]
     pub fn one(epochs: &'w Epochs, target: &'w Target) -> Self {
-        Self { epochs, near: slice::from_ref(target), first: target.rank, is_all: false }
+        Self { epochs, eager: slice::from_ref(target), first: target.rank, is_all: false }
     }
 
     /// The one rank that it covers, unless it covers all.
@@ -42,22 +47,22 @@ impl<'w> Coverage<'w> {
 
     /// The target of `rank`, if an index finds it.
     #[inline(always)]
-    pub fn near(&self, rank: usize) -> Option<&'w Target> {
-        self.near.get(rank.wrapping_sub(self.first))
+    pub fn eager(&self, rank: usize) -> Option<&'w Target> {
+        self.eager.get(rank.wrapping_sub(self.first))
     }
 
     #[inline(always)]
     pub fn target(&self, rank: usize) -> Result<&'w Target> {
-        match self.near(rank) {
+        match self.eager(rank) {
             Some(target) => Ok(target),
-            None => far_target(self.epochs, self.only(), rank),
+            None => lazy_target(self.epochs, self.only(), rank),
         }
     }
 }
 
 /// Its arguments are in registers, so that the coverage need not be in memory.
 #[inline(never)]
-fn far_target(epochs: &Epochs, only: Option<usize>, rank: usize) -> Result<&Target> {
+fn lazy_target(epochs: &Epochs, only: Option<usize>, rank: usize) -> Result<&Target> {
     let target = epochs.targets.get(rank)?;
     only.map_or(Ok(target), |locked| {
         Err(error!(Sync, "a lock on rank {locked} gives no access to rank {rank}"))

@@ -3,7 +3,7 @@
 //! [`issue`] is inlined into the program. It carries out an operation on mapped memory itself, and
 //! has two more cases that skip [`select`]: a word, and any short operation, for an open batch.
 //!
-//! Every `unsafe fn` here has its contract.
+//! Every `unsafe fn` here shares [`issue`]'s safety contract.
 
 #![allow(unsafe_code)]
 
@@ -40,12 +40,12 @@ pub(crate) unsafe fn issue_to_rank<'w>(
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        match coverage.near(rank) {
+        match coverage.eager(rank) {
             Some(target) => issue(coverage.epochs, operation, shape, target, place, until),
             None => {
                 racy::rarely();
                 let Operation { action, source, result, in_any_memory } = operation;
-                issue_far(
+                issue_lazy(
                     *coverage,
                     action,
                     (source, result),
@@ -59,10 +59,9 @@ pub(crate) unsafe fn issue_to_rank<'w>(
     }
 }
 
-/// A lookup that returned into the inlined code would cost that its registers. The operation comes
-/// in parts, so that it need not be in memory there.
+/// It is out of line, and takes the operation in parts, so that the inlined path spills no register.
 #[inline(never)]
-unsafe fn issue_far<'w>(
+unsafe fn issue_lazy<'w>(
     coverage: Coverage<'w>,
     action: Action,
     (source, result): (*const u8, *mut u8),
@@ -356,7 +355,7 @@ pub(super) unsafe fn dispatch<'w>(
     }
     let worker = worker_for(epochs, action);
     let via = select::for_operation(runtime, target, worker, is_plain);
-    epochs.admit(target, if via == Via::Rdma { Need::Write } else { Need::Behind(worker) })?;
+    epochs.admit(target, if via == Via::Rdma { Need::Write } else { Need::QueuedOn(worker) })?;
     let (channel, own_outcome) = (epochs.targets.channel(target, worker), Outcome::new());
     let outcome = match until {
         Until::Return => Some(&own_outcome),

@@ -62,8 +62,8 @@ struct Stream {
 }
 
 impl Parked {
-    /// The batch is next tried once what it awaits has come, and may then stop for something brief
-    /// before it gets as far again. So its cursor is left saying that.
+    /// It rewrites `awaited` to what will hold when the batch is next tried. Otherwise a brief stop
+    /// at that time would queue the batch again for a lock or post that has already come.
     fn push(&mut self, from: Address, stream: &mut Stream) {
         match stream.begun.as_mut().map(|begun| &mut begun.0.awaited) {
             Some(awaited @ &mut Awaited::Lock(ticket)) => {

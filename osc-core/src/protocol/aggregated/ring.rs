@@ -53,7 +53,7 @@ impl<const N: usize> Ring<N> {
 
     /// Hands all entries, oldest first, to `take`, unless there are none.
     #[inline]
-    pub fn empty(&self, take: impl FnOnce(Entries<'_, N>)) {
+    pub fn drain(&self, take: impl FnOnce(Entries<'_, N>)) {
         let (next, end) = (self.taken.load(Relaxed), self.added.load(Acquire));
         if next != end {
             take(Entries { ring: self, next, end });

@@ -58,7 +58,7 @@ pub(crate) struct Sender {
 pub(crate) struct State {
     pub(super) batch: OpenBatch,
     sequence: u32,
-    /// The batch that was newest at the progress thread's last tick, or `None` if it does not come.
+    /// The batch that was newest at the progress thread's last tick, or `None` if it is not on its list.
     last_ticked: Option<u64>,
     ring: RingState,
     words_without_ring: u32,
@@ -130,7 +130,7 @@ impl Sender {
         }
         let (mut open, ring) = (self.lock(), &self.rings.rings[index]);
         // A channel that was dropped after a failure may have left words behind.
-        ring.empty(|_| ());
+        ring.drain(|_| ());
         ring.revoke();
         self.ring.store(index, Release);
         open.state().words_without_ring = 0;
@@ -157,7 +157,7 @@ impl Sender {
     #[inline(always)]
     fn with_ring<'a>(&self, mut open: Open<'a>) -> Open<'a> {
         if let Some(ring) = self.ring() {
-            ring.empty(|entries| self.record_words(&mut open, entries.map(bytemuck::cast)));
+            ring.drain(|entries| self.record_words(&mut open, entries.map(bytemuck::cast)));
         }
         open
     }
@@ -342,15 +342,15 @@ impl Sender {
         // Under the worker's lock the runtime cannot end, so the fetches' buffers are still valid.
         let sent = link.worker().with_state(|worker| {
             let (state, fetches) = open.parts();
-            let (is_whole, is_alone) =
+            let (is_intact, is_alone) =
                 (state.batch.sent_ahead == 0 && tail.is_none(), !self.has_flight());
-            let mut carrier = select::for_batch(link, is_whole, is_awaited, is_alone);
+            let mut carrier = select::for_batch(link, is_intact, is_awaited, is_alone);
             if carrier == Carrier::Cma {
                 if cma::copy_batch(link, &state.batch, fetches) {
                     return open
                         .send(|_, ticket| _ = self.tracker.acknowledge(ticket, |_| Some(())));
                 }
-                carrier = select::for_batch(link, is_whole, false, is_alone);
+                carrier = select::for_batch(link, is_intact, false, is_alone);
             }
             open.send(|state, ticket| {
                 let envelope = Envelope { reply_to: link.id, ticket, ..self.envelope(state) };

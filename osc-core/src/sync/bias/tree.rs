@@ -9,8 +9,10 @@
 //!    ▲  ◄─────────────────────────────────  │ ▲ a try-lock waits           ▲    │
 //!    │    somebody is, and no writer waits  ▼ │                            │    │ a lock_all
 //!    │                                     Drain ──────────────────────────┘    │ waits
-//!    └─────────────── Hold ◄────────────── Acquire ◄────────────────────────────┘
+//!    └────────────── Ready ◄────────────── Acquire ◄────────────────────────────┘
 //! ```
+//!
+//! An `Acquire` goes on down as a `Try`, and as itself only if that fails.
 //!
 //! A rank that needs the next command sends one request up, which its ancestors merge with others.
 //! Each command has a number on its edge of the tree. Replies and requests repeat it, and are
@@ -42,12 +44,12 @@ enum Command {
     Acquire,
     /// Stops refusing try-locks. It comes before `Open`, since a `lock_all` that one rank has been
     /// granted may be over before the next rank hears of that.
-    Hold,
+    Ready,
 }
 
-use Command::{Acquire, Close, Drain, Hold, Open, Release, Try};
+use Command::{Acquire, Close, Drain, Open, Ready, Release, Try};
 
-const COMMANDS: [Command; 7] = [Open, Close, Drain, Release, Try, Acquire, Hold];
+const COMMANDS: [Command; 7] = [Open, Close, Drain, Release, Try, Acquire, Ready];
 const REPLY: u32 = 7;
 const REQUEST: u32 = 8;
 const BLOCKED: u32 = 1;
@@ -247,7 +249,7 @@ impl Node {
                 words.set_held(self.holds_lock);
                 return u32::from(!self.holds_lock) * BLOCKED;
             }
-            Hold => {}
+            Ready => {}
         }
         0
     }
@@ -290,8 +292,8 @@ impl Node {
             Close if self.flags & BLOCKED == 0 => self.start(Release, lock, effects),
             Close if self.flags & WRITER != 0 => self.start(Drain, lock, effects),
             Drain => self.start(Release, lock, effects),
-            Acquire => self.start(Hold, lock, effects),
-            Close | Hold => self.start(Open, lock, effects),
+            Acquire => self.start(Ready, lock, effects),
+            Close | Ready => self.start(Open, lock, effects),
             Open | Release | Try => {}
         }
     }
@@ -304,7 +306,7 @@ impl Node {
             Open => (lock.0.has_writer() || has_question(), Close),
             Drain => (has_question(), Close),
             Release => (self.lock_all == LockAll::Waiting, Acquire),
-            Close | Try | Acquire | Hold => return false,
+            Close | Try | Acquire | Ready => return false,
         };
         match self.parent {
             _ if self.has_asked || !(is_needed_here || self.was_asked) => {}
