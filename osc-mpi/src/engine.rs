@@ -6,13 +6,15 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use osc_core::{Bootstrap, ErrorKind, World};
 use parking_lot::Mutex;
 
 use crate::datatype;
-use crate::error::{self, Result, error};
-use crate::host::{Comm, check, output, skip_copy, sys};
+use crate::error::{self, Result};
+use crate::host::{Comm, check, output, skip_copy, symbols, sys};
 use crate::window::Window;
 
 static WORLD: Mutex<Option<World>> = Mutex::new(None);
@@ -53,6 +55,7 @@ pub fn start() -> Result<()> {
     if PRIVATE.get().is_some() {
         return Ok(());
     }
+    crate::settings::check()?;
     let comm = Comm::world().duplicate()?;
     let _ = PRIVATE.set(comm);
     datatype::start()?;
@@ -62,6 +65,7 @@ pub fn start() -> Result<()> {
         .kernels(&datatype::KERNELS)
         .init()?;
     *WORLD.lock() = Some(world);
+    tell_open_mpi("opal_progress_register");
     finish_with_host()
 }
 
@@ -88,27 +92,46 @@ fn finish() -> Result<()> {
     Window::all().try_for_each(Window::abandon_epochs)?;
     // Ranks may get here hours apart, which the engine would report as a stall.
     comm.barrier()?;
+    tell_open_mpi("opal_progress_unregister");
     world.finalize().map_err(osc_core::Error::from)?;
     datatype::finish()?;
     comm.free()
 }
 
-/// The engine's group of all ranks.
-pub fn world() -> Result<osc_core::Group> {
-    WORLD.lock().as_deref().cloned().ok_or_else(|| {
-        error!(ERR_UNSUPPORTED_OPERATION, "osc-mpi needs MPI_Init, and serves no MPI session alone")
-    })
+/// The engine's group of all ranks, between `MPI_Init` and `MPI_Finalize`.
+pub fn world() -> Option<osc_core::Group> {
+    WORLD.lock().as_deref().cloned()
 }
 
 /// For the host's calls that a program may spin on. The engine's own thread would serve as well,
-/// but it has to be woken, and then to find a core.
+/// but it has to be woken, and then to find a core. Says whether anything had arrived.
 #[inline]
-pub fn poke_engine() {
-    if Window::any_exists()
-        && let Some(Some(world)) = WORLD.try_lock().as_deref()
-    {
-        world.poll();
+pub fn poke_engine() -> bool {
+    Window::any_exists()
+        && WORLD.try_lock().is_some_and(|it| it.as_ref().is_some_and(World::progress))
+}
+
+/// Adds [`from_host_loop`] to Open MPI's progress loop, or removes it, by the function `name`.
+fn tell_open_mpi(name: &str) {
+    type Register = unsafe extern "C" fn(extern "C" fn() -> c_int) -> c_int;
+    if let Some(address) = symbols::optional(name).map(ptr::with_exposed_provenance::<c_void>) {
+        // SAFETY: both functions have this signature, and the callback does not unwind.
+        unsafe { std::mem::transmute::<*const c_void, Register>(address)(from_host_loop) };
     }
+}
+
+/// Has a rank that is blocked in the host serve the engine too. While nothing arrives it does so
+/// only now and then, so that the host's own messages are not held up.
+extern "C" fn from_host_loop() -> c_int {
+    const IDLE_AFTER: u32 = 1 << 12;
+    const CALLS_PER_IDLE_POLL: u32 = 16;
+    /// The calls since something last arrived. Threads may lose each other's counts.
+    static CALLS: AtomicU32 = AtomicU32::new(IDLE_AFTER);
+    let calls = CALLS.load(Relaxed);
+    let is_due = calls < IDLE_AFTER || calls.is_multiple_of(CALLS_PER_IDLE_POLL);
+    let has_served = is_due && poke_engine();
+    CALLS.store(if has_served { 0 } else { calls.wrapping_add(1) }, Relaxed);
+    has_served.into()
 }
 
 /// Lets the host's messages progress.

@@ -37,6 +37,11 @@ impl Error {
     /// Says why the job is about to end.
     pub fn print(&self) {
         let _ = io::stderr().write_all(format!("osc-mpi: {}\n", self.message()).as_bytes());
+        // MPICH's launcher drops what is still in the pipe when it hears of an abort.
+        let is_unread = || rustix::io::ioctl_fionread(io::stderr()).is_ok_and(|bytes| bytes != 0);
+        for _ in (0..200).take_while(|_| is_unread()) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
     }
 
     /// The message of this thread's last error, if that had this class.

@@ -21,4 +21,6 @@ mod error;
 mod host;
 mod operation;
 mod request;
+mod settings;
+mod stats;
 mod window;

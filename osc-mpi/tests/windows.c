@@ -290,14 +290,7 @@ int main(void) {
     start(MPI_THREAD_MULTIPLE);
     for (enum flavor flavor = 0; flavor < FLAVORS; flavor++) every_epoch_moves_data(flavor);
     ranks_and_units_are_the_communicators_own();
-    if (getenv("OSC_RANKS_PER_NODE")) {
-        MPI_Win win;
-        void *memory;
-        MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
-        FAILS(MPI_ERR_RMA_SHARED,
-              MPI_Win_allocate_shared(1, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &memory, &win));
-        MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_ARE_FATAL);
-    } else {
+    if (!getenv("OSC_RANKS_PER_NODE")) {
         shared_parts_are_contiguous_unless_told_otherwise("false");
         shared_parts_are_contiguous_unless_told_otherwise("true");
         a_lock_on_shared_memory_guards_loads_and_stores();

@@ -142,7 +142,12 @@ impl World {
     /// Serves other ranks' operations that have arrived, without waiting. It is never needed, but a
     /// rank that spins on something else answers sooner if it calls this as it spins.
     pub fn poll(&self) {
-        self.runtime().poll();
+        self.progress();
+    }
+
+    /// [`poll`](Self::poll), which also says whether there was anything to do.
+    pub fn progress(&self) -> bool {
+        self.runtime().poll()
     }
 
     /// What started the job: `pmix`, `pmi1`, `local`, `none`, or a [`Bootstrap`]'s own name.

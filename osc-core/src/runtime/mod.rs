@@ -123,11 +123,11 @@ impl Runtime {
     }
 
     /// Serves the receive worker once, for a program that spins outside the library.
-    pub fn poll(&self) {
-        if !self.health.is_inherited() {
+    pub fn poll(&self) -> bool {
+        !self.health.is_inherited() && {
             self.progress.send_deferred();
-            self.workers.receiver().poll();
             self.progress.count_poll();
+            self.workers.receiver().poll()
         }
     }
 }

@@ -4,29 +4,36 @@
 use std::ffi::{c_int, c_void};
 
 use crate::error::guard;
-use crate::host::{self, Out};
+use crate::host::{self, Out, symbols};
 use crate::window::Win;
 use crate::window::attributes::{Key, Proxy, Value};
 use crate::window::handlers;
 
-/// A window's attributes have one kind in Fortran, the address-sized integer.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn MPII_Win_set_attr(win: Win, key: c_int, value: isize, _kind: c_int) -> c_int {
-    let set = || win.get()?.attributes.set(win, key, Value::Integer(value.into()));
-    guard("MPI_Win_set_attr", win, set)
+/// Defines functions on a window that have one name only.
+macro_rules! on_window {
+    ($($call:literal: fn $name:ident($win:ident: Win, $($arg:ident: $type:ty),*) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($win: Win, $($arg: $type),*) -> c_int {
+            if !$win.is_hosts() {
+                return guard($call, $win, || $body);
+            }
+            let this: unsafe extern "C" fn(Win, $($type),*) -> c_int = $name;
+            // SAFETY: the host's function has this signature, and the arguments are the binding's.
+            unsafe { symbols::retarget(this, symbols::hidden(stringify!($name)))($win, $($arg),*) }
+        }
+    )*};
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn MPII_Win_get_attr(
-    win: Win,
-    key: c_int,
-    value: Out<isize>,
-    flag: Out<c_int>,
-    _kind: c_int,
-) -> c_int {
-    guard("MPI_Win_get_attr", win, || {
+// A window's attributes have one kind in Fortran, the address-sized integer.
+on_window! {
+    "MPI_Win_set_attr": fn MPII_Win_set_attr(win: Win, key: c_int, value: isize, _kind: c_int) {
+        win.get()?.attributes.set(win, key, Value::Integer(value.into()))
+    }
+
+    "MPI_Win_get_attr":
+    fn MPII_Win_get_attr(win: Win, key: c_int, value: Out<isize>, flag: Out<c_int>, _kind: c_int) {
         super::properties::give_attribute(win.get()?.fortran_attribute(key)?, value, flag)
-    })
+    }
 }
 
 /// Follows the making of any key whose callbacks are not C's.
@@ -36,9 +43,9 @@ unsafe extern "C" fn MPII_Keyval_set_proxy(key: c_int, copy: *const c_void, dele
         Key::set_proxy(key, delete);
     }
     let this: unsafe extern "C" fn(_, _, _) = MPII_Keyval_set_proxy;
-    let hidden = host::find_hidden(c"MPII_Keyval_set_proxy").expose_provenance();
+    let hidden = symbols::hidden("MPII_Keyval_set_proxy");
     // SAFETY: the host's function has this signature, and the arguments are the binding's own.
-    unsafe { host::retarget(this, hidden)(key, copy, delete) }
+    unsafe { symbols::retarget(this, hidden)(key, copy, delete) }
 }
 
 /// Follows the making of any error handler in C++.
@@ -49,9 +56,9 @@ unsafe extern "C" fn MPII_Errhandler_set_cxx(
 ) {
     handlers::set_proxy(handler, proxy);
     let this: unsafe extern "C" fn(_, _) = MPII_Errhandler_set_cxx;
-    let hidden = host::find_hidden(c"MPII_Errhandler_set_cxx").expose_provenance();
+    let hidden = symbols::hidden("MPII_Errhandler_set_cxx");
     // SAFETY: the host's function has this signature, and the arguments are the binding's own.
-    unsafe { host::retarget(this, hidden)(handler, proxy) }
+    unsafe { symbols::retarget(this, hidden)(handler, proxy) }
 }
 
 #[cfg(stateful_handlers)]

@@ -2,51 +2,89 @@
 
 #![allow(unsafe_code, non_snake_case)]
 
-/// Defines MPI functions that this library serves alone. A body returns a `Result`, whose error
-/// goes to the handler of the object after `on`.
+/// Defines one function under its two names, as `served`.
 ///
-/// MPICH's `mpi_f08` calls some of them by their `MPI_` names and others by their `PMPI_` names,
-/// so there both are defined. Open MPI's Fortran uses `PMPI_` throughout, and reaches inside the
-/// host's windows, so it is left to the host.
-macro_rules! serve {
-    ($($(#[$meta:meta])* fn $name:ident($($arg:ident: $type:ty),*) on $to:tt $body:block)*) => {$(
-        $(#[$meta])*
-        const _: () = {
-            #[unsafe(no_mangle)]
-            unsafe extern "C" fn $name($($arg: $type),*) -> std::ffi::c_int {
-                #[allow(unused_parens)]
-                let handler = $to;
-                $crate::error::guard(stringify!($name), handler, #[inline(always)] move || $body)
-            }
+/// A profiler defines the first name and calls the second. One that is loaded before this library
+/// takes the program's call by itself, and one that is loaded after it is handed the call here. So
+/// either sees each call once. The body may call `on_host`, the host's own definition.
+macro_rules! export {
+    ($name:expr, $profiled:expr, ($($arg:ident: $type:ty),*) -> $result:ty $body:block) => {
+        unsafe extern "C" fn served($($arg: $type),*) -> $result $body
 
-            #[cfg(mpich)]
-            profiled!($name($($arg: $type),*));
-        };
-    )*};
+        #[allow(dead_code, clippy::too_many_arguments)]
+        #[inline(never)]
+        unsafe extern "C" fn on_host($($arg: $type),*) -> $result {
+            static HOST: std::sync::LazyLock<usize> =
+                std::sync::LazyLock::new(|| $crate::host::symbols::hidden($profiled));
+            let this: unsafe extern "C" fn($($type),*) -> $result = served;
+            // SAFETY: the host's function has this signature and this contract.
+            unsafe { $crate::host::symbols::retarget(this, *HOST)($($arg),*) }
+        }
+
+        #[unsafe(export_name = $profiled)]
+        unsafe extern "C" fn profiled($($arg: $type),*) -> $result {
+            // SAFETY: the two have one contract.
+            unsafe { served($($arg),*) }
+        }
+
+        /// The profiler's function or else `served`, once `find` has looked.
+        static NEXT: std::sync::atomic::AtomicPtr<()> =
+            std::sync::atomic::AtomicPtr::new(find as *mut ());
+
+        unsafe extern "C" fn find($($arg: $type),*) -> $result {
+            let next = $crate::host::symbols::profiler($name, $profiled);
+            NEXT.store(next.unwrap_or(served as *mut ()), std::sync::atomic::Ordering::Relaxed);
+            // SAFETY: the two have one contract.
+            unsafe { next_in_line($($arg),*) }
+        }
+
+        #[inline(always)]
+        #[allow(clippy::too_many_arguments)]
+        unsafe fn next_in_line($($arg: $type),*) -> $result {
+            let next = NEXT.load(std::sync::atomic::Ordering::Relaxed).expose_provenance();
+            let this: unsafe extern "C" fn($($type),*) -> $result = served;
+            // SAFETY: each function that it may be has this signature and this contract.
+            unsafe { $crate::host::symbols::retarget(this, next)($($arg),*) }
+        }
+
+        #[unsafe(export_name = $name)]
+        unsafe extern "C" fn called($($arg: $type),*) -> $result {
+            // SAFETY: the two have one contract.
+            unsafe { next_in_line($($arg),*) }
+        }
+    };
 }
 
-/// Defines MPI functions that add something to the host's, under both their names. A body returns
-/// a code that has been through an error handler already.
+/// Defines MPI functions that add something to the host's. A body returns a code that has been
+/// through an error handler already.
 macro_rules! wrap {
     ($($(#[$meta:meta])* fn $name:ident($($arg:ident: $type:ty),*) $body:block)*) => {$(
         $(#[$meta])*
         const _: () = {
-            #[unsafe(no_mangle)]
-            unsafe extern "C" fn $name($($arg: $type),*) -> std::ffi::c_int $body
-
-            profiled!($name($($arg: $type),*));
+            export! {
+                stringify!($name), concat!("P", stringify!($name)),
+                ($($arg: $type),*) -> std::ffi::c_int $body
+            }
         };
     )*};
 }
 
-/// Gives a function its `PMPI_` name too.
-macro_rules! profiled {
-    ($name:ident($($arg:ident: $type:ty),*)) => {
-        #[unsafe(export_name = concat!("P", stringify!($name)))]
-        unsafe extern "C" fn profiled($($arg: $type),*) -> std::ffi::c_int {
-            // SAFETY: the two have one contract.
-            unsafe { $name($($arg),*) }
-        }
+/// Defines MPI functions on the window after `on`. If the host has made that, it gets the call.
+/// Otherwise a body returns a `Result`, whose error goes to the window's handler.
+macro_rules! serve {
+    ($($(#[$meta:meta])* fn $name:ident($($arg:ident: $type:ty),*) on $win:tt $body:block)*) => {
+        wrap! {$(
+            $(#[$meta])*
+            fn $name($($arg: $type),*) {
+                #[allow(unused_parens)]
+                let win = $win;
+                if win.is_hosts() {
+                    // SAFETY: the arguments are the program's own.
+                    return unsafe { on_host($($arg),*) };
+                }
+                $crate::error::guard(stringify!($name), win, #[inline(always)] move || $body)
+            }
+        )*}
     };
 }
 
@@ -55,6 +93,8 @@ mod bindings;
 mod communication;
 mod completion;
 mod environment;
+#[cfg(not(mpich))]
+mod fortran;
 mod properties;
 mod synchronization;
 mod windows;

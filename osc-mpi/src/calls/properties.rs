@@ -80,23 +80,24 @@ serve! {
 /// `MPI_WIN_NULL`, are the host's to convert.
 #[cfg(any(not(mpich), mpi_5))]
 macro_rules! conversions {
-    ($to:ident = $host_to:ident, $from:ident = $host_from:ident) => {
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $to(win: Win) -> c_int {
-            // SAFETY: the argument is the program's own.
-            win.to_integer().unwrap_or_else(|| unsafe { sys::$host_to(win.0) })
-        }
-
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $from(integer: c_int) -> Win {
-            // SAFETY: the argument is the program's own.
-            Win::from_integer(integer).unwrap_or_else(|| Win(unsafe { sys::$host_from(integer) }))
-        }
+    ($to:literal, $from:literal) => {
+        const _: () = {
+            export!($to, concat!("P", $to), (win: Win) -> c_int {
+                // SAFETY: the argument is the program's own.
+                win.to_integer().unwrap_or_else(|| unsafe { on_host(win) })
+            });
+        };
+        const _: () = {
+            export!($from, concat!("P", $from), (integer: c_int) -> Win {
+                // SAFETY: the argument is the program's own.
+                Win::from_integer(integer).unwrap_or_else(|| unsafe { on_host(integer) })
+            });
+        };
     };
 }
 
 // MPICH's are casts in its header.
 #[cfg(not(mpich))]
-conversions!(MPI_Win_c2f = PMPI_Win_c2f, MPI_Win_f2c = PMPI_Win_f2c);
+conversions!("MPI_Win_c2f", "MPI_Win_f2c");
 #[cfg(mpi_5)]
-conversions!(MPI_Win_toint = PMPI_Win_toint, MPI_Win_fromint = PMPI_Win_fromint);
+conversions!("MPI_Win_toint", "MPI_Win_fromint");

@@ -2,51 +2,67 @@
 
 use std::ffi::c_int;
 
-use crate::error::{Result, error};
-use crate::host::{Comm, Info, Out};
+use crate::error::{error, guard};
+use crate::host::{Comm, Info, Out, sys};
 use crate::window::{Memory, Win};
 
+/// Makes a window on the engine if that can serve it, and otherwise by `on_host`.
 fn create(
+    (call, on_host): (&str, impl FnOnce() -> c_int),
     memory: Memory,
     sizes: (isize, isize),
     (info, comm): (Info, Comm),
-    base: Option<Out<*mut u8>>,
-    win: Out<Win>,
-) -> Result<()> {
-    let base = base.map(|base| base.place("baseptr")).transpose()?;
-    let win = win.place("win")?.write(Win::null());
-    let address;
-    (*win, address) = Win::create(memory, sizes, info, comm)?;
-    if let Some(base) = base {
-        base.write(address);
+    (base, win): (Option<Out<*mut u8>>, Out<Win>),
+) -> c_int {
+    let mut is_for_host = false;
+    let code = guard(call, comm, || {
+        let base = base.map(|base| base.place("baseptr")).transpose()?;
+        let win = win.place("win")?.write(Win::null());
+        let made = Win::create(memory, sizes, info, comm)?;
+        is_for_host = made.is_none();
+        if let Some((handle, address)) = made {
+            *win = handle;
+            base.map(|base| base.write(address));
+        }
+        Ok(())
+    });
+    let code = if is_for_host { on_host() } else { code };
+    if is_for_host && code == sys::SUCCESS {
+        crate::stats::count_host_window();
     }
-    Ok(())
+    code
+}
+
+/// Defines calls that make a window, by the last arguments of [`create`].
+macro_rules! creates {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) => ($($given:expr),*);)*) => {
+        wrap! {$(
+            fn $name($($arg: $type),*) {
+                // SAFETY: the arguments are the program's own.
+                create((stringify!($name), || unsafe { on_host($($arg),*) }), $($given),*)
+            }
+        )*}
+    };
 }
 
 /// Defines the calls that have a displacement unit, of this width.
 macro_rules! with_unit {
     ($width:ty: $create:ident $allocate:ident $allocate_shared:ident $shared_query:ident) => {
-        serve! {
+        creates! {
             fn $create(
                 base: *mut u8, size: isize, unit: $width, info: Info, comm: Comm, win: Out<Win>
-            ) on comm {
-                create(Memory::Program(base), (size, unit as isize), (info, comm), None, win)
-            }
+            ) => (Memory::Program(base), (size, unit as isize), (info, comm), (None, win));
 
             fn $allocate(
-                size: isize, unit: $width, info: Info, comm: Comm, base: Out<*mut u8>,
-                win: Out<Win>
-            ) on comm {
-                create(Memory::Allocated, (size, unit as isize), (info, comm), Some(base), win)
-            }
+                size: isize, unit: $width, info: Info, comm: Comm, base: Out<*mut u8>, win: Out<Win>
+            ) => (Memory::Allocated, (size, unit as isize), (info, comm), (Some(base), win));
 
             fn $allocate_shared(
-                size: isize, unit: $width, info: Info, comm: Comm, base: Out<*mut u8>,
-                win: Out<Win>
-            ) on comm {
-                create(Memory::Shared, (size, unit as isize), (info, comm), Some(base), win)
-            }
+                size: isize, unit: $width, info: Info, comm: Comm, base: Out<*mut u8>, win: Out<Win>
+            ) => (Memory::Shared, (size, unit as isize), (info, comm), (Some(base), win));
+        }
 
+        serve! {
             fn $shared_query(
                 win: Win, rank: c_int, size: Out<isize>, unit: Out<$width>, base: Out<*mut u8>
             ) on win {
@@ -67,11 +83,12 @@ with_unit!(
     isize: MPI_Win_create_c MPI_Win_allocate_c MPI_Win_allocate_shared_c MPI_Win_shared_query_c
 );
 
-serve! {
-    fn MPI_Win_create_dynamic(info: Info, comm: Comm, win: Out<Win>) on comm {
-        create(Memory::Dynamic, (0, 1), (info, comm), None, win)
-    }
+creates! {
+    fn MPI_Win_create_dynamic(info: Info, comm: Comm, win: Out<Win>)
+        => (Memory::Dynamic, (0, 1), (info, comm), (None, win));
+}
 
+serve! {
     fn MPI_Win_attach(win: Win, base: *mut u8, size: isize) on win {
         win.get()?.attach(base, size)
     }

@@ -5,9 +5,10 @@
 mod comm;
 mod datatype;
 mod info;
+pub mod symbols;
 pub mod sys;
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 pub use comm::{Comm, Group, OwnedGroup};
@@ -58,6 +59,7 @@ pub unsafe extern "C" fn skip_copy<H>(
 }
 
 /// A pointer through which the program expects a value, as an argument of an exported function.
+#[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Out<T>(*mut T);
 
@@ -98,30 +100,16 @@ impl Handle for c_int {
     }
 }
 
-/// The address of the definition of `name` that this library's own hides.
-pub fn find_hidden(name: &CStr) -> *mut c_void {
-    // SAFETY: the name is a C string.
-    let address = unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) };
-    if address.is_null() {
-        let why = format_args!("no MPI library after this one defines {name:?}: load this first");
-        Error::new(sys::ERR_INTERN, why).print();
-        std::process::abort();
-    }
-    address
-}
-
 /// Calls the host's own definition of a `PMPI_` function that this library defines too.
 macro_rules! hidden {
     ($name:ident($($argument:expr),*)) => {{
-        use std::ffi::{CStr, c_int};
-        static ADDRESS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
-            let name = CStr::from_bytes_until_nul(concat!(stringify!($name), "\0").as_bytes());
-            $crate::host::find_hidden(name.unwrap_or_default()).expose_provenance()
-        });
+        use std::ffi::c_int;
+        static ADDRESS: std::sync::LazyLock<usize> =
+            std::sync::LazyLock::new(|| $crate::host::symbols::hidden(stringify!($name)));
         // The binding lends its type to the address.
         let declared: unsafe extern "C" fn($($crate::host::inferred!($argument)),*) -> c_int =
             $crate::host::sys::$name;
-        $crate::host::retarget(declared, *ADDRESS)($($argument),*)
+        $crate::host::symbols::retarget(declared, *ADDRESS)($($argument),*)
     }};
 }
 
@@ -132,13 +120,3 @@ macro_rules! inferred {
 }
 
 pub(crate) use {hidden, inferred};
-
-/// A function pointer of the same type as the first, to `address`.
-///
-/// # Safety
-///
-/// `F` is a function pointer, and the function at `address` has its signature.
-pub unsafe fn retarget<F: Copy>(_: F, address: usize) -> F {
-    // SAFETY: the caller's promise.
-    unsafe { std::mem::transmute_copy(&std::ptr::with_exposed_provenance::<c_void>(address)) }
-}

@@ -21,7 +21,14 @@ pub struct Key {
     state: *mut c_void,
     #[cfg(mpich)]
     proxy: std::sync::OnceLock<Proxy>,
+    #[cfg(not(mpich))]
+    fortran: Option<FortranDelete>,
 }
+
+/// A delete callback in Fortran, given the window, the key, the value, the state and the error code.
+#[cfg(not(mpich))]
+pub type FortranDelete =
+    unsafe extern "C" fn(*mut c_int, *mut c_int, *mut isize, *mut isize, *mut c_int);
 
 /// Calls a delete callback by the conventions of its language, given its window, its key, the
 /// [kind](Value::kind) of the value, the value and the state.
@@ -40,7 +47,6 @@ pub type Proxy = unsafe extern "C" fn(
 pub enum Value {
     Pointer(*mut c_void),
     /// Set from Fortran. C is given its address.
-    #[cfg(mpich)]
     Integer(Arc<isize>),
 }
 
@@ -71,8 +77,17 @@ impl Key {
             state,
             #[cfg(mpich)]
             proxy: Default::default(),
+            #[cfg(not(mpich))]
+            fortran: None,
         };
         KEYS.lock().insert(number, Some(Arc::new(key)));
+    }
+
+    /// The same, for one that Open MPI's Fortran binding has made.
+    #[cfg(not(mpich))]
+    pub fn adopt_fortran(number: c_int, fortran: Option<FortranDelete>, state: isize) {
+        let state = ptr::with_exposed_provenance_mut(state as usize);
+        KEYS.lock().insert(number, Some(Arc::new(Self { number, delete: None, state, fortran })));
     }
 
     /// Has a new key's callback called through `proxy`, if it is a key for windows.
@@ -105,6 +120,16 @@ impl Key {
             }
             delete(win.0, self.number, value.for_c(), self.state)
         });
+        #[cfg(not(mpich))]
+        let code = code.or(self.fortran.map(|delete| {
+            let (mut win, mut key) = (win.to_integer().unwrap_or(0), self.number);
+            let (mut value, mut state) =
+                (value.for_fortran(), self.state.expose_provenance() as isize);
+            let mut code = sys::SUCCESS;
+            // SAFETY: the program gave the callback for this.
+            unsafe { delete(&mut win, &mut key, &mut value, &mut state, &mut code) };
+            code
+        }));
         match code {
             None | Some(sys::SUCCESS) => Ok(()),
             Some(code) => Err(Error::new(code, "an attribute's delete callback failed")),
@@ -124,12 +149,10 @@ impl Value {
     fn for_c(&self) -> *mut c_void {
         match self {
             Self::Pointer(pointer) => *pointer,
-            #[cfg(mpich)]
             Self::Integer(integer) => Arc::as_ptr(integer).cast_mut().cast(),
         }
     }
 
-    #[cfg(mpich)]
     fn for_fortran(&self) -> isize {
         match self {
             Self::Pointer(pointer) => pointer.expose_provenance() as isize,
@@ -166,10 +189,9 @@ impl Window {
         }))
     }
 
-    /// Fortran is given values, never their addresses. Each of its predefined keys follows C's.
-    #[cfg(mpich)]
+    /// Fortran is given values, never their addresses. In MPICH its predefined keys follow C's.
     pub fn fortran_attribute(&self, key: c_int) -> Result<Option<isize>> {
-        Ok(Some(match key.wrapping_sub(1) {
+        Ok(Some(match key.wrapping_sub(cfg!(mpich).into()) {
             sys::WIN_BASE => self.facts.base.expose_provenance() as isize,
             sys::WIN_SIZE => self.facts.size,
             sys::WIN_DISP_UNIT => self.facts.unit as isize,

@@ -11,8 +11,11 @@ use super::epochs::Locks;
 use super::hints::Hints;
 use super::{Part, Win, Window};
 use crate::engine;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, ensure};
 use crate::host::{Comm, Info, OwnedGroup, sys};
+
+/// The least that the engine aligns a window's memory to.
+const PAGE: usize = 4096;
 
 /// Where a window's memory comes from.
 #[derive(Clone, Copy)]
@@ -58,20 +61,28 @@ impl Memory {
 
 impl Win {
     /// Makes a window on all ranks of `comm`, and returns it with the address of this rank's part.
+    /// If the engine cannot serve it, all ranks get `None`.
     pub fn create(
         memory: Memory,
         (size, unit): (isize, isize),
         info: Info,
         comm: Comm,
-    ) -> Result<(Self, *mut u8)> {
-        let world = engine::world()?;
+    ) -> Result<Option<(Self, *mut u8)>> {
+        let Some(world) = engine::world() else { return Ok(None) };
         ensure!(!comm.is_null(), ERR_COMM, "the communicator is MPI_COMM_NULL");
         ensure!(!comm.is_inter()?, ERR_COMM, "a window needs an intracommunicator");
         let arguments = memory
             .flavor(size, unit)
             .and_then(|flavor| Ok((flavor, Hints::new(info, matches!(memory, Memory::Shared))?)));
         let group = comm.group()?;
-        let (team, ((flavor, code), hints)) = form_team(&world, comm, &group, arguments)?;
+        let is_for_host = arguments.as_ref().is_ok_and(|((flavor, _), hints)| match flavor {
+            // A window at `MPI_BOTTOM`.
+            Flavor::Lend(base, size) => base.is_null() && *size != 0,
+            Flavor::Dynamic => false,
+            _ => hints.alignment > PAGE,
+        });
+        let formed = form_team(&world, (comm, &group), arguments, is_for_host)?;
+        let Some((team, ((flavor, code), hints))) = formed else { return Ok(None) };
 
         let builder =
             team.window().order_across_threads(hints.ordered).contiguous(hints.contiguous);
@@ -79,8 +90,7 @@ impl Win {
         let raw = unsafe { builder.raw(flavor, unit as usize) }?;
         let mapped = |rank| matches!(raw.memory(rank), Ok(Some(_)));
         if matches!(memory, Memory::Shared) && !(0..raw.size()).all(mapped) {
-            raw.free()?;
-            return Err(error!(ERR_RMA_SHARED, "the communicator's ranks cannot share memory"));
+            return Ok(raw.free().map(|()| None)?);
         }
         let base = match memory {
             Memory::Program(base) => base,
@@ -96,7 +106,7 @@ impl Win {
             hints,
             name: Default::default(),
         };
-        Ok((Self::register(window)?, base))
+        Ok(Some((Self::register(window)?, base)))
     }
 
     /// Frees the window on all its ranks. It stays usable if an open epoch forbids that.
@@ -112,22 +122,23 @@ impl Win {
     }
 }
 
-/// The engine's group of the ranks of `comm`. If any rank's `arguments` are bad, all hear of it.
+/// The engine's group of the ranks of `comm`, unless the window `is_for_host` on any of them. If any
+/// rank's `arguments` are bad, all hear of it.
 fn form_team<T>(
     world: &osc_core::Group,
-    comm: Comm,
-    group: &OwnedGroup,
+    (comm, group): (Comm, &OwnedGroup),
     arguments: Result<T>,
-) -> Result<(osc_core::Group, T)> {
-    let ranks = group.ranks_in(*Comm::world().group()?)?.ok_or_else(|| {
-        error!(ERR_UNSUPPORTED_OPERATION, "osc-mpi serves only the processes of MPI_COMM_WORLD")
-    })?;
+    is_for_host: bool,
+) -> Result<Option<(osc_core::Group, T)>> {
+    // Another job's processes may not have this library, so they are told nothing.
+    let Some(ranks) = group.ranks_in(*Comm::world().group()?)? else { return Ok(None) };
     let own_tag = (comm.rank()? == 0).then(Tag::take);
+    let tag = own_tag.as_ref().map_or(0, |tag| tag.0);
     let refusal = arguments.as_ref().err().map_or(sys::SUCCESS, Error::class);
-    let [tag, refusal] = comm.maximum([own_tag.as_ref().map_or(0, |tag| tag.0), refusal])?;
+    let [tag, refusal, for_host] = comm.maximum([tag, refusal, is_for_host.into()])?;
     let arguments = arguments?;
     if refusal != sys::SUCCESS {
         return Err(Error::new(refusal, "another rank gave an invalid argument"));
     }
-    Ok((world.pick_tagged(&ranks, tag as u64)?, arguments))
+    (for_host == 0).then(|| Ok((world.pick_tagged(&ranks, tag as u64)?, arguments))).transpose()
 }

@@ -12,6 +12,7 @@ use super::Window;
 use crate::engine::poke_host_sometimes;
 use crate::error::{Result, ensure, error};
 use crate::host::{Group, sys};
+use crate::settings;
 
 /// The passive-target epochs that are open.
 pub struct Locks {
@@ -82,7 +83,11 @@ impl Window {
         }?;
         held.store(true, Relaxed);
         self.locks.open.fetch_add(1, Relaxed);
-        self.admit_loads_and_stores(target)
+        if settings::has_eager_locks() {
+            Ok(self.raw.flush(target)?)
+        } else {
+            self.admit_loads_and_stores(target)
+        }
     }
 
     pub fn unlock(&self, rank: c_int) -> Result<()> {

@@ -1,4 +1,5 @@
-//! Window handles. They are this library's own: the host has no window behind them.
+//! Window handles. Those of the engine's windows are this library's own, with no window of the
+//! host's behind them.
 
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -8,8 +9,8 @@ use super::Window;
 use crate::error::{Error, Handler, Nobody, Result, error};
 use crate::host::{Handle, sys};
 
-/// A handle is this plus an index. It fits a Fortran integer, and one that reaches the host through
-/// a Fortran binding is refused there: it is beyond Open MPI's table, and of MPICH's invalid kind.
+/// A handle is this plus an index. It fits a Fortran integer, and no window of the host's has it: it
+/// is beyond Open MPI's table, and of MPICH's invalid kind.
 const FIRST: usize = 0x2100_0000;
 
 static WINDOWS: [AtomicPtr<Window>; 1 << 16] = [const { AtomicPtr::new(ptr::null_mut()) }; 1 << 16];
@@ -34,6 +35,12 @@ impl Win {
     #[inline(always)]
     pub fn get<'a>(self) -> Result<&'a Window> {
         self.find().ok_or_else(|| self.invalid())
+    }
+
+    /// Whether the host has made it, and so serves it.
+    #[inline(always)]
+    pub fn is_hosts(self) -> bool {
+        self.slot().is_none() && self.0 != sys::OSC_WIN_NULL && self.0.bits() != 0
     }
 
     /// The handle as an integer, if it is in this library's range.
@@ -89,15 +96,8 @@ impl Win {
 
     #[cold]
     fn invalid(self) -> Error {
-        match self.slot() {
-            Some(_) => error!(ERR_WIN, "the window has been freed"),
-            None if self.0 == sys::OSC_WIN_NULL => error!(ERR_WIN, "the window is MPI_WIN_NULL"),
-            None => error!(
-                ERR_WIN,
-                "osc-mpi did not make this window, and cannot serve one that the host MPI made \
-                 through a Fortran binding or PMPI"
-            ),
-        }
+        let what = if self.slot().is_some() { "has been freed" } else { "is MPI_WIN_NULL" };
+        error!(ERR_WIN, "the window {what}")
     }
 }
 

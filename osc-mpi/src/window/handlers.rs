@@ -20,10 +20,16 @@ type Callback = unsafe extern "C" fn(*mut sys::MPI_Win, *mut c_int, ...);
 #[cfg(mpich)]
 pub type Proxy = unsafe extern "C" fn(c_int, *mut sys::MPI_Win, *mut c_int, Callback);
 
+/// A handler in Fortran, given the window and the code.
+#[cfg(not(mpich))]
+pub type FortranCallback = unsafe extern "C" fn(*mut c_int, *mut c_int);
+
 /// What the program has made a handler of.
 #[derive(Clone, Copy)]
 pub enum Function {
     Standard(Callback),
+    #[cfg(not(mpich))]
+    Fortran(FortranCallback),
     #[cfg(mpich)]
     Proxied(Callback, Proxy),
     /// MPICH's own form, with the address of its state.
@@ -64,7 +70,7 @@ pub fn free(handler: &mut sys::MPI_Errhandler) -> c_int {
         *handler = sys::OSC_ERRHANDLER_NULL;
         return sys::SUCCESS;
     }
-    handlers.remove(&handler.bits());
+    // The entry stays: a window of the host's may have the handler, and give it out again.
     drop(handlers);
     // SAFETY: the reference is one that the host knows of.
     unsafe { hidden!(PMPI_Errhandler_free(&raw mut *handler)) }
@@ -111,6 +117,11 @@ impl Slot {
         match function(handler) {
             // SAFETY: the program gave the function for this.
             Some(Function::Standard(function)) => unsafe { function(&mut win.0, &mut code) },
+            #[cfg(not(mpich))]
+            // SAFETY: as above.
+            Some(Function::Fortran(function)) => unsafe {
+                function(&mut win.to_integer().unwrap_or(0), &mut code)
+            },
             #[cfg(mpich)]
             Some(Function::Proxied(function, proxy)) => {
                 const WINDOW: c_int = 2;

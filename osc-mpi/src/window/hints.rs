@@ -1,4 +1,4 @@
-//! A window's info: the standard's hints, of which two change what the engine does.
+//! A window's info: the standard's hints, of which some change what the engine does.
 
 use std::ffi::{CStr, CString};
 
@@ -26,6 +26,8 @@ pub struct Hints {
     pub(super) ordered: bool,
     /// Whether the window is shared, and each part starts where the one before ends.
     pub(super) contiguous: bool,
+    /// What the address of allocated memory has to be a multiple of.
+    pub(super) alignment: usize,
     shared: bool,
     values: Mutex<[CString; HINTS.len()]>,
 }
@@ -37,7 +39,9 @@ impl Hints {
         let contiguous = shared && !says(NONCONTIGUOUS, c"true")?;
         let values = HINTS
             .map(|(key, value)| if key == ORDERING && !ordered { c"none" } else { value }.into());
-        let hints = Self { ordered, contiguous, shared, values: Mutex::new(values) };
+        let alignment = info.get(c"mpi_minimum_memory_alignment")?;
+        let alignment = alignment.and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(1);
+        let hints = Self { ordered, contiguous, alignment, shared, values: Mutex::new(values) };
         hints.set(info).map(|()| hints)
     }
 

@@ -1,4 +1,4 @@
-! One-sided calls through mpi_f08. Whoever serves them, they must not be split between the two.
+! One-sided calls through mpi_f08, with callbacks in Fortran.
 module callbacks
   use mpi_f08
   implicit none
