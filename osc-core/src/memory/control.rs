@@ -9,6 +9,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use super::lock_free::Mode;
 use super::stripe::Stripes;
 use super::ticket::{BiasWords, LockKind, LockWords, Ticket, TicketLock};
 
@@ -32,6 +33,7 @@ struct Block {
     /// Counts the owner's posts.
     posts: AtomicU32,
     bias: BiasWords,
+    mode: Line<Mode>,
     stripes: Stripes,
     notified: [Line<AtomicU64>; COUNTERS],
     consumed: [AtomicU64; COUNTERS],
@@ -76,6 +78,11 @@ impl Control {
     #[inline(always)]
     pub fn stripes(&self) -> &Stripes {
         &self.block().stripes
+    }
+
+    #[inline(always)]
+    pub fn mode(&self) -> &Mode {
+        &self.block().mode.0
     }
 
     #[inline]

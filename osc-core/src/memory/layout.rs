@@ -1,6 +1,13 @@
 //! Which parts of a buffer or a window an operation covers.
 
+mod walk;
+
 use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+pub(crate) use self::walk::Walk;
 
 use crate::Result;
 use crate::error::{ensure, error};
@@ -9,7 +16,7 @@ use crate::error::{ensure, error};
 ///
 /// It counts in elements, or for a [raw window](crate::raw::Window) in bytes. An operation pairs the
 /// origin's elements with the target's in order, so the two layouts need only be equally long. Make
-/// a layout once and use it many times.
+/// a layout once and use it many times. Its size depends on how it was built, and on no count.
 ///
 /// ```
 /// # use osc_core::Layout;
@@ -22,15 +29,37 @@ use crate::error::{ensure, error};
 #[doc(alias = "MPI_Datatype")]
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
-    pub(crate) runs: Vec<Run>,
-    /// Added to every run's offset.
-    pub(crate) shift: i128,
+    parts: SmallVec<[Part; 1]>,
+    /// Added to every part's offset.
+    shift: i128,
     len: usize,
     /// From the lowest element to past the highest, before the shift.
     bounds: Range<i128>,
     /// The greatest common divisor of the blocks' lengths.
     granule: usize,
 }
+
+#[derive(Clone, Debug)]
+enum Part {
+    Run(Run),
+    Repeat(Repeat),
+}
+
+/// Two or more copies of an item, the first moved by `offset` and each next one by `stride` more.
+#[derive(Clone, Debug)]
+struct Repeat {
+    item: Arc<Layout>,
+    offset: isize,
+    count: usize,
+    stride: isize,
+    /// Whether the item is a few blocks, and no two copies of it overlap.
+    is_simple: bool,
+}
+
+/// Copies that come to no more parts than this are written out.
+const FEW_PARTS: usize = 8;
+/// The most blocks in a simple item.
+const FEW_BLOCKS: usize = 256;
 
 /// `count` blocks of `block` elements, each `stride` after the one before. Neither is zero.
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +76,7 @@ impl Layout {
     pub fn contiguous(len: usize) -> Self {
         let runs = (len != 0).then_some(Run { offset: 0, block: len, count: 1, stride: 0 });
         Self {
-            runs: runs.into_iter().collect(),
+            parts: runs.into_iter().map(Part::Run).collect(),
             shift: 0,
             len,
             bounds: 0..len as i128,
@@ -117,15 +146,15 @@ impl Layout {
 
     /// Where it starts, if it is a single block.
     pub fn as_block(&self) -> Option<isize> {
-        let [Run { offset, count: 1, .. }] = self.runs[..] else { return None };
+        let [Part::Run(Run { offset, count: 1, .. })] = self.parts[..] else { return None };
         isize::try_from(offset as i128 + self.shift).ok()
     }
 
     /// The offset and the length of each block, in order. Blocks that touch may come as one.
     pub fn blocks(&self) -> impl Iterator<Item = (isize, usize)> {
-        self.runs.iter().flat_map(|run| {
-            let first = run.offset.wrapping_add(self.shift as isize);
-            let start = move |index| first.wrapping_add(run.stride.wrapping_mul(index as isize));
+        Walk::new(self, 1).flat_map(|run| {
+            let start =
+                move |index| run.offset.wrapping_add(run.stride.wrapping_mul(index as isize));
             (0..run.count).map(move |index| (start(index), run.block))
         })
     }
@@ -133,16 +162,19 @@ impl Layout {
     /// Its first `len` elements, or all if it has no more.
     pub fn prefix(&self, len: usize) -> Result<Self> {
         let mut prefix = Self::default();
-        for run in &self.runs {
-            let left = len - prefix.len;
-            let whole = run.count.min(left / run.block);
-            let start = |index: usize| {
-                let start = run.offset as i128 + self.shift + index as i128 * run.stride as i128;
-                isize::try_from(start).map_err(|_| too_large())
-            };
-            prefix.push(start(0)?, run.block, whole, run.stride)?;
-            if whole < run.count {
-                prefix.push(start(whole)?, left % run.block, 1, 0)?;
+        for part in &self.parts {
+            let (left, (offset, each, count, stride)) = (len - prefix.len, part.copies());
+            let whole = count.min(left / each);
+            let start =
+                |index: usize| place(offset as i128 + self.shift + index as i128 * stride as i128);
+            prefix.push_like(part, start(0)?, whole)?;
+            if whole < count {
+                match part {
+                    Part::Run(_) => prefix.push(start(whole)?, left % each, 1, 0)?,
+                    Part::Repeat(it) => {
+                        prefix.push_copies(&it.item.prefix(left % each)?, start(whole)?, 1, 0)?
+                    }
+                }
                 break;
             }
         }
@@ -156,22 +188,7 @@ impl Layout {
         if len == 0 {
             return Ok(());
         }
-        let total = self
-            .len
-            .checked_add(len)
-            .filter(|&total| total <= isize::MAX as usize)
-            .ok_or_else(too_large)?;
-        let offset = isize::try_from(offset as i128 - self.shift).map_err(|_| too_large())?;
-        let last = isize::try_from(offset as i128 + (count as i128 - 1) * stride as i128)
-            .map_err(|_| too_large())?;
-        let (start, end) = (offset.min(last) as i128, offset.max(last) as i128 + block as i128);
-        self.bounds = if self.is_empty() {
-            start..end
-        } else {
-            self.bounds.start.min(start)..self.bounds.end.max(end)
-        };
-        self.len = total;
-
+        let offset = self.make_room(len, 0..block as i128, (offset, count, stride))?;
         let dense = count == 1 || stride == block as isize;
         let run = if dense {
             Run { offset, block: len, count: 1, stride: 0 }
@@ -179,12 +196,12 @@ impl Layout {
             Run { offset, block, count, stride }
         };
         self.granule = gcd(self.granule, run.block);
-        match self.runs.last_mut().and_then(|last| Some((last.merged(run)?, last))) {
-            Some((merged, last)) => *last = merged,
-            None => {
-                self.runs.try_reserve(1).map_err(|_| too_large())?;
-                self.runs.push(run);
-            }
+        if let Some(Part::Run(last)) = self.parts.last_mut()
+            && let Some(merged) = last.merged(run)
+        {
+            *last = merged;
+        } else {
+            self.parts.push(Part::Run(run));
         }
         Ok(())
     }
@@ -197,28 +214,75 @@ impl Layout {
         count: usize,
         stride: isize,
     ) -> Result<()> {
-        let moved = |run: &Run, copy: usize| {
-            let by = (copy as i128 * stride as i128)
-                .checked_add(offset as i128 + inner.shift + run.offset as i128);
-            by.and_then(|by| isize::try_from(by).ok()).ok_or_else(too_large)
+        let moved = |part: &Part, copy: usize| {
+            place(
+                copy as i128 * stride as i128
+                    + offset as i128
+                    + inner.shift
+                    + part.copies().0 as i128,
+            )
         };
-        match inner.runs[..] {
+        match &inner.parts[..] {
             [] => Ok(()),
-            [run] if run.count == 1 => self.push(moved(&run, 0)?, run.block, count, stride),
-            [run] if run.stride.checked_mul(run.count as isize) == Some(stride) => {
-                let blocks = run.count.checked_mul(count).ok_or_else(too_large)?;
-                self.push(moved(&run, 0)?, run.block, blocks, run.stride)
+            [part @ Part::Run(run)] if run.count == 1 => {
+                self.push(moved(part, 0)?, run.block, count, stride)
             }
-            _ => {
-                let runs = inner.runs.len().checked_mul(count).ok_or_else(too_large)?;
-                self.runs.try_reserve(runs).map_err(|_| too_large())?;
-                let mut copies =
-                    (0..count).flat_map(|copy| inner.runs.iter().map(move |run| (copy, run)));
-                copies.try_for_each(|(copy, run)| {
-                    self.push(moved(run, copy)?, run.block, run.count, run.stride)
-                })
+            [part] if part.copies().3.checked_mul(part.copies().2 as isize) == Some(stride) => {
+                let all = part.copies().2.checked_mul(count).ok_or_else(too_large)?;
+                self.push_like(part, moved(part, 0)?, all)
             }
+            parts if count <= 1 || parts.len().saturating_mul(count) <= FEW_PARTS => {
+                let mut copies = (0..count).flat_map(|copy| parts.iter().map(move |it| (copy, it)));
+                copies
+                    .try_for_each(|(copy, it)| self.push_like(it, moved(it, copy)?, it.copies().2))
+            }
+            _ => self.push_repeat(Arc::new(inner.clone()), (offset, count, stride)),
         }
+    }
+
+    /// Adds `count` of what `part` is made of, from `offset` on and spaced as they are there.
+    fn push_like(&mut self, part: &Part, offset: isize, count: usize) -> Result<()> {
+        match part {
+            Part::Run(run) => self.push(offset, run.block, count, run.stride),
+            Part::Repeat(it) if count <= 1 => self.push_copies(&it.item, offset, count, 0),
+            Part::Repeat(it) => self.push_repeat(it.item.clone(), (offset, count, it.stride)),
+        }
+    }
+
+    fn push_repeat(&mut self, item: Arc<Self>, copies: (isize, usize, isize)) -> Result<()> {
+        let ((_, count, stride), bounds) = (copies, item.bounds(1));
+        let blocks = item.parts.iter().take(FEW_BLOCKS + 1).map(|part| match part {
+            Part::Run(run) => run.count,
+            Part::Repeat(_) => usize::MAX,
+        });
+        let is_simple = blocks.fold(0, usize::saturating_add) <= FEW_BLOCKS
+            && bounds.end - bounds.start <= stride.unsigned_abs() as i128;
+        let offset =
+            self.make_room(item.len.checked_mul(count).ok_or_else(too_large)?, bounds, copies)?;
+        self.granule = gcd(self.granule, item.granule);
+        self.parts.push(Part::Repeat(Repeat { item, offset, count, stride, is_simple }));
+        Ok(())
+    }
+
+    /// Accounts for a part of `len` elements, which is copies of something with these `bounds`, and
+    /// returns its offset before the shift. If that fails, nothing has changed.
+    fn make_room(
+        &mut self,
+        len: usize,
+        bounds: Range<i128>,
+        (offset, count, stride): (isize, usize, isize),
+    ) -> Result<isize> {
+        let total = self.len.checked_add(len).filter(|&total| total <= isize::MAX as usize);
+        let offset = place(offset as i128 - self.shift)?;
+        let last = place(offset as i128 + (count as i128 - 1) * stride as i128)?;
+        let (start, end) =
+            (offset.min(last) as i128 + bounds.start, offset.max(last) as i128 + bounds.end);
+        place(start)?;
+        self.parts.try_reserve(1).map_err(|_| too_large())?;
+        let before = if self.is_empty() { start..end } else { self.bounds.clone() };
+        self.len = total.ok_or_else(too_large)?;
+        self.bounds = before.start.min(start)..before.end.max(end);
+        Ok(offset)
     }
 
     /// From the lowest element to past the highest, each taking `scale`.
@@ -231,6 +295,16 @@ impl Layout {
 
     pub(crate) fn granule(&self) -> usize {
         self.granule
+    }
+}
+
+impl Part {
+    /// The offset of the first of its blocks or items, the elements in each, their count and stride.
+    fn copies(&self) -> (isize, usize, usize, isize) {
+        match self {
+            Self::Run(run) => (run.offset, run.block, run.count, run.stride),
+            Self::Repeat(it) => (it.offset, it.item.len, it.count, it.stride),
+        }
     }
 }
 
@@ -255,6 +329,10 @@ fn gcd(a: usize, b: usize) -> usize {
 
 fn signed(value: usize) -> Result<isize> {
     isize::try_from(value).map_err(|_| error!(Range, "{value} is too large for a layout"))
+}
+
+fn place(offset: i128) -> Result<isize> {
+    isize::try_from(offset).map_err(|_| too_large())
 }
 
 fn too_large() -> crate::Error {

@@ -76,18 +76,34 @@ pub(crate) unsafe fn copy_strided(
     block: usize,
     count: usize,
 ) {
-    for _ in 0..count {
-        // SAFETY: the caller vouches for each block.
-        unsafe { copy(from, to, block) };
-        from = from.wrapping_offset(from_stride);
-        to = to.wrapping_offset(to_stride);
+    // Each arm is a loop of its own, with no choice left inside it.
+    macro_rules! each_block {
+        ($copy:expr) => {
+            for _ in 0..count {
+                // SAFETY: the caller vouches for each block.
+                unsafe { $copy };
+                from = from.wrapping_offset(from_stride);
+                to = to.wrapping_offset(to_stride);
+            }
+        };
+    }
+    match block {
+        4 => each_block!(copy(from, to, 4)),
+        8 => each_block!(copy(from, to, 8)),
+        16 => each_block!(copy(from, to, 16)),
+        1..=PIECE => {
+            let memmove = black_box(libc::memmove as Memmove);
+            each_block!(memmove(to.cast(), from.cast(), block));
+        }
+        _ => each_block!(copy_opaque(from, to, block)),
     }
 }
 
+type Memmove =
+    unsafe extern "C" fn(*mut libc::c_void, *const libc::c_void, usize) -> *mut libc::c_void;
+
 #[inline(never)]
 unsafe fn copy_opaque(from: *const u8, to: *mut u8, len: usize) {
-    type Memmove =
-        unsafe extern "C" fn(*mut libc::c_void, *const libc::c_void, usize) -> *mut libc::c_void;
     if (PIECE + 1..HUGE).contains(&len) && from.addr().abs_diff(to.addr()) >= len {
         // SAFETY: the caller vouches for both ranges.
         unsafe { copy_in_pieces(from, to, len) };

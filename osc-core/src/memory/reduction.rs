@@ -92,6 +92,36 @@ pub struct Kernel {
     pub(crate) size: u8,
     /// How many elements the origin sends for each one updated.
     pub(crate) operands: u8,
+    pub(crate) instruction: Instruction,
+}
+
+/// What a processor or a network card does to one element in one step.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Instruction {
+    /// The element is not of 4 or 8 bytes, or the kernel is a binding's own.
+    None,
+    Add,
+    And,
+    Or,
+    Xor,
+    Swap,
+    Load,
+    CompareSwap,
+    /// Only a loop of compare-and-swaps will do.
+    Loop,
+}
+
+impl Instruction {
+    const fn of(scalar: Scalar, size: usize, column: usize) -> Self {
+        let mut row = [Self::Loop; COLUMNS];
+        if scalar as usize <= Scalar::U64 as usize {
+            (row[Op::Sum as usize], row[Op::BitAnd as usize]) = (Self::Add, Self::And);
+            (row[Op::BitOr as usize], row[Op::BitXor as usize]) = (Self::Or, Self::Xor);
+        }
+        (row[Op::Replace as usize], row[Op::NoOp as usize]) = (Self::Swap, Self::Load);
+        row[COMPARE_SWAP] = Self::CompareSwap;
+        if size == 4 || size == 8 { row[column] } else { Self::None }
+    }
 }
 
 const COMPARE_SWAP: usize = Op::NoOp as usize + 1;
@@ -120,7 +150,8 @@ impl Kernel {
     /// `apply` touches only `count` elements at each pointer, accepts any bits in them, and neither
     /// blocks nor unwinds. It may run on any thread.
     pub const unsafe fn custom(index: u8, size: std::num::NonZeroU8, apply: Apply) -> Self {
-        Self { apply, id: FIRST_CUSTOM + index as u16, size: size.get(), operands: 1 }
+        let (id, instruction) = (FIRST_CUSTOM + index as u16, Instruction::None);
+        Self { apply, id, size: size.get(), operands: 1, instruction }
     }
 
     /// Makes a [custom](Self::custom) kernel one that, like [`Op::NoOp`], is sent no operands.
@@ -270,7 +301,9 @@ macro_rules! kernels {
             const ROW: &'static Row = &{
                 const fn entry(column: usize, operands: u8, apply: Apply) -> Option<Kernel> {
                     let id = (Scalar::$scalar as usize * COLUMNS + column) as u16;
-                    Some(Kernel { apply, id, size: size_of::<$type>() as u8, operands })
+                    let size = size_of::<$type>();
+                    let instruction = Instruction::of(Scalar::$scalar, size, column);
+                    Some(Kernel { apply, id, size: size as u8, operands, instruction })
                 }
                 let mut row = [None; COLUMNS];
                 $(row[Op::$op as usize] = entry(Op::$op as usize, 1, |target, operand, count| {

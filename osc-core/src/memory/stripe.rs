@@ -3,6 +3,9 @@
 //! Taking one costs a locked instruction, and for a long update sixteen of those would be an eighth
 //! of its time. So that *sweeps* a section instead: it marks the stripes with plain stores and looks
 //! for their holders after one fence, while a holder looks for a mark after taking its stripe.
+//!
+//! A thread that updates in a loop would keep a stripe from one that only looks now and then. So
+//! whoever has had to wait *claims* the stripe, and nobody else keeps it until the claimant has had it.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -32,21 +35,38 @@ pub(crate) struct Stripe {
     mark: AtomicU32,
     /// In the first stripe of a section, its sweeper.
     sweeper: AtomicU32,
+    claimant: AtomicU32,
 }
 
 impl Stripe {
     /// Takes the lock for world rank `rank`, if it is free.
     #[inline(always)]
     pub fn try_lock(&self, rank: u32) -> bool {
+        self.try_lock_as(rank, false)
+    }
+
+    #[inline(always)]
+    fn try_lock_as(&self, rank: u32, is_claimant: bool) -> bool {
         if self.holder.compare_exchange(0, rank + 1, Acquire, Relaxed).is_err() {
             return false;
         }
         fence::beside_update();
-        let is_marked = self.mark.load(Acquire) != 0;
-        if is_marked {
+        let gives_way = self.mark.load(Acquire) != 0 || (!is_claimant && self.claimant().is_some());
+        if gives_way {
             self.unlock();
         }
-        !is_marked
+        !gives_way
+    }
+
+    /// Claims it for world rank `rank`, unless another has. It must then be taken as claimed.
+    pub fn claim(&self, rank: u32) -> bool {
+        self.claimant().is_none()
+            && self.claimant.compare_exchange(0, rank + 1, Relaxed, Relaxed).is_ok()
+    }
+
+    #[inline(always)]
+    pub fn claimant(&self) -> Option<usize> {
+        (self.claimant.load(Relaxed) as usize).checked_sub(1)
     }
 
     #[inline(always)]
@@ -98,6 +118,19 @@ impl Stripes {
             held => Ok(Run { stripes: &stripes[..held], swept: None }),
         }
     }
+
+    /// As [`take`](Self::take), for the claimant of the first. Success ends the claim.
+    #[cold]
+    pub fn take_claimed(&self, wanted: Range<usize>, rank: u32) -> Result<Run<'_>, &Stripe> {
+        let (section, first) = self.locate(wanted.start);
+        let stripes = &section[first..SECTION.min(first + wanted.len())];
+        if !stripes[0].try_lock_as(rank, true) {
+            return Err(&stripes[0]);
+        }
+        stripes[0].claimant.store(0, Relaxed);
+        let further = stripes[1..].iter().take_while(|stripe| stripe.try_lock(rank)).count();
+        Ok(Run { stripes: &stripes[..=further], swept: None })
+    }
 }
 
 impl<'a> Run<'a> {
@@ -107,7 +140,10 @@ impl<'a> Run<'a> {
         let run = Self { stripes, swept: Some(first) };
         stripes.iter().for_each(|stripe| stripe.mark.store(rank + 1, Relaxed));
         fence::full();
-        stripes.iter().all(|stripe| stripe.holder.load(Acquire) == 0).then_some(run)
+        stripes
+            .iter()
+            .all(|stripe| stripe.holder.load(Acquire) == 0 && stripe.claimant().is_none())
+            .then_some(run)
     }
 
     pub fn len(&self) -> usize {

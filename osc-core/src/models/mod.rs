@@ -8,6 +8,7 @@ mod barrier;
 mod flag;
 mod flush;
 mod lock;
+mod lock_free;
 mod ring;
 mod stripe;
 

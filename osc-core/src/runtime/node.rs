@@ -1,12 +1,17 @@
 //! What the ranks of one node see of each other through shared memory.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use thread_local::ThreadLocal;
 
 use super::shared::{GROUPS, Shared};
 use super::slots::WORLD;
 use crate::Result;
 use crate::error::ensure;
+use crate::memory::lock_free::Hazard;
 use crate::memory::segment::{FileId, Mapped, SharedFile};
 use crate::sys::cma::Process;
 use crate::sys::fence;
@@ -41,6 +46,10 @@ pub(crate) struct Node {
     /// a rank that a debugger has stopped hides nobody's end.
     watched: Vec<(usize, SharedFile)>,
     free_slots: Mutex<Vec<u32>>,
+    /// The index of each thread's hazard, which may be none's. A new thread inherits that of one
+    /// that has ended.
+    hazards: ThreadLocal<usize>,
+    gives_hazards: AtomicBool,
 }
 
 impl Node {
@@ -51,8 +60,12 @@ impl Node {
         file.hold()?;
         own.shared().slots[0].claim(WORLD, 0);
         let free_slots = Mutex::new((1..GROUPS as u32).rev().collect());
-        let (peers, watched) = Default::default();
-        Ok((Self { own, _file: file, rank, peers, watched, free_slots }, id))
+        own.shared().has_heavy_fence.store(fence::has_heavy_on_node(), Release);
+        let (peers, watched, hazards, gives_hazards) = Default::default();
+        Ok((
+            Self { own, _file: file, rank, peers, watched, free_slots, hazards, gives_hazards },
+            id,
+        ))
     }
 
     /// Maps the shared state of `rank`. Call it in ring order, starting after this rank.
@@ -97,6 +110,31 @@ impl Node {
     /// A watched rank whose process has ended.
     pub(super) fn departed(&self) -> Option<usize> {
         self.watched.iter().find(|(_, file)| file.is_abandoned()).map(|&(rank, _)| rank)
+    }
+
+    /// Lets threads have hazards, if every rank here can make the fence that those rely on.
+    pub(super) fn enable_hazards(&self) {
+        let all_can = self.others().chain([self.own()]).all(|it| it.has_heavy_fence.load(Acquire));
+        self.gives_hazards.store(all_can && fence::enable_heavy_on_node(), Release);
+    }
+
+    /// The calling thread's hazard, if it has one.
+    #[inline(always)]
+    pub fn hazard(&self) -> Option<&Hazard> {
+        self.own().hazards.get(*self.hazards.get()?)
+    }
+
+    /// Gives the calling thread a hazard, if it can have one.
+    pub fn take_hazard(&self) {
+        if self.gives_hazards.load(Acquire) && !super::pool::thread_is_ending() {
+            self.hazards.get_or(|| self.own().hazards.take().unwrap_or(usize::MAX));
+        }
+    }
+
+    /// A rank with a thread whose hazard has `mode`.
+    pub fn rank_with_hazard(&self, mode: u32) -> Option<usize> {
+        let mut all = self.peers.iter().chain([(&self.rank, &self.own)]);
+        all.find(|(_, peer)| peer.shared().hazards.has(mode)).map(|(&rank, _)| rank)
     }
 
     /// Reserves a set of this rank's collective slots, if any is left.

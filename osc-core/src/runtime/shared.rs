@@ -10,6 +10,7 @@ use crossbeam_utils::CachePadded;
 use super::doorbell::Doorbell;
 use super::fastbox::Fastbox;
 use super::slots::Slots;
+use crate::memory::lock_free::Hazards;
 use crate::memory::segment::Shareable;
 use crate::sys::fence;
 
@@ -34,6 +35,9 @@ pub(crate) struct Shared {
     fastboxes_wanted: CachePadded<AtomicU32>,
     fastboxes: [Fastbox; FASTBOXES],
     pub slots: [Slots; GROUPS],
+    /// Whether it can take part in the handshake that ends lock-free updates.
+    pub(super) has_heavy_fence: AtomicBool,
+    pub(super) hazards: Hazards,
 }
 
 // SAFETY: it is made of atomics and bytes, all of which start as zeros.

@@ -210,18 +210,7 @@ pub(super) fn release_directly(
 
 pub(super) fn wake_waiters(epochs: &Epochs, target: &Target, control: &Control) {
     epochs.runtime().node.ring_all();
-    retry_parked(epochs, target, control);
-}
-
-/// Has the target's receive workers try their parked batches again, now rather than after a tick.
-pub(super) fn retry_parked(epochs: &Epochs, target: &Target, control: &Control) {
-    if control.parked().next().is_some() {
-        let worker = epochs.runtime().workers.receiver();
-        worker.with_state(|state| receiver::wake_parked(state, target.route.rank, control));
-        if target.rank == epochs.team.rank {
-            worker.poll();
-        }
-    }
+    receiver::retry_parked(epochs.runtime(), target.route.rank, control);
 }
 
 /// Sends a signal that is answered, and waits for that.

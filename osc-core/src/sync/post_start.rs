@@ -7,9 +7,10 @@ use smallvec::SmallVec;
 
 use super::epochs::Epochs;
 use super::state::{Access, Grant};
-use super::{lock, notify};
+use super::notify;
 use crate::Result;
 use crate::protocol::aggregated::codec::Signal;
+use crate::protocol::aggregated::receiver;
 use crate::protocol::target::CachedAccess;
 use crate::runtime::wait::{self, Wait};
 use crate::sys::fence;
@@ -30,7 +31,7 @@ pub(crate) fn post(epochs: &Epochs, origins: &[usize]) -> Result<()> {
     fence::full();
     let local = origins.iter().filter_map(|&it| team.runtime.node.local_peer(team.members[it]));
     local.for_each(|peer| peer.shared().doorbell.ring_after_fence());
-    lock::retry_parked(epochs, epochs.targets.at(team.rank), epochs.control());
+    receiver::retry_parked(epochs.runtime(), epochs.runtime().topology.rank, epochs.control());
     Ok(())
 }
 
@@ -111,6 +112,6 @@ pub(crate) fn abandon(epochs: &Epochs) -> Result<()> {
     }
     drop(state);
     fence::full();
-    lock::retry_parked(epochs, epochs.targets.at(epochs.team.rank), epochs.control());
+    receiver::retry_parked(epochs.runtime(), epochs.runtime().topology.rank, epochs.control());
     Ok(())
 }

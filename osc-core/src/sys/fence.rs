@@ -5,7 +5,7 @@
 
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
-use rustix::thread::{MembarrierCommand, membarrier};
+use rustix::thread::{MembarrierCommand, membarrier, membarrier_query};
 
 #[cfg(any(osc_loom, not(target_arch = "x86_64")))]
 use self::portable as processor;
@@ -73,4 +73,20 @@ pub(crate) fn enable_heavy() {
     if let Err(why) = membarrier(MembarrierCommand::RegisterPrivateExpedited) {
         tracing::debug!("the system does not allow membarrier: {why}");
     }
+}
+
+/// As [`heavy`], for the threads of every process that has called [`enable_heavy_on_node`].
+pub(crate) fn heavy_on_node() {
+    full();
+    let _ = membarrier(MembarrierCommand::GlobalExpedited);
+}
+
+/// Whether the system lets this process make that fence.
+pub(crate) fn has_heavy_on_node() -> bool {
+    membarrier_query().contains_command(MembarrierCommand::GlobalExpedited)
+}
+
+/// Says whether it has succeeded. The first call in a process takes some milliseconds.
+pub(crate) fn enable_heavy_on_node() -> bool {
+    membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok()
 }

@@ -21,7 +21,7 @@ use crate::memory::racy;
 use crate::memory::transfer::{Action, Descriptor, Transfer};
 use crate::protocol::aggregated::codec::{Kind, Word};
 use crate::protocol::aggregated::reply::Whole;
-use crate::protocol::mapped;
+use crate::protocol::mapped::{self, Updater};
 use crate::protocol::select::{self, ALWAYS_AGGREGATED, Via};
 use crate::protocol::target::{CachedAccess, Target};
 use crate::runtime::pool::Binding;
@@ -112,10 +112,16 @@ pub(crate) unsafe fn issue<'w>(
     {
         let place = (target.memory.0.wrapping_add(offset), offset, len);
         // SAFETY: a target that admits operations inline is on this node.
-        let control = || (unsafe { target.control.unwrap_unchecked() }, target.origin);
+        let control = || unsafe { target.control.as_ref().unwrap_unchecked() };
+        let updater = || Updater {
+            control: control(),
+            rank: target.origin,
+            node: Some(&epochs.runtime().node),
+            most_words: 1,
+        };
         // SAFETY: the range is in the target's memory, which is mapped if it admits operations
         // inline, and the caller vouches for the buffers.
-        if unsafe { mapped::try_at_once(action, (source, result), place, control) } {
+        if unsafe { mapped::try_at_once(action, (source, result), place, updater) } {
             return Ok(());
         }
     }

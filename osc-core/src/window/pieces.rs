@@ -1,12 +1,38 @@
 //! Pairing an operation's layouts: cutting them into pieces that are evenly spaced on every side.
 
-use std::iter;
+use std::{array, iter};
 
 use super::operation::{Layouts, Operation};
-use crate::memory::layout::{Layout, Run};
-use crate::memory::transfer::{Descriptor, Position, Span};
+use crate::memory::layout::Walk;
+use crate::memory::transfer::{Descriptor, Span};
 
-/// The pieces of an operation whose layouts have been checked, at `offset` in the window.
+/// An array of structs is taken in sections of about this many bytes, which stay in the cache while
+/// one field after another is copied.
+const SECTION: usize = 8 << 10;
+
+/// Blocks with an offset and a stride on each side: the target's, the source's and the result's.
+#[derive(Clone, Copy)]
+struct Piece {
+    block: usize,
+    count: usize,
+    offsets: [isize; 3],
+    strides: [isize; 3],
+}
+
+/// Items that have the same shape on every side. Each of their blocks is a piece for a whole section.
+struct Items {
+    /// The blocks of the first, and how far the next is from it.
+    blocks: Vec<(usize, [isize; 3])>,
+    strides: [isize; 3],
+    count: usize,
+    per_section: usize,
+    /// The first item of the section, and the block that comes next.
+    next: (usize, usize),
+}
+
+/// The pieces of an operation whose layouts have been checked, at `offset` in the window. Those that
+/// overlap on any side come in the layouts' order.
+#[inline]
 pub(super) fn zip<'a>(
     operation: Operation,
     layouts: &Layouts<'a>,
@@ -21,77 +47,86 @@ pub(super) fn zip<'a>(
         side(action.operands() != 0, layouts.source),
         side(action.fetches(), layouts.result),
     ];
+    let mut items: Option<Items> = None;
     iter::from_fn(move || {
-        let block = walks.iter().map(Walk::rest_of_block).min()??;
-        let [target, from, to] = walks.each_ref().map(|walk| walk.blocks_of(block));
-        let count = target.count.min(from.count).min(to.count);
-        walks.iter_mut().for_each(|walk| walk.advance(block, count));
+        if items.as_ref().is_none_or(Items::is_done) {
+            items =
+                walks.iter().find_map(Walk::item_len).and_then(|len| Items::take(&mut walks, len));
+        }
+        let Piece { block, count, offsets, strides } = match &mut items {
+            Some(items) => items.next_piece(),
+            None => next_piece(&mut walks)?,
+        };
         Some(Descriptor {
             action,
             target: Span {
-                offset: offset.wrapping_add_signed(target.offset),
+                offset: offset.wrapping_add_signed(offsets[0]),
                 block,
                 count,
-                stride: target.stride,
+                stride: strides[0],
             },
-            source: source.wrapping_offset(from.offset),
-            source_stride: from.stride,
-            result: result.wrapping_offset(to.offset),
-            result_stride: to.stride,
+            source: source.wrapping_offset(offsets[1]),
+            source_stride: strides[1],
+            result: result.wrapping_offset(offsets[2]),
+            result_stride: strides[2],
         })
     })
 }
 
-/// What is left of a layout, in bytes.
-struct Walk<'a> {
-    runs: &'a [Run],
-    at: Position,
-    shift: isize,
-    scale: usize,
+#[inline(always)]
+fn next_piece(walks: &mut [Walk<'_>; 3]) -> Option<Piece> {
+    let block = walks.iter().map(Walk::rest_of_block).min()??;
+    let runs = walks.each_ref().map(|walk| walk.blocks_of(block));
+    let count = runs.iter().map(|run| run.count).min()?;
+    walks.iter_mut().for_each(|walk| walk.advance(block, count));
+    Some(Piece {
+        block,
+        count,
+        offsets: runs.map(|it| it.offset),
+        strides: runs.map(|it| it.stride),
+    })
 }
 
-impl<'a> Walk<'a> {
-    fn new(layout: &'a Layout, scale: usize) -> Self {
-        Self { runs: &layout.runs, at: Position::default(), shift: layout.shift as isize, scale }
-    }
+fn stepped(offsets: [isize; 3], strides: [isize; 3], steps: usize) -> [isize; 3] {
+    array::from_fn(|side| offsets[side].wrapping_add(strides[side].wrapping_mul(steps as isize)))
+}
 
-    fn rest_of_block(&self) -> Option<usize> {
-        Some(self.runs.first()?.block * self.scale - self.at.within)
-    }
-
-    /// The evenly spaced blocks of `block` bytes that come next. The current block has that many.
-    fn blocks_of(&self, block: usize) -> Run {
-        let (run, scale) = (self.runs[0], self.scale as isize);
-        let first = run
-            .stride
-            .wrapping_mul(self.at.index as isize)
-            .wrapping_add(run.offset)
-            .wrapping_add(self.shift);
-        let offset = first.wrapping_mul(scale).wrapping_add(self.at.within as isize);
-        match run.block * self.scale {
-            whole if whole == block => Run {
-                offset,
-                block,
-                count: run.count - self.at.index,
-                stride: run.stride.wrapping_mul(scale),
-            },
-            whole => Run {
-                offset,
-                block,
-                count: (whole - self.at.within) / block,
-                stride: block as isize,
-            },
+impl Items {
+    /// Takes the items of `len` bytes that come next, if every side has several.
+    #[inline(never)]
+    fn take(walks: &mut [Walk<'_>; 3], len: usize) -> Option<Self> {
+        let periods = [walks[0].periods(len)?, walks[1].periods(len)?, walks[2].periods(len)?];
+        let count = periods.iter().map(|period| period.0).min().filter(|&count| count >= 4)?;
+        let (mut first, mut blocks, mut left) = (walks.clone(), Vec::new(), len);
+        while left != 0 {
+            // One side is at an item, whose end no piece crosses.
+            let Piece { block, count, offsets, strides } = next_piece(&mut first)?;
+            blocks.extend((0..count).map(|index| (block, stepped(offsets, strides, index))));
+            left -= block * count;
         }
+        walks.iter_mut().for_each(|walk| walk.skip_periods(len, count));
+        let strides = periods.map(|period| period.1);
+        let widest = strides.iter().map(|stride| stride.unsigned_abs()).max()?;
+        Some(Self {
+            blocks,
+            strides,
+            count,
+            per_section: (SECTION / widest.max(1)).max(32),
+            next: (0, 0),
+        })
     }
 
-    fn advance(&mut self, block: usize, count: usize) {
-        let run = self.runs[0];
-        let whole = run.block * self.scale;
-        let (block, count) = if whole == block { (block, count) } else { (block * count, 1) };
-        self.at.advance(&Span { offset: 0, block, count, stride: 0 }, whole);
-        if self.at.index == run.count {
-            (self.runs, self.at) = (&self.runs[1..], Position::default());
-        }
+    fn is_done(&self) -> bool {
+        self.next.0 == self.count
+    }
+
+    fn next_piece(&mut self) -> Piece {
+        let ((item, index), strides) = (self.next, self.strides);
+        let ((block, offsets), count) =
+            (self.blocks[index], self.per_section.min(self.count - item));
+        self.next =
+            if index + 1 == self.blocks.len() { (item + count, 0) } else { (item, index + 1) };
+        Piece { block, count, offsets: stepped(offsets, strides, item), strides }
     }
 }
 

@@ -18,8 +18,8 @@ use crate::memory::reduction::Kernel;
 use crate::memory::regions::Regions;
 use crate::memory::segment::Segment;
 use crate::memory::ticket::{LockKind, Ticket};
-use crate::memory::transfer::{Action, Descriptor, Position, Span, Transfer};
-use crate::protocol::mapped;
+use crate::memory::transfer::{Action, Descriptor, Span, Transfer};
+use crate::protocol::mapped::{self, Obstacle, Progress, Updater};
 use crate::runtime::mailbox::Arrival;
 use crate::runtime::message::ENVELOPE;
 use crate::runtime::node::Node;
@@ -38,6 +38,8 @@ pub(crate) struct Applier {
     kernels: &'static [Kernel],
     /// This rank, in the world.
     rank: u32,
+    /// See [`Updater::most_words`].
+    pub most_words: usize,
     _segment: Segment,
 }
 
@@ -55,7 +57,7 @@ pub(crate) struct Origin<'a> {
 pub(crate) struct Cursor {
     /// Where its first unfinished record starts, and how far that has come.
     record: usize,
-    position: Position,
+    progress: Progress,
     /// Where in the reply that record's fetched bytes go, once room has been made.
     fetch_at: Option<usize>,
     pub awaited: Awaited,
@@ -99,6 +101,7 @@ impl Applier {
             holders: Default::default(),
             kernels,
             rank,
+            most_words: 4,
             _segment: segment,
         }
     }
@@ -221,7 +224,12 @@ impl Applier {
                     match (base_for(span, &extent), &self.queued) {
                         // SAFETY: the span is in this memory, and both buffers hold it, packed.
                         (Some(base), _) => unsafe {
-                            self.transfer(&Transfer::new(descriptor), base, cursor, fetch_at)
+                            self.transfer(
+                                &Transfer::new(descriptor),
+                                (base, origin.node),
+                                cursor,
+                                fetch_at,
+                            )
                         },
                         (None, Some(queued)) => {
                             queued.push((action, span), operands, fetch_at, &mut cursor.backlog);
@@ -248,7 +256,7 @@ impl Applier {
     unsafe fn transfer(
         &self,
         transfer: &Transfer,
-        base: *mut u8,
+        (base, node): (*mut u8, Option<&Node>),
         cursor: &mut Cursor,
         fetch_at: usize,
     ) -> bool {
@@ -256,20 +264,26 @@ impl Applier {
         const TRIES: usize = 100;
         let Descriptor { action, target, source, result, .. } = **transfer;
         let place = (base.wrapping_add(target.offset), target.offset, target.block);
-        let simple = target.count == 1 && cursor.position.within == 0;
-        let control = || (self.control, self.rank);
+        let Self { ref control, rank, most_words, .. } = *self;
+        let updater = Updater { control, rank, node, most_words };
+        let progress = &mut cursor.progress;
+        let simple = target.count == 1 && progress.position.within == 0 && !progress.has_claim;
         // SAFETY: the caller vouches for the transfer.
-        if simple && unsafe { mapped::try_at_once(action, (source, result), place, control) } {
+        if simple && unsafe { mapped::try_at_once(action, (source, result), place, || updater) } {
             return true;
         }
-        let locker = (&self.control, self.rank);
-        for _ in 0..TRIES {
+        for tries in 1..=TRIES {
             // SAFETY: as above.
-            if unsafe { mapped::apply(transfer, base, locker, &mut cursor.position) }.is_ok() {
-                cursor.position = Position::default();
-                return true;
+            match unsafe { mapped::apply(transfer, base, updater, progress) } {
+                Ok(()) => {
+                    *progress = Progress::default();
+                    return true;
+                }
+                Err(Obstacle::Stripe(stripe)) if tries == TRIES && !progress.has_claim => {
+                    progress.has_claim = stripe.claim(rank);
+                }
+                Err(_) => std::hint::spin_loop(),
             }
-            std::hint::spin_loop();
         }
         cursor.fetch_at = Some(fetch_at);
         false
@@ -351,7 +365,7 @@ impl Cursor {
     /// Notes a record that no region holds, and so is done with it.
     #[cold]
     fn miss(&mut self, extent: &Range<usize>, fetch_at: Option<usize>) -> bool {
-        self.position = Position::default();
+        self.progress = Progress::default();
         // The origin reports one such error, but must know every fetch that it should not store.
         if fetch_at.is_some() || self.misses.iter().all(|miss| miss.position != Miss::NO_FETCH) {
             let position = fetch_at.map_or(Miss::NO_FETCH, |at| (at - ENVELOPE) as u64);

@@ -13,10 +13,10 @@ use super::applier::{Applier, Awaited, Cursor, Origin};
 use super::queued::QueuedBatches;
 use crate::memory::control::Control;
 use crate::memory::ticket::Ticket;
-use crate::runtime::Cause;
 use crate::runtime::message::{Address, Envelope, Handler, Resumed, system};
 use crate::runtime::stats::Count;
 use crate::runtime::worker::{SendId, WorkerState};
+use crate::runtime::{Cause, Runtime};
 use crate::shim::BriefMutex;
 
 /// One receive worker's share of a window.
@@ -174,6 +174,17 @@ pub(crate) fn wake_parked(worker: &WorkerState, rank: usize, control: &Control) 
     let parked = control.parked().map(|number| Address::nth_receiver(rank, number));
     for to in parked.filter(|&to| to != worker.connections.own) {
         worker.connections.post(to, system::WAKE, &[]);
+    }
+}
+
+/// Has the receive workers of the world's `rank` try their parked batches now, and not after a tick.
+pub(crate) fn retry_parked(runtime: &Runtime, rank: usize, control: &Control) {
+    if control.parked().next().is_some() {
+        let worker = runtime.workers.receiver();
+        worker.with_state(|state| wake_parked(state, rank, control));
+        if rank == runtime.topology.rank {
+            worker.poll();
+        }
     }
 }
 

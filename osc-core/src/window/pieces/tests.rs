@@ -6,6 +6,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::ErrorKind;
+use crate::memory::layout::Layout;
 use crate::memory::reduction::{Kernel, Op, Scalar};
 
 /// A layout of `len` elements, with their offsets. Its numbers are small, so blocks often merge.
@@ -55,29 +56,82 @@ fn expand(layouts: &Layouts<'_>) -> [Vec<isize>; 3] {
     sides
 }
 
-fn offsets(layout: &Layout) -> Vec<isize> {
-    let [target, ..] = expand(&Layouts::new(layout, layout));
-    target
+/// `items` times `len` elements: copies of one item, which may overlap, or plain blocks.
+fn random_array(rng: &mut Rng, len: usize, items: usize) -> (Layout, Vec<isize>) {
+    let (item, cells) = match rng.u8(..4) {
+        0 => return (Layout::contiguous(len * items), Vec::from_iter(0..(len * items) as isize)),
+        1 => {
+            let cells = Vec::from_iter((0..).step_by(2).take(len * items));
+            return (Layout::strided(len * items, 1, 2).unwrap(), cells);
+        }
+        _ => random_layout(rng, len, 1),
+    };
+    let (mut layout, stride) = (Layout::default(), rng.isize(-40..60));
+    layout.push_copies(&item, 5, items, stride).unwrap();
+    let copy = |index| cells.iter().map(move |cell| 5 + index * stride + cell);
+    (layout, (0..items as isize).flat_map(copy).collect())
+}
+
+/// The bytes by their offset on one side. Those at one offset stay in the order transferred.
+fn by_offset(sides: &[Vec<isize>; 3], side: usize) -> Vec<[isize; 3]> {
+    let mut bytes = Vec::from_iter((0..sides[0].len()).map(|at| sides.each_ref().map(|it| it[at])));
+    bytes.sort_by_key(|offsets| offsets[side]);
+    bytes
+}
+
+fn elements(layout: &Layout) -> Vec<isize> {
+    layout.blocks().flat_map(|(start, len)| (start..).take(len)).collect()
 }
 
 #[test]
 fn three_random_layouts_are_paired_element_by_element() {
+    let mut reordered = 0;
     for seed in 0..5_000 {
         let mut rng = Rng::with_seed(seed);
         let (len, scale) = (rng.usize(1..40), rng.usize(1..4));
-        let sides = [(); 3].map(|()| random_layout(&mut rng, len, 2));
+        let (items, is_array) = (rng.usize(1..50), seed % 3 == 0);
+        let sides = [(); 3].map(|()| match is_array {
+            true => random_array(&mut rng, len % 12 + 1, items),
+            false => random_layout(&mut rng, len, 2),
+        });
+        let len = sides[0].1.len();
         let [(target, _), (source, _), (result, _)] = &sides;
         let found = expand(&Layouts::new(source, target).with_result(result).in_units_of(scale));
+        let bytes = |cell: &isize| (cell * scale as isize..).take(scale);
+        let expected = sides.each_ref().map(|side| Vec::from_iter(side.1.iter().flat_map(bytes)));
+        for side in 0..3 {
+            assert_eq!(by_offset(&found, side), by_offset(&expected, side), "seed {seed}");
+        }
+        reordered += usize::from(found != expected);
         for ((layout, cells), found) in sides.iter().zip(found) {
-            let bytes = cells.iter().flat_map(|cell| (cell * scale as isize..).take(scale));
-            assert_eq!(found, Vec::from_iter(bytes), "seed {seed}");
             // Bounds are all that keeps an operation inside its buffers.
             let (least, most) = (found.iter().min().unwrap(), found.iter().max().unwrap());
             assert_eq!(layout.bounds(scale), *least as i128..*most as i128 + 1, "seed {seed}");
             assert_eq!(layout.len(), len, "seed {seed}");
-            let is_whole = |run: &Run| run.block.is_multiple_of(layout.granule());
-            assert!(layout.runs.iter().all(is_whole), "seed {seed}");
+            let is_whole = |(_, block): (isize, usize)| block.is_multiple_of(layout.granule());
+            assert!(layout.blocks().all(is_whole), "seed {seed}");
+            assert_eq!(&elements(layout), cells, "seed {seed}");
+            let short = rng.usize(..=len);
+            assert_eq!(elements(&layout.prefix(short).unwrap()), cells[..short], "seed {seed}");
         }
+    }
+    assert!(reordered > 100, "only {reordered} were taken field by field");
+}
+
+#[test]
+fn an_array_of_structs_costs_by_its_type() {
+    const COUNT: usize = 1 << 40;
+    let (item, mut array) =
+        (Layout::indexed([(0, 8), (12, 4), (24, 16)]).unwrap(), Layout::default());
+    array.push_copies(&item, 0, COUNT, 48).unwrap();
+    let mut arrays = Layout::default();
+    arrays.push_copies(&array, 0, 1000, 49 * COUNT as isize).unwrap();
+    let short = arrays.prefix(28 * COUNT * 500 + 10).unwrap();
+    assert_eq!(short.bounds(1), 0..49 * COUNT as i128 * 500 + 14);
+
+    let (some, packed) = (array.prefix(28 * 17_000).unwrap(), Layout::contiguous(28 * 17_000));
+    for layouts in [Layouts::new(&some, &some), Layouts::new(&packed, &some)] {
+        assert_eq!(zip(Operation::put(ptr::null()), &layouts, 0).count(), 3 * 100);
     }
 }
 
@@ -97,7 +151,7 @@ fn a_random_subarray_covers_its_box_in_row_major_order() {
             cells = cells.iter().flat_map(along).collect();
         }
         assert_eq!(
-            offsets(&Layout::subarray(&array, &sizes, &starts).unwrap()),
+            elements(&Layout::subarray(&array, &sizes, &starts).unwrap()),
             cells,
             "seed {seed}"
         );
