@@ -28,6 +28,7 @@ mod settings;
 mod sockets;
 mod threads;
 mod traits;
+mod word_atomics;
 
 use std::fmt::Debug;
 use std::thread;

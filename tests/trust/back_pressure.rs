@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use osc_core::{Epoch, Op, Path, Result};
-use osc_tests::{Job, Launcher, Transport};
+use osc_core::{Epoch, Error, Op, Path, Result, World};
+use osc_tests::{Job, Launcher, Outcome, Transport};
 
 use crate::process::{Process, memory};
 
@@ -196,4 +196,30 @@ fn a_stopped_target_does_not_take_all_the_room_to_send() {
         }
         Ok(world.barrier()?)
     });
+}
+
+#[test]
+fn the_parts_of_a_long_operation_do_not_wait_for_each_other() {
+    const LEN: usize = 1 << 20;
+    let body = || {
+        let world = World::builder().stats(true).init()?;
+        let (fixed, dynamic) = (world.allocate::<u64>(LEN)?, world.dynamic::<u64>()?);
+        let at = world.all_gather(&[dynamic.attach(vec![0; LEN])?])?[1];
+        if world.rank() == 0 {
+            let mut data = vec![1; LEN];
+            fixed.lock_all()?.accumulate(Op::Sum, &data, 1, 0)?;
+            let epoch = dynamic.lock_all()?;
+            epoch.put(&data, 1, at)?;
+            epoch.flush(1)?;
+            epoch.get_accumulate(Op::Sum, &vec![1; LEN], &mut data, 1, at)?;
+            epoch.flush(1)?;
+            epoch.get(&mut data, 1, at)?;
+            assert!(data.iter().all(|&it| it == 2));
+            let stats = world.stats().unwrap();
+            assert!(stats.batches > 100 && stats.send_waits <= 3, "{stats:?}");
+        }
+        Ok(world.finalize().map_err(Error::from)?)
+    };
+    let job = Job::new(2).transports([Transport::Shm, Transport::Tcp]).paths([Path::Batched]);
+    job.launch(body, Outcome::assert_success);
 }

@@ -3,9 +3,10 @@
 use std::thread;
 use std::time::Duration;
 
-use osc_core::{LockKind, Result, Window, World};
+use osc_core::{LockKind, Op, Result, Window, World};
 use osc_tests::{Job, Outcome, Transport};
 
+use crate::process::Process;
 use crate::verdicts::assert_quiet_success;
 
 /// Several times the limit that the tests set.
@@ -92,4 +93,45 @@ fn the_same_wait_is_not_reported_by_default_or_when_turned_off() {
         let job = job().env("OSC_STALL_WARN", limit);
         stall(&job, |window| window.group().barrier(), late, assert_quiet_success);
     }
+}
+
+/// Rank 1 updates a word of rank 0 without pause, and is stopped at some point of that.
+#[test]
+fn a_rank_stopped_amid_words_holds_up_no_other_word_and_is_named_by_a_long_update() {
+    let body = || {
+        let (world, mut was_held_up) = (World::init()?, [0u8]);
+        let stopped = Process::of_rank(&world, 1)?;
+        for round in 0.. {
+            let window = world.allocate::<u64>(3)?;
+            let epoch = window.lock_all()?;
+            while world.rank() == 1 && window.local().load(2)? == 0 {
+                epoch.accumulate(Op::Sum, &[1], 0, 0)?;
+            }
+            if world.rank() == 0 {
+                while window.local().load(0)? < 100_000 {}
+                stopped.stop();
+                epoch.fetch_op(Op::Sum, 1, 0, 1)?;
+                if round >= 20 {
+                    let (done, is_done) = std::sync::mpsc::channel();
+                    thread::scope(|threads| {
+                        threads.spawn(|| done.send(epoch.accumulate(Op::Sum, &[1, 1], 0, 0)));
+                        was_held_up = [is_done.recv_timeout(DELAY).is_err().into()];
+                        stopped.resume();
+                    });
+                }
+                stopped.resume();
+                epoch.put(&[1], 1, 2)?;
+            }
+            epoch.unlock()?;
+            world.broadcast(&mut was_held_up, 0)?;
+            if was_held_up == [1] {
+                break;
+            }
+        }
+        Ok(world.finalize().map_err(osc_core::Error::from)?)
+    };
+    job().transports([Transport::Shm]).launch(body, |outcome| {
+        outcome.assert_success();
+        assert!(outcome.ranks[0].stderr.contains("for the end of an atomic update from rank 1"));
+    });
 }

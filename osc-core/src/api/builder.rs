@@ -24,11 +24,12 @@ pub struct WindowBuilder<'g> {
     group: &'g Group,
     ordered: bool,
     contiguous: bool,
+    word_atomics: bool,
 }
 
 impl<'g> WindowBuilder<'g> {
     pub(super) fn new(group: &'g Group) -> Self {
-        Self { group, ordered: false, contiguous: true }
+        Self { group, ordered: false, contiguous: true, word_atomics: false }
     }
 
     /// Whether this process's atomics on one location apply in the order issued even when they come
@@ -44,6 +45,17 @@ impl<'g> WindowBuilder<'g> {
     #[doc(alias = "alloc_shared_noncontig")]
     pub fn contiguous(self, contiguous: bool) -> Self {
         Self { contiguous, ..self }
+    }
+
+    /// Promises that each atomic on the window is one aligned element of 4 or 8 bytes. Any other is
+    /// then an [`Operation`](crate::ErrorKind::Operation) error. All ranks promise, or none.
+    ///
+    /// Where the ranks are joined by RDMA, all atomics then go to the network card, and need no
+    /// processor at the target. It takes the sum of integers, their bitwise operations unless they
+    /// fetch, the swaps and the load. Any other operation is a loop of compare-and-swaps, which waits for each.
+    #[doc(alias = "acc_single_intrinsic")]
+    pub fn word_atomics(self, word_atomics: bool) -> Self {
+        Self { word_atomics, ..self }
     }
 
     /// See [`Group::allocate`].
@@ -162,6 +174,7 @@ impl<'g> WindowBuilder<'g> {
             element: None,
             ordered: self.ordered,
             contiguous: self.contiguous,
+            word_atomics: self.word_atomics,
         }
     }
 }

@@ -29,13 +29,13 @@ use crate::memory::transfer::Transfer;
 use crate::runtime::Runtime;
 use crate::runtime::message::{Address, Envelope, Handler, HandlerId, Resumed};
 use crate::runtime::progress::{Deferred, Ticked};
+use crate::runtime::topology::Medium;
 use crate::runtime::wait::Wait;
 use crate::runtime::worker::{Worker, WorkerState};
 
 #[repr(align(128))]
 pub(crate) struct Channel {
     pub sender: Sender,
-    rdma: rdma::Queue,
 }
 
 /// The two ends of a channel, which all its protocols share.
@@ -47,6 +47,9 @@ pub(crate) struct Link {
     pub(super) id: HandlerId,
     /// The one receive worker of the target that it uses, which keeps its batches in order.
     pub(super) to: Address,
+    /// Whether its endpoint has RDMA, and the choice of using that is the library's.
+    pub(super) may_use_rdma: bool,
+    pub(super) rdma: rdma::Queue,
     pub(super) pools: Arc<Pools>,
     pub(super) channel: Weak<Channel>,
     outstanding: Arc<Outstanding>,
@@ -102,11 +105,15 @@ impl Channel {
                     channel: channel.clone(),
                     outstanding: outstanding.clone(),
                     is_listed: AtomicBool::new(false),
+                    may_use_rdma: route.via == Via::Rdma
+                        && medium == Medium::Rdma
+                        && runtime.settings.path.is_none(),
+                    rdma: rdma::Queue::new(alert),
                     worker,
                     id,
                     to,
                 };
-                Self { sender: Sender::new(link, medium), rdma: rdma::Queue::new(alert) }
+                Self { sender: Sender::new(link, medium) }
             })
         };
         let added = runtime.workers.get(worker).with_state(|state| {
@@ -148,7 +155,10 @@ impl Channel {
     ) -> Result<bool> {
         let link = self.link();
         let accepted = match protocol {
-            Protocol::Rdma => self.rdma.issue(link, transfer)?,
+            Protocol::Rdma => match transfer.action.kernel() {
+                Some(kernel) => rdma::atomics::issue(link, kernel, transfer).map(|()| true)?,
+                None => link.rdma.issue(link, transfer)?,
+            },
             Protocol::Cma => cma::copy(link, transfer),
             Protocol::SharedCma => cma::share_put(&self.sender, transfer)?,
             Protocol::GpuCopy => {
@@ -169,30 +179,25 @@ impl Channel {
     /// when that will be.
     #[inline]
     pub fn flush(&self) -> Mark {
-        Mark { batches: self.sender.flush(), ..self.flush_rdma() }
-    }
-
-    /// The same for RDMA alone. A signal in a batch can overtake RDMA, so it has to wait for this.
-    #[inline]
-    pub fn flush_rdma(&self) -> Mark {
-        Mark { batches: 0, requests: self.rdma.flush(self.link()) }
+        Mark { batches: self.sender.flush(), requests: self.link().rdma.flush(self.link()) }
     }
 
     /// Starts whatever it takes to be done with the origin's buffers, and returns when that will be.
     #[inline]
     pub fn flush_local(&self) -> Mark {
-        Mark { batches: self.sender.flush_local(), requests: self.rdma.queued() }
+        Mark { batches: self.sender.flush_local(), requests: self.link().rdma.queued() }
     }
 
     #[inline]
     pub fn is_complete(&self, mark: Mark) -> bool {
-        self.sender.is_complete(mark.batches) && self.rdma.is_complete(mark.requests)
+        self.sender.is_complete(mark.batches) && self.link().rdma.is_complete(mark.requests)
     }
 
     /// Notes that the channel is no longer listed as outstanding, if it has no work and can get none
     /// without noticing. See [`Outstanding`]'s rule 2.
     pub(super) fn try_delist(&self) -> bool {
-        let locks = self.sender.lock_if_idle().and_then(|it| Some((it, self.rdma.lock_if_idle()?)));
+        let locks =
+            self.sender.lock_if_idle().and_then(|it| Some((it, self.link().rdma.lock_if_idle()?)));
         locks.inspect(|_| Outstanding::note_removal(&self.link().is_listed)).is_some()
     }
 }
@@ -222,11 +227,11 @@ impl Handler for Channel {
     }
 
     fn resume(&self, worker: &WorkerState) -> Resumed {
-        self.rdma.reap(self.link(), worker)
+        self.link().rdma.reap(&self.sender, worker)
     }
 
     fn close(&self) {
-        self.rdma.close();
+        self.link().rdma.close();
     }
 }
 

@@ -6,14 +6,14 @@
 
 #![allow(unsafe_code)]
 
-use super::aggregated::codec::{self, Pull, Record, Signal};
-use super::aggregated::open_batch::OpenBatch;
+use super::aggregated::codec::{Pull, Signal};
+use super::aggregated::open_batch::{OpenBatch, plain_copies};
 use super::aggregated::reply::{self, Fetch};
 use super::aggregated::sender::Sender;
 use super::channel::Link;
 use super::select::SHARED_CMA_FROM;
 use crate::Result;
-use crate::memory::transfer::{Action, Position, Span, Transfer};
+use crate::memory::transfer::{Position, Span, Transfer};
 use crate::runtime::stats::Count;
 use crate::sys::cma::Direction;
 
@@ -58,31 +58,10 @@ pub(super) fn share_put(sender: &Sender, put: &Transfer) -> Result<bool> {
 /// Carries out a batch, if it is a few contiguous puts and gets. `fetches` are its results.
 #[inline]
 pub(super) fn copy_batch(link: &Link, batch: &OpenBatch, fetches: &[Fetch]) -> bool {
-    let (mut rest, mut fetches) = (batch.records(), fetches.iter());
-    let mut copies = [None; FEW];
-    for slot in &mut copies {
-        *slot = match codec::pop(&mut rest, link.runtime.kernels) {
-            Ok(Record::Transfer { action, span, operands, .. }) if span.count == 1 => {
-                match action {
-                    Action::Put => Some((Direction::Write, operands.as_ptr().cast_mut(), span)),
-                    Action::Get => fetches
-                        .next()
-                        .and_then(|it| Some((Direction::Read, it.result_of(span.block)?, span))),
-                    _ => None,
-                }
-            }
-            _ => None,
-        };
-        if slot.is_none() {
-            return false;
-        }
-        if rest.is_empty() {
-            // SAFETY: an open batch holds only checked transfers, and a fetch's result is valid.
-            let copy = |(way, local, span)| unsafe { copy_block(link, way, local, span) };
-            return copies.into_iter().flatten().all(copy);
-        }
-    }
-    false
+    // SAFETY: an open batch holds only checked transfers, and a fetch's result is valid.
+    let copy = |(way, local, span)| unsafe { copy_block(link, way, local, span) };
+    plain_copies(batch.records(), fetches, link.runtime.kernels, FEW)
+        .is_some_and(|it| it.into_iter().all(copy))
 }
 
 /// # Safety

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use rustc_hash::FxHashMap;
 
+use super::aggregated::codec::Word;
 use super::gpu::{self, Remote};
-use super::select::{self, Part, Via};
+use super::select::{self, Atomics, Part, Via};
 use super::target::{Route, Target};
 use crate::memory::control::Control;
 use crate::memory::segment::Base;
@@ -38,6 +39,8 @@ pub(crate) struct Directory {
     pub members: Arc<[usize]>,
     /// Whose memory the parts are, except those on a GPU.
     pub part: Part,
+    /// Whether the program has promised that each atomic is one word.
+    pub has_only_words: bool,
     /// Each rank's [`Size`] and [`Place`]. Their lengths have been checked.
     pub sizes: Records,
     pub places: Records,
@@ -56,6 +59,16 @@ impl Directory {
     pub fn memory(&self, rank: usize) -> *mut u8 {
         let mapped = self.mapped.get(&rank).filter(|_| self.place(rank).0.on_gpu == 0);
         mapped.map_or(std::ptr::null_mut(), |(_, memory)| memory.0)
+    }
+
+    pub(super) fn atomics(&self) -> Atomics {
+        let has_key = |rank| matches!(self.place(rank), (Place { on_gpu: 0, .. }, [_, ..]));
+        let mut parts = (0..self.members.len()).filter(|&rank| self.size(rank).len != 0);
+        match self.has_only_words {
+            true if parts.all(has_key) => Atomics::Rdma,
+            true => Atomics::Words,
+            false => Atomics::Any,
+        }
     }
 
     fn place(&self, rank: usize) -> (Place, &[u8]) {
@@ -87,13 +100,15 @@ impl Directory {
             receiver,
             base,
         };
-        let target = Target {
+        let is_alone = via == Via::Mapping || (via == Via::Rdma && runtime.settings.path.is_some());
+        let words = len.checked_sub(Word::LEN).filter(|_| !is_alone && part != Part::Dynamic);
+        Target {
             limits: Default::default(),
             access: Default::default(),
             origin: runtime.topology.rank as u32,
             memory: Base(self.memory(rank)),
             control: self.mapped.get(&rank).map(|it| it.0).filter(|_| is_direct || is_own),
-            word_limit: Default::default(),
+            word_limit: words.map_or(0, |last| last / unit + 1),
             route: Arc::new(route),
             channels: Default::default(),
             first_channel: Default::default(),
@@ -101,10 +116,6 @@ impl Directory {
             len,
             rank,
             via,
-        };
-        if !matches!(via, Via::Mapping | Via::Rdma) && part != Part::Dynamic {
-            target.aggregate_short_updates();
         }
-        target
     }
 }

@@ -6,12 +6,14 @@
 //! | a program's own, on this node | `Cma` | put or get of 16 KiB or more, target not polling | `Cma` |
 //! | | | put of 128 KiB or more, target polling | `SharedCma` |
 //! | a GPU's, on this node | `Ipc` | put or get of 16 KiB or more | `GpuCopy` |
-//! | registered, behind an endpoint with RDMA | `Rdma` | put or get without a layout | `Rdma` |
+//! | registered, behind an endpoint with RDMA | `Rdma` | put or get of over 256 bytes, without a layout | `Rdma` |
+//! | registered on all ranks, which promise words | any | any atomic | `Rdma` |
 //! | any but mapped | any | whatever is left, in blocks of 32 KiB or more | `ZeroCopy` |
 //! | | | whatever is left | `Aggregated` |
 //!
 //! A protocol that the system refuses falls back to the last two rows. A finished batch then goes
-//! by one of three [`Carrier`]s. A buffer on a GPU is copied [by the GPU](for_gpu_buffer) where it
+//! [by RDMA](is_for_rdma) or by one of three [`Carrier`]s.
+//! A buffer on a GPU is copied [by the GPU](for_gpu_buffer) where it
 //! can be, and is otherwise staged through the host and takes the rows above.
 //!
 //! docs/performance.md has the method of the figures below.
@@ -29,8 +31,8 @@ const CMA_FROM: usize = 16 << 10;
 pub(super) const SHARED_CMA_FROM: usize = 128 << 10;
 /// From this many bytes on, a message of its own costs a block less than a copy does.
 const ZERO_COPY_FROM: usize = 32 << 10;
-/// Up to this many bytes, every `Via` but `Mapping` and `Rdma` aggregates. The entry points of an
-/// operation rely on that to skip this module.
+/// Up to this many bytes, every `Via` but `Mapping` aggregates, unless the user has asked for RDMA.
+/// The entry points of an operation rely on that to skip this module.
 pub(crate) const ALWAYS_AGGREGATED: usize = 256;
 
 /// Whose memory a rank's part of a window is.
@@ -52,6 +54,16 @@ pub(crate) enum Via {
     Messages,
 }
 
+/// What a window's atomics may be, and what carries them out. All its ranks have the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Atomics {
+    Any,
+    /// Each is one aligned word.
+    Words,
+    /// The same, by [UCX's atomics](super::rdma::atomics).
+    Rdma,
+}
+
 /// What carries out one transfer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Protocol {
@@ -64,7 +76,7 @@ pub(crate) enum Protocol {
     SharedCma,
     /// Copies by the GPU, through pinned memory: [`gpu`](super::gpu).
     GpuCopy,
-    /// UCX's puts and gets: [`rdma`](super::rdma).
+    /// UCX's puts, gets and atomics: [`rdma`](super::rdma).
     Rdma,
     /// Messages that are sent from the program's buffer: [`zero_copy`](super::aggregated::zero_copy).
     ZeroCopy,
@@ -112,7 +124,7 @@ pub(super) fn for_target(runtime: &Runtime, rank: usize, part: Part, is_register
     }
 }
 
-/// For one operation of `worker`'s. It `is_plain` if it is a put or get without a layout.
+/// For one operation of `worker`'s. `plain` is its length, if it is a put or get without a layout.
 ///
 /// UCX's own puts and gets are worth using only if the endpoint really has RDMA, and the first call
 /// may make that endpoint to find out.
@@ -121,15 +133,15 @@ pub(crate) fn for_operation(
     runtime: &Runtime,
     target: &Target,
     worker: usize,
-    is_plain: bool,
+    plain: Option<usize>,
 ) -> Via {
     match target.via {
-        Via::Rdma if !is_plain => Via::Messages,
+        Via::Rdma if plain.is_none() => Via::Messages,
         Via::Rdma
             if runtime.settings.path.is_none()
-                && runtime.medium(target.route.rank, worker) != Medium::Rdma =>
+                && (plain <= Some(ALWAYS_AGGREGATED)
+                    || runtime.medium(target.route.rank, worker) != Medium::Rdma) =>
         {
-            target.aggregate_short_updates();
             Via::Messages
         }
         via => via,
@@ -157,6 +169,13 @@ pub(super) fn for_transfer(via: Via, link: &Link, transfer: &Transfer) -> Protoc
 #[inline(always)]
 pub(super) fn by_message(transfer: &Transfer) -> Protocol {
     if transfer.target.block >= ZERO_COPY_FROM { Protocol::ZeroCopy } else { Protocol::Aggregated }
+}
+
+/// Whether the origin should try to carry out a batch by RDMA, which needs no processor at the
+/// target. One that `follows_message` may have to stay behind a request for a lock or a post.
+#[inline]
+pub(super) fn is_for_rdma(link: &Link, is_intact: bool, follows_message: bool) -> bool {
+    link.may_use_rdma && is_intact && !follows_message
 }
 
 /// For a batch that `is_intact`: no part of it was sent ahead, and none is in the program's buffer.

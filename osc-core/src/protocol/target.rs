@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
-use super::aggregated::codec::Word;
 use super::channel::Channel;
 use super::gpu::Remote;
 use super::select::Via;
@@ -76,7 +75,7 @@ pub(crate) struct Target {
     pub rank: usize,
     pub via: Via,
     /// A word at a displacement below this is in bounds, and goes into a batch as it is.
-    pub word_limit: AtomicUsize,
+    pub word_limit: usize,
     pub route: Arc<Route>,
     pub(super) channels: OnceLock<Channels>,
     /// The channel that was used first, and often is the only one, with its worker. The processor
@@ -103,14 +102,6 @@ impl Target {
             .store(limit(access == CachedAccess::READ || access == CachedAccess::WRITE), Release);
         self.limits[1].store(limit(access == CachedAccess::WRITE), Release);
         self.access.store(access.0, Release);
-    }
-
-    /// Lets short updates go straight into batches, once it is known that they all go that way.
-    pub fn aggregate_short_updates(&self) {
-        let limit = self.len.checked_sub(Word::LEN).map_or(0, |last| last / self.unit + 1);
-        if self.word_limit.load(Relaxed) != limit {
-            self.word_limit.store(limit, Relaxed);
-        }
     }
 
     /// Whether an operation that `writes`, or does not, may reach up to `end` inline.

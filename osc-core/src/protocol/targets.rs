@@ -13,7 +13,7 @@ use super::channel::Channel;
 use super::directory::Directory;
 use super::outstanding::Outstanding;
 use super::pools::Pools;
-use super::select::Part;
+use super::select::{Atomics, Part, Via};
 use super::target::{Channels, Target};
 use crate::completion::{Mark, Source};
 use crate::error::error;
@@ -36,6 +36,7 @@ pub(crate) struct Targets {
     /// Whether all threads' atomics share one channel, and so keep their order.
     pub is_ordered: bool,
     pub is_dynamic: bool,
+    pub atomics: Atomics,
     outstanding: Arc<Outstanding>,
     pub pools: Arc<Pools>,
     pub directory: Directory,
@@ -53,6 +54,7 @@ impl Targets {
             first_eager: eager.start,
             lazy: (0..if eager.len() == size { 0 } else { size }).map(|_| OnceBox::new()).collect(),
             is_dynamic: directory.part == Part::Dynamic,
+            atomics: directory.atomics(),
             outstanding: Arc::default(),
             runtime,
             is_ordered,
@@ -92,6 +94,12 @@ impl Targets {
     #[cold]
     pub fn no_such_rank(&self, rank: usize) -> Error {
         error!(Rank, "rank {rank} is not in the window's group of {}", self.size())
+    }
+
+    /// Whether every operation on `target` is the processor's own loads and stores.
+    #[inline]
+    pub fn is_all_mapped(&self, target: &Target) -> bool {
+        target.via == Via::Mapping && self.atomics != Atomics::Rdma
     }
 
     /// Those that have been made.
@@ -188,16 +196,13 @@ impl Targets {
         if self.is_dynamic { self.take_refusals(self.busy_channels().into_iter()) } else { Ok(()) }
     }
 
-    /// Sends `signal` so that it takes effect after all operations on `target`. It follows the
-    /// batches of one channel. The other channels, and RDMA, have to complete first.
+    /// Sends `signal` so that it takes effect after all operations on `target`. It follows those
+    /// of one channel. The other channels have to complete first.
     pub fn send_behind_all(&self, target: &Target, signal: Signal) -> Result<()> {
         let last = target.channels().filter(|channel| channel.sender.has_batches()).last();
         let last = last.unwrap_or_else(|| self.channel(target, 0));
-        let rdma = last.flush_rdma();
         self.complete(target.channels().filter(|channel| !Arc::ptr_eq(channel, last)))?;
-        last.wait(rdma)?;
-        last.sender.signal(signal);
-        last.sender.send();
+        last.sender.send_signal(signal, false);
         Ok(())
     }
 

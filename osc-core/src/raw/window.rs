@@ -46,7 +46,13 @@ impl Window {
 
     /// How puts and gets travel to `target`.
     pub fn path(&self, target: usize) -> Result<Path> {
-        Ok(select::for_operation(self.0.epochs.runtime(), self.target(target)?, 0, true).path())
+        Ok(select::for_operation(
+            self.0.epochs.runtime(),
+            self.target(target)?,
+            0,
+            Some(usize::MAX),
+        )
+        .path())
     }
 
     /// Where the memory of `target` is in this process, if it is mapped here. It stays so while

@@ -117,6 +117,13 @@ impl Pool {
         self.bindings.get().map(|binding| **binding)
     }
 
+    /// The calling thread's worker, if that is not the main one and has unfinished work.
+    #[inline]
+    pub fn busy_worker_of_thread(&self) -> Option<&Worker> {
+        self.others.first()?.get()?;
+        Some(self.get(self.binding()?.worker)).filter(|it| it.index != 0 && it.is_busy())
+    }
+
     /// Gives the calling thread a worker of its own if it can have one, and otherwise one to share.
     #[cold]
     pub(super) fn bind(&self, runtime: &Arc<Runtime>) -> Binding {

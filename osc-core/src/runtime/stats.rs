@@ -22,6 +22,7 @@ pub(crate) enum Count {
     Messages,
     Connections,
     FlushVisits,
+    SendWaits,
     PollVisits,
 }
 
@@ -52,6 +53,15 @@ impl Counters {
         });
     }
 
+    /// Notes that an operation which was put in a batch goes by RDMA after all.
+    pub fn recount_as_native(&self) {
+        if let Some(counts) = &self.0 {
+            let _ = counts[Count::Batched as usize]
+                .fetch_update(Relaxed, Relaxed, |it| it.checked_sub(1));
+            self.count(Count::Native);
+        }
+    }
+
     pub(super) fn read(&self, workers: usize) -> Option<Stats> {
         let counts = self.0.as_deref()?;
         let of = |count: Count| counts[count as usize].load(Relaxed);
@@ -68,6 +78,7 @@ impl Counters {
             connections: of(Count::Connections),
             flush_visits: of(Count::FlushVisits),
             poll_visits: of(Count::PollVisits),
+            send_waits: of(Count::SendWaits),
             launcher_requests: launcher::requests(),
         })
     }
@@ -103,6 +114,8 @@ pub struct Stats {
     pub flush_visits: u64,
     /// How often a poll looked at a channel's unfinished requests, or retried a parked batch.
     pub poll_visits: u64,
+    /// How often a long operation waited for UCX to be done with its source.
+    pub send_waits: u64,
     /// The puts, gets and fences that this process has asked of its launcher, for any world.
     pub launcher_requests: u64,
 }

@@ -17,7 +17,6 @@ use crate::collective::Team;
 use crate::memory::control::Control;
 use crate::protocol::aggregated::applier::Applier;
 use crate::protocol::aggregated::codec::Signal;
-use crate::protocol::select::Via;
 use crate::protocol::target::{CachedAccess, Target};
 use crate::protocol::targets::Targets;
 use crate::runtime::Runtime;
@@ -261,7 +260,7 @@ impl Epochs {
     /// Inline operations are not counted, so that the statistics cost them nothing when off.
     #[inline]
     pub(super) fn goes_inline(&self, target: &Target) -> bool {
-        target.via == Via::Mapping && !self.runtime().stats.is_enabled()
+        self.targets.is_all_mapped(target) && !self.runtime().stats.is_enabled()
     }
 
     /// Closes the targets of an epoch on all of them, and marks the access as changing. Returns

@@ -8,14 +8,14 @@ use crate::completion::Source;
 use crate::error::ensure;
 use crate::memory::control::COUNTERS;
 use crate::protocol::aggregated::codec::Signal;
-use crate::protocol::select::Via;
 use crate::protocol::target::Target;
 use crate::runtime::wait::{self, Wait};
 
 #[inline]
 pub(crate) fn notify(epochs: &Epochs, target: &Target, counter: usize) -> Result<()> {
     check_counter(counter)?;
-    let Some(control) = target.control.as_ref().filter(|_| target.via == Via::Mapping) else {
+    let Some(control) = target.control.as_ref().filter(|_| epochs.targets.is_all_mapped(target))
+    else {
         return notify_by_message(epochs, target, counter);
     };
     epochs.admit(target, Need::Write)?;
@@ -28,18 +28,12 @@ fn notify_by_message(epochs: &Epochs, target: &Target, counter: usize) -> Result
     let (targets, worker) = (&epochs.targets, epochs.runtime().thread_worker());
     epochs.admit(target, Need::QueuedOn(worker))?;
     let channel = targets.channel(target, worker);
-    // The signal follows this channel's batches. Whatever else the thread used completes first.
-    let rdma = channel.flush_rdma();
+    // The signal follows this channel's operations. The thread's atomics may have taken another.
     if let Some(atomics) = target.used_channel(0).filter(|_| targets.is_ordered && worker != 0) {
         atomics.wait(atomics.flush())?;
     }
-    channel.wait(rdma)?;
     drop(channel.sender.open_batch()?);
-    channel.sender.signal(Signal::Notify(counter));
-    match targets.is_dynamic {
-        true => channel.sender.send(),
-        false => channel.sender.send_ahead(),
-    }
+    channel.sender.send_signal(Signal::Notify(counter), !targets.is_dynamic);
     Ok(())
 }
 
@@ -54,7 +48,9 @@ pub(crate) fn wait(
     epochs.runtime().progress.send_deferred();
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let wait = Wait::new(epochs.runtime(), "a notification", &Vec::new).deadline(deadline);
-    wait.until(|| epochs.control().consume(counter, count))
+    // The notification that this one answers may still be waiting for this thread's RDMA.
+    let own = epochs.runtime().workers.busy_worker_of_thread();
+    own.map_or(wait, |worker| wait.on(worker)).until(|| epochs.control().consume(counter, count))
 }
 
 pub(crate) fn test(epochs: &Epochs, counter: usize, count: u64) -> Result<bool> {

@@ -6,8 +6,8 @@
 use smallvec::SmallVec;
 
 use super::epochs::Epochs;
-use super::state::{Access, Grant};
 use super::notify;
+use super::state::{Access, Grant};
 use crate::Result;
 use crate::protocol::aggregated::codec::Signal;
 use crate::protocol::aggregated::receiver;

@@ -51,6 +51,7 @@ pub(crate) struct Plan<'a> {
     pub element: Option<&'a str>,
     pub ordered: bool,
     pub contiguous: bool,
+    pub word_atomics: bool,
 }
 
 /// What a rank says in the first exchange. Mostly all say the same, which then travels once.
@@ -106,8 +107,15 @@ pub(crate) unsafe fn create(
     owner: &mut Option<MemoryOwner>,
 ) -> Result<Window> {
     let (runtime, flavor) = (&team.runtime, plan.flavor);
-    let describe = || format!("{}::<{}>", flavor.name(), plan.element.unwrap_or("bytes"));
-    let call = Call::new(Kind::Create, wire::digest((flavor.name(), plan.element)), &describe);
+    let describe = || {
+        let promise = if plan.word_atomics { " with word atomics" } else { "" };
+        format!("{}::<{}>{promise}", flavor.name(), plan.element.unwrap_or("bytes"))
+    };
+    let call = Call::new(
+        Kind::Create,
+        wire::digest((flavor.name(), plan.element, plan.word_atomics)),
+        &describe,
+    );
     let is_local = |&rank: &usize| runtime.node.local_peer(team.members[rank]).is_some();
     let local = Vec::from_iter((0..team.size()).filter(is_local));
     let own_len = if flavor.is_in_segment() { flavor.len() } else { 0 };
@@ -125,7 +133,7 @@ pub(crate) unsafe fn create(
         mapping::map_node(team, flavor, &offers, &local, file.as_ref(), room).and_then(|node| {
             let bias_key = Offer::needs_bias(&offers).then(|| wire::digest((team.id, number)));
             // SAFETY: the caller vouches for lent memory.
-            unsafe { Exposure::new(team, pools, flavor, node, bias_key) }
+            unsafe { Exposure::new(team, pools, &plan, node, bias_key) }
         });
     let ((exposure, mapped), places) = turn.exchange(exposed)?;
     drop(file);
@@ -144,6 +152,7 @@ pub(crate) unsafe fn create(
         places,
         mapped,
         own_gpu: exposure.gpu,
+        has_only_words: plan.word_atomics,
     };
     let targets = Targets::new(pools.clone(), directory, team.rank, plan.ordered);
     let (applier, bias) = (exposure.applier.clone(), exposure.bias.clone());

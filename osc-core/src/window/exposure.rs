@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::create::Flavor;
+use super::create::{Flavor, Plan};
 use super::mapping::Mapped;
 use crate::collective::Team;
 use crate::memory::kind::Memory;
@@ -44,11 +44,11 @@ impl Exposure {
     ///
     /// # Safety
     ///
-    /// Memory that `flavor` lends stays valid until this is withdrawn.
+    /// Memory that the plan lends stays valid until this is withdrawn.
     pub unsafe fn new(
         team: &Team,
         pools: &Pools,
-        flavor: Flavor,
+        &Plan { flavor, word_atomics, .. }: &Plan<'_>,
         (segment, mapped): (Segment, Mapped),
         bias_key: Option<u64>,
     ) -> Result<((Self, Mapped), Vec<u8>)> {
@@ -67,8 +67,12 @@ impl Exposure {
         let (memory, rank) =
             ((memory, queue.map(QueuedBatches::new)), runtime.topology.rank as u32);
         // SAFETY: the control block is the segment's, and the caller vouches for lent memory.
-        let applier =
-            Arc::new(unsafe { Applier::new(memory, (control, segment), runtime.kernels, rank) });
+        let mut applier =
+            unsafe { Applier::new(memory, (control, segment), runtime.kernels, rank) };
+        if word_atomics {
+            applier.most_words = usize::MAX;
+        }
+        let applier = Arc::new(applier);
 
         let registration = runtime.workers.context().filter(|_| wants_key).and_then(|context| {
             // SAFETY: it is dropped before the applier, and before lent memory is handed back.

@@ -8,11 +8,10 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{iter, ptr};
 
 use super::coverage::Coverage;
-use super::operation::{Layouts, Operation, Shape, check_elements};
+use super::operation::{Layouts, Operation, Shape, check_elements, check_word};
 use super::pieces;
 use super::unfinished::Until;
 use crate::Result;
@@ -22,7 +21,7 @@ use crate::memory::transfer::{Action, Descriptor, Transfer};
 use crate::protocol::aggregated::codec::{Kind, Word};
 use crate::protocol::aggregated::reply::Whole;
 use crate::protocol::mapped::{self, Updater};
-use crate::protocol::select::{self, ALWAYS_AGGREGATED, Via};
+use crate::protocol::select::{self, ALWAYS_AGGREGATED, Atomics, Via};
 use crate::protocol::target::{CachedAccess, Target};
 use crate::runtime::pool::Binding;
 use crate::settings::Path;
@@ -154,19 +153,26 @@ unsafe fn append_word(
     target: &Target,
     displacement: usize,
 ) -> Option<Result<()>> {
-    if displacement >= target.word_limit.load(Relaxed) || target.access() != CachedAccess::OPEN {
+    if displacement >= target.word_limit || target.access() != CachedAccess::OPEN {
         return None;
     }
     let runtime = &**epochs.runtime();
     let Binding { mut worker, mut is_owner } = runtime.binding()?;
-    if !kind.is_put() && epochs.targets.is_ordered && worker != 0 {
-        racy::rarely();
-        (worker, is_owner) = (0, false);
+    let offset = displacement * target.unit;
+    if !kind.is_put() {
+        match epochs.targets.atomics {
+            Atomics::Any => {}
+            Atomics::Words if (target.route.base as usize | offset).is_multiple_of(Word::LEN) => {}
+            Atomics::Words | Atomics::Rdma => return None,
+        }
+        if epochs.targets.is_ordered && worker != 0 {
+            racy::rarely();
+            (worker, is_owner) = (0, false);
+        }
     }
     let sender = &target.used_channel(worker)?.sender;
     // SAFETY: the caller vouches for the source.
     let operand = unsafe { racy::read(source.cast()) };
-    let offset = displacement * target.unit;
     runtime.stats.count_operation(Path::Batched);
     Some(match is_owner {
         true => sender.append_own_word(Word { kind, offset, operand }),
@@ -183,7 +189,7 @@ unsafe fn append_short<'w>(
     target: &'w Target,
     until: Until<'_, 'w>,
 ) -> Option<Result<()>> {
-    let is_usual = target.word_limit.load(Relaxed) != 0
+    let is_usual = target.word_limit != 0
         && target.access() == CachedAccess::OPEN
         && (1..=ALWAYS_AGGREGATED).contains(&short.target.block)
         && until.may_buffer();
@@ -238,19 +244,18 @@ unsafe fn issue_atomic<'w>(
         check_elements(action, len)?;
     }
     let atomic = |action| Descriptor::contiguous(action, buffers, displacement, len);
+    let is_usual = epochs.targets.atomics == Atomics::Any;
     // Each arm is compiled for its own kind of action.
     // SAFETY: the caller's promise.
     unsafe {
         match action {
-            Action::Update(kernel) => {
+            Action::Update(kernel) if is_usual => {
                 issue_contiguous(epochs, atomic(Action::Update(kernel)), target, until)
             }
-            Action::Fetch(kernel) => {
+            Action::Fetch(kernel) if is_usual => {
                 issue_contiguous(epochs, atomic(Action::Fetch(kernel)), target, until)
             }
-            Action::Put | Action::Get => {
-                issue_unusual(epochs, action, buffers, len, target, displacement, until)
-            }
+            _ => issue_unusual(epochs, action, buffers, len, target, displacement, until),
         }
     }
 }
@@ -354,13 +359,20 @@ pub(super) unsafe fn dispatch<'w>(
     // once the runtime has ended.
     let (runtime, mut transfers) =
         (epochs.runtime(), pieces.map(|it| unsafe { Transfer::new(it) }));
-    if target.via == Via::Mapping {
+    let promise = action.kernel().filter(|_| epochs.targets.atomics != Atomics::Any);
+    promise.map_or(Ok(()), |kernel| check_word(kernel, target, &whole))?;
+    let by_card = promise.is_some() && epochs.targets.atomics == Atomics::Rdma;
+    if target.via == Via::Mapping && !by_card {
         epochs.admit(target, if action.writes() { Need::Write } else { Need::Read })?;
         runtime.stats.count_operation(Path::Direct);
         return transfers.try_for_each(|transfer| mapped::issue(runtime, target, transfer));
     }
     let worker = worker_for(epochs, action);
-    let via = select::for_operation(runtime, target, worker, is_plain);
+    let via = if by_card {
+        Via::Rdma
+    } else {
+        select::for_operation(runtime, target, worker, is_plain.then(|| whole.len()))
+    };
     epochs.admit(target, if via == Via::Rdma { Need::Write } else { Need::QueuedOn(worker) })?;
     let (channel, own_outcome) = (epochs.targets.channel(target, worker), Outcome::new());
     let outcome = match until {

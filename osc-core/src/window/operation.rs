@@ -6,7 +6,7 @@ use std::ptr;
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::memory::layout::Layout;
-use crate::memory::reduction::Kernel;
+use crate::memory::reduction::{Instruction, Kernel};
 use crate::memory::transfer::Action;
 use crate::protocol::target::Target;
 
@@ -155,5 +155,19 @@ pub(super) fn check_elements(action: Action, len: usize) -> Result<()> {
         "{len} bytes are no whole number of {size}-byte elements"
     );
     ensure!(action.operands() < 2 || len == size, Argument, "a compare-and-swap takes one element");
+    Ok(())
+}
+
+/// Checks that an atomic on these `bytes` of `target` keeps the promise of a window of word atomics.
+pub(super) fn check_word(kernel: &Kernel, target: &Target, bytes: &Range<usize>) -> Result<()> {
+    let (len, size) = (bytes.len(), kernel.size());
+    let address = (target.route.base as usize).wrapping_add(bytes.start);
+    ensure!(
+        kernel.instruction != Instruction::None && len == size && address.is_multiple_of(size),
+        Operation,
+        "the window was promised that each atomic is one aligned number of 4 or 8 bytes, but this \
+         one spans {len} bytes at byte {}, in elements of {size}",
+        bytes.start
+    );
     Ok(())
 }

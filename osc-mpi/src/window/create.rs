@@ -81,11 +81,15 @@ impl Win {
             Flavor::Dynamic => false,
             _ => hints.alignment > PAGE,
         });
-        let formed = form_team(&world, (comm, &group), arguments, is_for_host)?;
-        let Some((team, ((flavor, code), hints))) = formed else { return Ok(None) };
+        let any_atomics = arguments.as_ref().is_ok_and(|(_, hints)| !hints.word_atomics);
+        let formed = form_team(&world, (comm, &group), arguments, [is_for_host, any_atomics])?;
+        let Some((team, ((flavor, code), hints), any_atomics)) = formed else { return Ok(None) };
 
-        let builder =
-            team.window().order_across_threads(hints.ordered).contiguous(hints.contiguous);
+        let builder = team
+            .window()
+            .order_across_threads(hints.ordered)
+            .contiguous(hints.contiguous)
+            .word_atomics(!any_atomics);
         // SAFETY: by MPI's rules the program's memory is valid until the window is freed.
         let raw = unsafe { builder.raw(flavor, unit as usize) }?;
         let mapped = |rank| matches!(raw.memory(rank), Ok(Some(_)));
@@ -122,23 +126,26 @@ impl Win {
     }
 }
 
-/// The engine's group of the ranks of `comm`, unless the window `is_for_host` on any of them. If any
-/// rank's `arguments` are bad, all hear of it.
+/// The engine's group of the ranks of `comm`, unless the window `is_for_host` on any of them, and
+/// whether any wants `any_atomics`. If any rank's `arguments` are bad, all hear of it.
 fn form_team<T>(
     world: &osc_core::Group,
     (comm, group): (Comm, &OwnedGroup),
     arguments: Result<T>,
-    is_for_host: bool,
-) -> Result<Option<(osc_core::Group, T)>> {
+    [is_for_host, any_atomics]: [bool; 2],
+) -> Result<Option<(osc_core::Group, T, bool)>> {
     // Another job's processes may not have this library, so they are told nothing.
     let Some(ranks) = group.ranks_in(*Comm::world().group()?)? else { return Ok(None) };
     let own_tag = (comm.rank()? == 0).then(Tag::take);
     let tag = own_tag.as_ref().map_or(0, |tag| tag.0);
     let refusal = arguments.as_ref().err().map_or(sys::SUCCESS, Error::class);
-    let [tag, refusal, for_host] = comm.maximum([tag, refusal, is_for_host.into()])?;
+    let [tag, refusal, for_host, any] =
+        comm.maximum([tag, refusal, is_for_host.into(), any_atomics.into()])?;
     let arguments = arguments?;
     if refusal != sys::SUCCESS {
         return Err(Error::new(refusal, "another rank gave an invalid argument"));
     }
-    (for_host == 0).then(|| Ok((world.pick_tagged(&ranks, tag as u64)?, arguments))).transpose()
+    (for_host == 0)
+        .then(|| Ok((world.pick_tagged(&ranks, tag as u64)?, arguments, any != 0)))
+        .transpose()
 }

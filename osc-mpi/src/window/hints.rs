@@ -1,4 +1,4 @@
-//! A window's info: the standard's hints, of which some change what the engine does.
+//! A window's info: the standard's hints and one of Open MPI's, of which some change what the engine does.
 
 use std::ffi::{CStr, CString};
 
@@ -8,10 +8,12 @@ use crate::error::Result;
 use crate::host::Info;
 
 const ORDERING: &CStr = c"accumulate_ordering";
+const SINGLE_WORDS: &CStr = c"acc_single_intrinsic";
 const NONCONTIGUOUS: &CStr = c"alloc_shared_noncontig";
 
 /// Each hint with its default. The others are promises that the engine has no use for.
-const HINTS: [(&CStr, &CStr); 7] = [
+const HINTS: [(&CStr, &CStr); 8] = [
+    (SINGLE_WORDS, c"false"),
     (ORDERING, c"rar,raw,war,waw"),
     (NONCONTIGUOUS, c"false"),
     (c"no_locks", c"false"),
@@ -28,6 +30,8 @@ pub struct Hints {
     pub(super) contiguous: bool,
     /// What the address of allocated memory has to be a multiple of.
     pub(super) alignment: usize,
+    /// Whether this rank promises that each atomic is one word.
+    pub(super) word_atomics: bool,
     shared: bool,
     values: Mutex<[CString; HINTS.len()]>,
 }
@@ -41,7 +45,14 @@ impl Hints {
             .map(|(key, value)| if key == ORDERING && !ordered { c"none" } else { value }.into());
         let alignment = info.get(c"mpi_minimum_memory_alignment")?;
         let alignment = alignment.and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(1);
-        let hints = Self { ordered, contiguous, alignment, shared, values: Mutex::new(values) };
+        let hints = Self {
+            ordered,
+            contiguous,
+            alignment,
+            word_atomics: says(SINGLE_WORDS, c"true")?,
+            shared,
+            values: Mutex::new(values),
+        };
         hints.set(info).map(|()| hints)
     }
 

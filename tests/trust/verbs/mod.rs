@@ -2,6 +2,7 @@
 
 mod deaths;
 mod limits;
+mod packets;
 mod paths;
 mod registrations;
 

@@ -2,11 +2,15 @@
 
 use std::mem;
 
-use super::codec::{self, OVERHEAD, Signal, Tail, Word};
+use smallvec::SmallVec;
+
+use super::codec::{self, OVERHEAD, Record, Signal, Tail, Word};
 use super::reply::{Fetch, Whole};
-use crate::memory::transfer::Transfer;
+use crate::memory::reduction::Kernel;
+use crate::memory::transfer::{Action, Span, Transfer};
 use crate::protocol::pools::{BUFFERS, Pools};
 use crate::runtime::message::ENVELOPE;
+use crate::sys::cma::Direction;
 
 #[derive(Default)]
 pub(crate) struct OpenBatch {
@@ -105,4 +109,32 @@ impl OpenBatch {
         self.tail = Tail::default();
         self.fetched += usize::from(signal.is_answered());
     }
+}
+
+/// A contiguous put or get: its direction, its bytes at the origin, and those at the target.
+pub(crate) type PlainCopy = (Direction, *mut u8, Span);
+
+/// A batch's `records` as copies that its origin can make, if it is no more than `most` of those.
+/// `fetches` are its results.
+#[inline]
+pub(crate) fn plain_copies(
+    mut records: &[u8],
+    fetches: &[Fetch],
+    kernels: &'static [Kernel],
+    most: usize,
+) -> Option<SmallVec<[PlainCopy; 8]>> {
+    let (mut copies, mut fetches) = (SmallVec::new(), fetches.iter());
+    while !records.is_empty() {
+        let Ok(Record::Transfer { action, span, operands, .. }) = codec::pop(&mut records, kernels)
+        else {
+            return None;
+        };
+        copies.push(match action {
+            _ if span.count != 1 || copies.len() == most => return None,
+            Action::Put => (Direction::Write, operands.as_ptr().cast_mut(), span),
+            Action::Get => (Direction::Read, fetches.next()?.result_of(span.block)?, span),
+            Action::Update(_) | Action::Fetch(_) => return None,
+        });
+    }
+    Some(copies)
 }

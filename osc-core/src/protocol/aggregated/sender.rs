@@ -18,16 +18,16 @@ use super::sizes::Sizes;
 use crate::completion::tracker::{self, Tracker};
 use crate::memory::transfer::{Position, Transfer};
 use crate::protocol::channel::Link;
-use crate::protocol::cma;
 use crate::protocol::pools::{MOST_UNSENT, RING_WORDS, Rings};
 use crate::protocol::select::{self, Carrier};
+use crate::protocol::{cma, rdma};
 use crate::runtime::Cause;
 use crate::runtime::message::{Envelope, system};
 use crate::runtime::progress::Ticked;
 use crate::runtime::stats::Count;
 use crate::runtime::topology::Medium;
 use crate::runtime::wait::Wait;
-use crate::runtime::worker::SendId;
+use crate::runtime::worker::{SendId, WorkerState};
 use crate::sys::ucp::Borrowed;
 use crate::{Error, Result};
 
@@ -58,6 +58,10 @@ pub(crate) struct Sender {
 pub(crate) struct State {
     pub(super) batch: OpenBatch,
     sequence: u32,
+    /// The newest batch that has gone as a message.
+    last_message: u64,
+    /// Whether the next message has a signal that must not overtake the channel's RDMA.
+    follows_rdma: bool,
     /// The batch that was newest at the progress thread's last tick, or `None` if it is not on its list.
     last_ticked: Option<u64>,
     ring: RingState,
@@ -246,6 +250,26 @@ impl Sender {
         self.tracker.begun()
     }
 
+    /// Sends a signal that takes effect after all of the channel's operations, without waiting for
+    /// those. If the batch `may_stay_open`, none of them can be refused.
+    pub fn send_signal(&self, signal: Signal, may_stay_open: bool) {
+        /// The least that a part counts for, which limits their number.
+        const CHARGE: usize = 1024;
+        let mut open = self.push_signal(signal);
+        let state = open.state();
+        state.follows_rdma = self.link.rdma.is_busy();
+        let charge = state.batch.bytes.len().max(CHARGE);
+        // The batch's one reply will then cover these operations and later ones.
+        if may_stay_open
+            && state.batch.fetched == 0
+            && state.batch.sent_ahead + charge <= self.sizes.capacity
+        {
+            self.send_part(state, charge, None);
+        } else {
+            self.transmit(&mut open, false);
+        }
+    }
+
     /// Sends a signal that is answered, at once: a try-lock must end its batch.
     pub(super) fn send_question(&self, signal: Signal, answer: Fetch) -> u64 {
         let mut open = self.push_signal(signal);
@@ -344,21 +368,34 @@ impl Sender {
             let (state, fetches) = open.parts();
             let (is_intact, is_alone) =
                 (state.batch.sent_ahead == 0 && tail.is_none(), !self.has_flight());
+            let follows_message = !self.tracker.is_complete(state.last_message);
+            if select::is_for_rdma(link, is_intact, follows_message)
+                && rdma::Queue::can_carry(link, worker, state.batch.records(), fetches)
+            {
+                let message = link.rdma.carry(link, worker, &mut state.batch.bytes, fetches);
+                return open
+                    .send(|_, ticket| link.rdma.acknowledge_after(self, worker, ticket, message));
+            }
             let mut carrier = select::for_batch(link, is_intact, is_awaited, is_alone);
             if carrier == Carrier::Cma {
                 if cma::copy_batch(link, &state.batch, fetches) {
-                    return open
-                        .send(|_, ticket| _ = self.tracker.acknowledge(ticket, |_| Some(())));
+                    return open.send(|_, ticket| self.acknowledge_itself(ticket));
                 }
                 carrier = select::for_batch(link, is_intact, false, is_alone);
             }
             open.send(|state, ticket| {
                 let envelope = Envelope { reply_to: link.id, ticket, ..self.envelope(state) };
-                let bytes = &mut state.batch.bytes;
-                if !(carrier == Carrier::Fastbox
-                    && worker.fastboxes.try_send(worker, link.route.rank, envelope, bytes))
+                state.last_message = self.tracker.begun();
+                let by_fastbox = carrier == Carrier::Fastbox && !state.follows_rdma;
+                if !(by_fastbox
+                    && worker.fastboxes.try_send(
+                        worker,
+                        link.route.rank,
+                        envelope,
+                        &mut state.batch.bytes,
+                    ))
                 {
-                    unfinished = worker.connections.send(link.to, envelope, bytes, tail);
+                    unfinished = self.send_message(worker, state, envelope, tail);
                 }
             });
         });
@@ -371,6 +408,27 @@ impl Sender {
         unfinished
     }
 
+    /// Gives UCX what the batch holds. A message that follows RDMA has no `tail`.
+    #[inline]
+    fn send_message(
+        &self,
+        worker: &WorkerState,
+        state: &mut State,
+        envelope: Envelope,
+        tail: Option<Borrowed>,
+    ) -> Option<SendId> {
+        if !std::mem::take(&mut state.follows_rdma) {
+            return worker.connections.send(self.link.to, envelope, &mut state.batch.bytes, tail);
+        }
+        self.link.rdma.send_after(self, worker, envelope, &mut state.batch.bytes);
+        None
+    }
+
+    /// Completes a batch that the origin has carried out itself.
+    pub(in crate::protocol) fn acknowledge_itself(&self, ticket: u32) {
+        self.tracker.acknowledge(ticket, |_| Some(()));
+    }
+
     /// The envelope of the next message, asking for no reply.
     #[inline]
     fn envelope(&self, state: &mut State) -> Envelope {
@@ -378,21 +436,6 @@ impl Sender {
         let (to, sequence) = (self.link.route.receiver, state.sequence);
         state.sequence = sequence.wrapping_add(1);
         Envelope { to, reply_to: system::WAKE, sequence, ..Default::default() }
-    }
-
-    /// As [`send`](Self::send), for operations that cannot be refused. If they fetch nothing the
-    /// batch stays open, so that its one reply will cover these and later ones.
-    pub fn send_ahead(&self) {
-        /// The least that a part counts for, which limits their number.
-        const CHARGE: usize = 1024;
-        let mut open = self.lock();
-        let state = open.state();
-        let charge = state.batch.bytes.len().max(CHARGE);
-        if state.batch.fetched != 0 || state.batch.sent_ahead + charge > self.sizes.capacity {
-            self.transmit_if_begun(open, false);
-        } else if !state.batch.records().is_empty() {
-            self.send_part(state, charge, None);
-        }
     }
 
     /// Sends what the batch holds so far and then `tail`, asking for no reply. None of it fetches or
@@ -403,11 +446,8 @@ impl Sender {
         charge: usize,
         tail: Option<Borrowed>,
     ) -> Option<SendId> {
-        let (envelope, bytes) = (self.envelope(state), &mut state.batch.bytes);
-        let sent = self
-            .link
-            .worker()
-            .with_state(|it| it.connections.send(self.link.to, envelope, bytes, tail));
+        let envelope = self.envelope(state);
+        let sent = self.link.worker().with_state(|it| self.send_message(it, state, envelope, tail));
         state.batch.clear();
         state.batch.sent_ahead += charge;
         sent.flatten()

@@ -1,17 +1,25 @@
 //! Long blocks, which go out from the program's own buffer instead of being copied to a batch.
 
+use smallvec::SmallVec;
+
 use super::codec;
 use super::reply::{Fetch, Whole};
 use super::sender::Sender;
 use crate::Result;
 use crate::memory::transfer::{Position, Transfer};
+use crate::runtime::stats::Count;
 use crate::runtime::wait::Wait;
+use crate::runtime::worker::SendId;
 
 /// Sends each part of `transfer` as the last record of a message. A short remainder at the end of a
 /// block is copied instead, to share a packet with whatever comes next. The source is free on return.
 pub(crate) fn send(sender: &Sender, transfer: &Transfer, whole: Option<&Whole>) -> Result<()> {
     let (action, span, mut at) = (transfer.action, transfer.target, Position::default());
     let (link, sizes) = (&sender.link, sender.sizes);
+    let mut sends = SmallVec::<[SendId; 32]>::new();
+    let forget_finished = |sends: &mut SmallVec<_>| {
+        link.worker().with_state(|it| sends.retain(|send| !it.connections.has_finished(*send)))
+    };
     while at.index < span.count {
         let rest = span.block - at.within;
         if sizes.is_remainder(rest) && !action.fetches() {
@@ -47,13 +55,18 @@ pub(crate) fn send(sender: &Sender, transfer: &Transfer, whole: Option<&Whole>) 
             false => sender.transmit_with(&mut open, false, part.borrow_operands()),
         };
         drop(open);
-        if let Some(send) = unfinished {
-            let peers = || vec![link.route.rank];
-            let is_sent = || link.worker().with_state(|it| it.connections.has_finished(send));
-            let wait = Wait::new(&link.runtime, "room to send", &peers).on(link.worker());
-            wait.until(|| is_sent() == Some(true))?;
+        sends.extend(unfinished);
+        if sends.len() == sends.capacity() {
+            forget_finished(&mut sends);
         }
         at.advance(&part.target, span.block);
+    }
+    // On verbs a send may end only with the target's acknowledgement, so all are waited for at once.
+    if !sends.is_empty() {
+        link.runtime.stats.count(Count::SendWaits);
+        let peers = || vec![link.route.rank];
+        let wait = Wait::new(&link.runtime, "room to send", &peers).on(link.worker());
+        wait.until(|| forget_finished(&mut sends).is_some() && sends.is_empty())?;
     }
     Ok(())
 }

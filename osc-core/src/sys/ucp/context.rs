@@ -43,6 +43,8 @@ impl Context {
         };
         let config = Config::read(defaults.iter().filter(is_wanted))?;
         let features = ucp_feature::UCP_FEATURE_RMA
+            | ucp_feature::UCP_FEATURE_AMO32
+            | ucp_feature::UCP_FEATURE_AMO64
             | ucp_feature::UCP_FEATURE_AM
             | ucp_feature::UCP_FEATURE_WAKEUP;
         let fields = ucp_params_field::UCP_PARAM_FIELD_FEATURES

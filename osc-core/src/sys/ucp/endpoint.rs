@@ -33,6 +33,18 @@ impl Borrowed {
     }
 }
 
+/// UCX's atomic operations.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Atomic {
+    Add,
+    And,
+    Or,
+    Xor,
+    Swap,
+    /// The operand is the expected value, and the result starts as the new one.
+    CompareSwap,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Endpoint(pub(super) sys::ucp_ep_h);
 
@@ -133,7 +145,42 @@ impl Endpoint {
         })
     }
 
-    /// Completes, at the target, the puts and gets started so far.
+    /// Updates an integer of `size` bytes. Only a swap of either kind needs a `result`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`put`](Self::put), with both buffers. The integer is aligned, and of 4 or 8 bytes.
+    pub unsafe fn atomic(
+        self,
+        (operation, size): (Atomic, usize),
+        (operand, result): (*const u8, Option<*mut u8>),
+        address: u64,
+        key: &RemoteKey,
+        alert: &Alert,
+    ) -> Started {
+        use sys::ucp_atomic_op_t as Code;
+        let code = match operation {
+            Atomic::Add => Code::UCP_ATOMIC_OP_ADD,
+            Atomic::And => Code::UCP_ATOMIC_OP_AND,
+            Atomic::Or => Code::UCP_ATOMIC_OP_OR,
+            Atomic::Xor => Code::UCP_ATOMIC_OP_XOR,
+            Atomic::Swap => Code::UCP_ATOMIC_OP_SWAP,
+            Atomic::CompareSwap => Code::UCP_ATOMIC_OP_CSWAP,
+        };
+        let mut params = host_params(alert);
+        params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_DATATYPE.0;
+        params.datatype = (size as u64) << sys::ucp_dt_type::UCP_DATATYPE_SHIFT.0;
+        if let Some(result) = result {
+            params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_REPLY_BUFFER.0;
+            params.reply_buffer = result.cast();
+        }
+        // SAFETY: the caller's promise.
+        started(unsafe {
+            sys::ucp_atomic_op_nbx(self.0, code, operand.cast(), 1, address, key.0, &params)
+        })
+    }
+
+    /// Completes, at the target, the operations started so far.
     ///
     /// # Safety
     ///

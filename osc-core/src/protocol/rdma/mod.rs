@@ -1,0 +1,351 @@
+//! A channel's operations that UCX itself carries out, and what has to wait for them.
+
+#![allow(unsafe_code)]
+
+pub(super) mod atomics;
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::aggregated::open_batch::{PlainCopy, plain_copies};
+use super::aggregated::reply::Fetch;
+use super::aggregated::sender::Sender;
+use super::channel::Link;
+use crate::Result;
+use crate::memory::transfer::{Position, Transfer};
+use crate::runtime::message::{ENVELOPE, Envelope, Resumed};
+use crate::runtime::stats::Count;
+use crate::runtime::worker::WorkerState;
+use crate::sys::cma::Direction;
+use crate::sys::ucp::{Alert, Endpoint, RemoteKey, Request, Started, Status};
+
+/// The requests that may be unfinished.
+const IN_FLIGHT: u64 = 1024;
+
+/// The fragments of puts that may go unflushed. Where UCX emulates a put, the target answers each
+/// fragment, and keeps the answer in its memory until the origin polls.
+const UNFLUSHED: u64 = 4096;
+/// About the size of those fragments.
+const FRAGMENT: usize = 16 << 10;
+
+/// The most bytes in one request: some of UCX's protocols count in 32 bits.
+const LONGEST: usize = 1 << 30;
+
+/// A batch of more records than this takes fewer packets as a message and its reply.
+const FEW: usize = 2;
+
+/// The counts change only under the worker's lock and `state`'s. Anyone may read them.
+pub(crate) struct Queue {
+    /// The fragments put. A put that UCX finishes later counts as one, as it keeps its worker polled.
+    fragments: AtomicU64,
+    /// The fragments that a flush has been started for.
+    flushed: AtomicU64,
+    queued: AtomicU64,
+    /// How many of the queued requests, counting from the first, have finished.
+    complete: AtomicU64,
+    /// Where the get of a flush leaves its byte.
+    unread: AtomicU8,
+    /// Its contents are used and dropped only under the worker's lock.
+    state: Mutex<State>,
+    alert: Box<Alert>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    requests: VecDeque<Entry>,
+    key: Option<RemoteKey>,
+    /// Room for the operands of atomics, which has to stay where it is.
+    #[allow(clippy::vec_box)]
+    spare_operands: Vec<Box<[u64; 2]>>,
+}
+
+/// Each counts as a request, and finishes after those before it.
+enum Entry {
+    /// `None` stands for an operation that failed, and never finishes: the job's end will tell why.
+    Request(Option<Request>),
+    /// What the atomic before it reads.
+    Operands(Box<[u64; 2]>),
+    /// The ticket of a batch that those before it carry out, and the records that they read.
+    Batch(u32, Vec<u8>),
+    /// A message that must not overtake them.
+    Message(Envelope, Vec<u8>),
+}
+
+impl State {
+    fn finish(&mut self, entry: Entry, sender: &Sender, worker: &WorkerState) {
+        match entry {
+            Entry::Request(_) => {}
+            Entry::Operands(operands) => self.spare_operands.push(operands),
+            Entry::Batch(ticket, message) => {
+                sender.acknowledge_itself(ticket);
+                worker.connections.recycle(message);
+            }
+            Entry::Message(envelope, mut message) => {
+                worker.connections.send(sender.link.to, envelope, &mut message, None);
+                worker.connections.recycle(message);
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The worker is locked, `endpoint` is its own to the target, and the route has a key.
+    #[inline]
+    unsafe fn key(&mut self, link: &Link, endpoint: Endpoint) -> Result<&RemoteKey, Status> {
+        Ok(match &mut self.key {
+            Some(key) => key,
+            // SAFETY: the caller's promise.
+            none => none.insert(unsafe { endpoint.unpack_key(&link.route.key) }?),
+        })
+    }
+}
+
+impl Queue {
+    pub fn new(alert: Box<Alert>) -> Self {
+        let (fragments, flushed, queued, complete, unread, state) = Default::default();
+        Self { fragments, flushed, queued, complete, unread, state, alert }
+    }
+
+    #[inline]
+    pub fn queued(&self) -> u64 {
+        self.queued.load(Acquire)
+    }
+
+    #[inline]
+    pub fn is_complete(&self, number: u64) -> bool {
+        self.complete.load(Acquire) >= number
+    }
+
+    #[inline]
+    fn unflushed(&self) -> u64 {
+        let flushed = self.flushed.load(Acquire);
+        self.fragments.load(Relaxed) - flushed
+    }
+
+    /// Keeps operations out, if all that there have been are complete at the target.
+    pub fn lock_if_idle(&self) -> Option<MutexGuard<'_, State>> {
+        self.state.try_lock().filter(|state| state.requests.is_empty() && self.unflushed() == 0)
+    }
+
+    pub fn close(&self) {
+        *self.state.lock() = State::default();
+    }
+
+    /// Starts a contiguous put or get on a route that has a key, unless UCX cannot use its buffer.
+    pub fn issue(&self, link: &Link, transfer: &Transfer) -> Result<bool> {
+        for within in (0..transfer.target.block).step_by(LONGEST) {
+            self.wait_for_room(link)?;
+            let len = LONGEST.min(transfer.target.block - within);
+            let part = transfer.part(Position { index: 0, within }, len, 1);
+            let (way, buffer) = match part.action.fetches() {
+                true => (Direction::Read, part.result),
+                false => (Direction::Write, part.source.cast_mut()),
+            };
+            let started = link.worker().with_state(|worker| {
+                // SAFETY: a transfer is valid until its request has finished.
+                unsafe {
+                    let can_transfer = worker.connections.ucp.context.can_transfer(buffer, len);
+                    can_transfer.then(|| self.start(link, worker, (way, buffer, part.target)))
+                }
+            });
+            if started.ok_or_else(|| link.runtime.health.final_error())?.is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn wait_for_room(&self, link: &Link) -> Result<()> {
+        let awaited = match self.unflushed() >= UNFLUSHED {
+            true => self.flush(link),
+            false if self.is_complete(self.queued().saturating_sub(IN_FLIGHT)) => 0,
+            false => self.queued(),
+        };
+        link.wait(|| self.is_complete(awaited))
+    }
+
+    /// # Safety
+    ///
+    /// The span is one block of the target's window. UCX can use `buffer`, which stays valid until
+    /// the queue's requests so far have finished.
+    #[inline]
+    unsafe fn start(&self, link: &Link, worker: &WorkerState, (way, buffer, span): PlainCopy) {
+        let (len, address) = (span.block, link.route.base + span.offset as u64);
+        let state = &mut *self.state.lock();
+        link.note_work();
+        // SAFETY: the worker is locked, and the key is the route's and lives as long as the requests do.
+        let is_queued = self.enqueue(link, worker, state, |endpoint, state| unsafe {
+            let key = state.key(link, endpoint)?;
+            match way {
+                Direction::Read => endpoint.get(buffer, len, address, key, &self.alert),
+                Direction::Write => endpoint.put(buffer, len, address, key, &self.alert),
+            }
+        });
+        if let Direction::Write = way {
+            self.count_fragments(if is_queued { 1 } else { len.div_ceil(FRAGMENT) });
+        }
+    }
+
+    #[inline]
+    fn count_fragments(&self, count: usize) {
+        self.fragments.store(self.fragments.load(Relaxed) + count as u64, Relaxed);
+    }
+
+    /// Whether [`carry`](Self::carry) can take a batch: it is a few contiguous puts and gets.
+    pub fn can_carry(link: &Link, worker: &WorkerState, records: &[u8], fetches: &[Fetch]) -> bool {
+        let context = &worker.connections.ucp.context;
+        let copies = plain_copies(records, fetches, link.runtime.kernels, FEW);
+        copies.is_some_and(|it| {
+            // SAFETY: a batch's operands and results are valid.
+            it.iter().all(|&(_, at, span)| unsafe { context.can_transfer(at, span.block) })
+        })
+    }
+
+    /// Starts to carry out the batch in `message`, which it takes, and returns for the queue to keep.
+    pub fn carry(
+        &self,
+        link: &Link,
+        worker: &WorkerState,
+        message: &mut Vec<u8>,
+        fetches: &[Fetch],
+    ) -> Vec<u8> {
+        let message = mem::replace(message, worker.connections.buffer());
+        for copy in plain_copies(&message[ENVELOPE..], fetches, link.runtime.kernels, FEW)
+            .into_iter()
+            .flatten()
+        {
+            // SAFETY: an open batch holds only checked transfers. The queue keeps the message, and
+            // the results are valid until the batch is acknowledged.
+            unsafe { self.start(link, worker, copy) };
+            link.runtime.stats.recount_as_native();
+        }
+        message
+    }
+
+    /// Acknowledges the batch that was carried once its puts and gets are complete.
+    pub fn acknowledge_after(
+        &self,
+        sender: &Sender,
+        worker: &WorkerState,
+        ticket: u32,
+        message: Vec<u8>,
+    ) {
+        self.after_all(sender, worker, Entry::Batch(ticket, message));
+    }
+
+    /// Sends `message`, as a worker's connections do, once all operations so far are complete.
+    pub fn send_after(
+        &self,
+        sender: &Sender,
+        worker: &WorkerState,
+        envelope: Envelope,
+        message: &mut Vec<u8>,
+    ) {
+        let message = mem::replace(message, worker.connections.buffer());
+        self.after_all(sender, worker, Entry::Message(envelope, message));
+    }
+
+    /// Whether some operation may not be complete at the target.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.unflushed() != 0 || !self.is_complete(self.queued())
+    }
+
+    fn after_all(&self, sender: &Sender, worker: &WorkerState, entry: Entry) {
+        if self.unflushed() != 0 {
+            self.start_flush(&sender.link, worker);
+        }
+        let state = &mut *self.state.lock();
+        match state.requests.is_empty() {
+            true => state.finish(entry, sender, worker),
+            false => self.push(&sender.link, worker, state, entry),
+        }
+    }
+
+    /// Starts a flush of the puts issued so far, unless one has been, and returns the number of the
+    /// request with which all operations will be complete.
+    #[inline]
+    pub fn flush(&self, link: &Link) -> u64 {
+        if self.unflushed() != 0
+            && link.worker().with_state(|it| self.start_flush(link, it)).is_none()
+        {
+            // Nothing will finish it, so whoever waits gets the runtime's error.
+            self.queued.fetch_add(1, Release);
+        }
+        self.queued()
+    }
+
+    /// UCX's flush ends when the target's card has acknowledged the puts, and they may still be on
+    /// their way to its memory. Whatever comes through that card stays behind them, but a signal on
+    /// another rail would not. So if there is one, a get goes first, which has to wait for them.
+    #[inline(never)]
+    fn start_flush(&self, link: &Link, worker: &WorkerState) {
+        let state = &mut *self.state.lock();
+        // A flush that another thread has overtaken still leaves a request.
+        link.note_work();
+        if link.runtime.topology.peer(link.route.rank).has_several_rails {
+            // SAFETY: the worker is locked, and the target has had a put, so it has a key and a
+            // first byte. The worker keeps the channel, and so the result, until then.
+            self.enqueue(link, worker, state, |endpoint, state| unsafe {
+                let key = state.key(link, endpoint)?;
+                endpoint.get(self.unread.as_ptr(), 1, link.route.base, key, &self.alert)
+            });
+        }
+        // SAFETY: the worker is locked.
+        self.enqueue(link, worker, state, |endpoint, _| unsafe { endpoint.flush(&self.alert) });
+        self.flushed.store(self.fragments.load(Relaxed), Release);
+    }
+
+    /// Starts an operation, and says whether it has left a request in the queue.
+    fn enqueue(
+        &self,
+        link: &Link,
+        worker: &WorkerState,
+        state: &mut State,
+        start: impl FnOnce(Endpoint, &mut State) -> Started,
+    ) -> bool {
+        let request = match worker.connections.endpoint(link.to).map(|it| start(it, state)) {
+            Some(Ok(None)) if !link.runtime.health.has_lost_connection() => return false,
+            Some(started) => {
+                started.inspect_err(|&why| worker.connections.lost(link.to, why)).ok().flatten()
+            }
+            None => None,
+        };
+        self.push(link, worker, state, Entry::Request(request));
+        true
+    }
+
+    fn push(&self, link: &Link, worker: &WorkerState, state: &mut State, entry: Entry) {
+        if state.requests.is_empty() {
+            worker.handlers.expect(link.id);
+        }
+        state.requests.push_back(entry);
+        self.queued.store(self.queued() + 1, Release);
+    }
+
+    /// Finishes the entries at the front that can be.
+    pub fn reap(&self, sender: &Sender, worker: &WorkerState) -> Resumed {
+        let (link, state, mut advanced) = (&sender.link, &mut *self.state.lock(), false);
+        link.runtime.stats.count(Count::PollVisits);
+        loop {
+            if let Some(Entry::Request(request)) = state.requests.front() {
+                let Some(outcome) = request.as_ref().and_then(Request::outcome) else { break };
+                outcome.unwrap_or_else(|status| worker.connections.lost(link.to, status));
+                // UCX may report a flush as done although its peer has failed.
+                if link.runtime.health.has_lost_connection() {
+                    break;
+                }
+            }
+            let Some(entry) = state.requests.pop_front() else { break };
+            state.finish(entry, sender, worker);
+            self.complete.store(self.complete.load(Relaxed) + 1, Release);
+            advanced = true;
+        }
+        Resumed::new(state.requests.is_empty(), advanced)
+    }
+}
