@@ -4,9 +4,9 @@ use std::ptr;
 
 use fastrand::Rng;
 use osc_core::{ErrorKind, Layout, LockKind, Op};
-use osc_tests::{Job, same, seed};
+use osc_tests::{Job, Transport, same, seed};
 
-use crate::{everywhere, mixed, neighbours, pattern, refused};
+use crate::{everywhere, mixed, neighbours, pattern, refused, with_stats};
 
 #[test]
 fn a_thousand_regions_that_share_pages_are_used_and_detached_in_any_order() {
@@ -109,5 +109,33 @@ fn attaching_and_detaching_wrongly_is_refused_and_loses_no_memory() {
         assert_ne!(empty, at);
         assert_eq!(dynamic.detach(empty)?, Some(Vec::new()));
         Ok(())
+    });
+}
+
+#[test]
+fn a_long_put_or_get_within_a_node_is_one_copy_and_none_if_it_overruns() {
+    const LEN: usize = 300_000;
+    with_stats(Job::new(2).transports([Transport::Shm]), |world| {
+        let (window, (_, peer)) = (world.dynamic::<u64>()?, neighbours(world));
+        let offsets = world.all_gather(&[window.attach(vec![0; LEN])?])?;
+        let (epoch, at, mut back) = (window.lock_all()?, offsets[peer], vec![0; LEN]);
+        epoch.put(&pattern(1, LEN), peer, at)?;
+        epoch.flush(peer)?;
+        epoch.get(&mut back, peer, at)?;
+        // The put is in three parts, so as not to keep its target from other work.
+        assert_eq!(world.stats().unwrap().kernel_copies, 3 + 1);
+        for len in [5000, LEN] {
+            epoch.put(&pattern(2, len), peer, at + LEN - len + 1)?;
+            refused(epoch.flush(peer), ErrorKind::Range, "one region");
+            refused(
+                epoch.get(&mut back[..len], peer, at + LEN - len + 1),
+                ErrorKind::Range,
+                "one region",
+            );
+        }
+        epoch.unlock()?;
+        world.barrier()?;
+        same(&back, &pattern(1, LEN))?;
+        same(&window.detach(offsets[world.rank()])?.unwrap(), &back)
     });
 }

@@ -1,14 +1,18 @@
-//! `lock_all` and exclusive locks in a window that spans nodes, where they take turns at a bias.
+//! `lock_all` and exclusive locks, which take turns at a bias: one node's, or that of several.
 
 use osc_core::LockKind::{Exclusive, Shared};
 use osc_core::Op;
-use osc_tests::on_threads;
+use osc_tests::{Job, Transport, on_threads};
 
-use crate::{mixed, pause};
+use crate::pause;
+
+fn job(ranks: usize) -> Job {
+    Job::new(ranks).everywhere().transports([Transport::Shm, Transport::Mixed])
+}
 
 #[test]
 fn a_try_lock_fails_exactly_while_some_rank_has_a_lock_all_and_holds_up_no_other() {
-    mixed(5).run(|world| {
+    job(5).run(|world| {
         let window = world.allocate::<u8>(1)?;
         for holder in 0..5 {
             let held = (world.rank() == holder).then(|| window.lock_all()).transpose()?;
@@ -30,7 +34,7 @@ fn a_try_lock_fails_exactly_while_some_rank_has_a_lock_all_and_holds_up_no_other
 
 #[test]
 fn a_writer_waits_for_any_ranks_lock_all_and_delays_no_other_window() {
-    mixed(5).run(|world| {
+    job(5).run(|world| {
         let (blocked, other) = (world.allocate::<u64>(1)?, world.allocate::<u64>(1)?);
         // The writer is on its target's node, on another, and the target itself.
         for (round, writer) in [2, 0, 3].into_iter().enumerate() {
@@ -61,7 +65,7 @@ fn a_writer_waits_for_any_ranks_lock_all_and_delays_no_other_window() {
 
 #[test]
 fn a_window_can_be_freed_or_finalized_while_the_bias_changes() {
-    mixed(6).run(|world| {
+    job(6).run(|world| {
         for round in 0..60 {
             let window = world.allocate::<u8>(1)?;
             if world.rank() == round % 6 {

@@ -130,8 +130,9 @@ impl<T: Element> Window<T> {
     /// Removes the region that starts at `offset`, and gives its memory back unless it was lent.
     #[doc(alias = "MPI_Win_detach")]
     pub fn detach(&self, offset: usize) -> Result<Option<Vec<T>>> {
-        let mut regions = self.raw.0.regions("detach")?.write();
-        let owner = offset.checked_mul(size_of::<T>()).and_then(|bytes| regions.detach(bytes).ok());
+        self.raw.0.regions("detach")?;
+        let owner =
+            offset.checked_mul(size_of::<T>()).and_then(|bytes| self.raw.0.detach(bytes).ok());
         owner.map(reclaim).ok_or_else(|| error!(Attach, "no region is attached at offset {offset}"))
     }
 

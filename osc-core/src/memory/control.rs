@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::lock_free::Mode;
+use super::node_bias::{NodeBias, Reader};
 use super::stripe::Stripes;
 use super::ticket::{BiasWords, LockKind, LockWords, Ticket, TicketLock};
 
@@ -33,6 +34,11 @@ struct Block {
     /// Counts the owner's posts.
     posts: AtomicU32,
     bias: BiasWords,
+    /// Counts the regions that the owner has detached.
+    detached: AtomicU64,
+    /// The window's node bias, in the block of its first rank.
+    node_bias: Line<NodeBias>,
+    reader: Line<Reader>,
     mode: Line<Mode>,
     stripes: Stripes,
     notified: [Line<AtomicU64>; COUNTERS],
@@ -97,6 +103,21 @@ impl Control {
 
     pub fn bias(&self) -> &BiasWords {
         &self.block().bias
+    }
+
+    #[inline]
+    pub fn node_bias(&self) -> &NodeBias {
+        &self.block().node_bias.0
+    }
+
+    #[inline]
+    pub fn reader(&self) -> &Reader {
+        &self.block().reader.0
+    }
+
+    /// A number that changes before the memory of a region that is detached is given back.
+    pub fn detached(&self) -> &AtomicU64 {
+        &self.block().detached
     }
 
     /// Takes the lock for world rank `rank`, if it need not wait.

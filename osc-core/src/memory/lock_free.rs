@@ -37,6 +37,16 @@ const STAGE: u32 = 7;
 /// The mode that one thread is relying on, or 0.
 pub(crate) type Hazard = CachePadded<AtomicU32>;
 
+/// While it lives, the mode does not become locked.
+pub(crate) struct Entered<'h>(&'h Hazard);
+
+impl Drop for Entered<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.store(0, Release);
+    }
+}
+
 /// Those of one process. All zeros is its first state.
 #[repr(C)]
 pub(crate) struct Hazards {
@@ -79,23 +89,15 @@ impl Mode {
         }
     }
 
-    /// Runs `update` if it needs no lock, and says whether it did. `hazard` is the calling thread's.
+    /// Lets the calling thread, whose `hazard` it is, update words without a lock, if it may.
     #[inline(always)]
-    pub fn try_lock_free<'h>(
-        &self,
-        hazard: impl FnOnce() -> Option<&'h Hazard>,
-        update: impl FnOnce(),
-    ) -> bool {
+    pub fn enter<'h>(&self, hazard: &'h Hazard) -> Option<Entered<'h>> {
         let mode = self.0.load(Relaxed);
-        let Some(hazard) = (mode & STAGE == LOCK_FREE).then(hazard).flatten() else { return false };
+        (mode & STAGE == LOCK_FREE).then_some(())?;
         hazard.store(mode, Relaxed);
         fence::light();
-        let is_unchanged = self.0.load(Relaxed) == mode;
-        if is_unchanged {
-            update();
-        }
-        hazard.store(0, Release);
-        is_unchanged
+        let entered = Entered(hazard);
+        if self.0.load(Relaxed) == mode { Some(entered) } else { None }
     }
 
     /// Makes it [locked](Self::is_locked), unless `holder` finds a rank with a hazard that has the

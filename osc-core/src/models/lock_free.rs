@@ -18,7 +18,8 @@ struct Part {
 impl Part {
     fn add_without_a_lock(&self) {
         self.mode.begin_lock_free();
-        if self.mode.try_lock_free(|| Some(&self.hazard), || _ = self.word.fetch_add(1, Relaxed)) {
+        if let Some(_entered) = self.mode.enter(&self.hazard) {
+            self.word.fetch_add(1, Relaxed);
             self.made.fetch_add(1, Relaxed);
         }
     }

@@ -9,6 +9,7 @@ mod flag;
 mod flush;
 mod lock;
 mod lock_free;
+mod node_bias;
 mod ring;
 mod stripe;
 

@@ -161,6 +161,7 @@ impl Channel {
             },
             Protocol::Cma => cma::copy(link, transfer),
             Protocol::SharedCma => cma::share_put(&self.sender, transfer)?,
+            Protocol::AttachedCma => cma::copy_attached(&self.sender, transfer)?,
             Protocol::GpuCopy => {
                 link.route.gpu.as_ref().is_some_and(|it| it.copy(&link.pools, transfer))
             }

@@ -96,6 +96,7 @@ impl Directory {
             gpu: (via == Via::Ipc)
                 .then(|| Remote::new((!is_own).then_some(key), self.own_gpu))
                 .flatten(),
+            control: self.mapped.get(&rank).map(|it| it.0).filter(|_| via == Via::Attached),
             via,
             receiver,
             base,

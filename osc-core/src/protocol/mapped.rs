@@ -71,10 +71,16 @@ pub(crate) unsafe fn try_at_once<'a>(
             Action::Update(kernel) | Action::Fetch(kernel) => {
                 let (control, result) = (updater().control, action.fetches().then_some(result));
                 if !control.mode().is_locked() {
-                    let update = || lock_free::update(kernel, result, at, source);
-                    return len == kernel.size()
+                    if len == kernel.size()
                         && lock_free::is_word(kernel, at)
-                        && control.mode().try_lock_free(|| updater().node?.hazard(), update);
+                        && let Some(node) = updater().node
+                        && let Some(hazard) = node.hazard()
+                        && let Some(_entered) = control.mode().enter(hazard)
+                    {
+                        lock_free::update(kernel, result, at, source);
+                        return true;
+                    }
+                    return false;
                 }
                 // If both are in another core's cache, the element then travels while the lock does.
                 racy::prefetch(at);

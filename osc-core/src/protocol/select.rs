@@ -5,6 +5,7 @@
 //! | this rank's, or allocated on this node | `Mapping` | any | `Mapped` |
 //! | a program's own, on this node | `Cma` | put or get of 16 KiB or more, target not polling | `Cma` |
 //! | | | put of 128 KiB or more, target polling | `SharedCma` |
+//! | a dynamic window's, on this node | `Attached` | put or get of 32 KiB or more, without a layout | `AttachedCma` |
 //! | a GPU's, on this node | `Ipc` | put or get of 16 KiB or more | `GpuCopy` |
 //! | registered, behind an endpoint with RDMA | `Rdma` | put or get of over 256 bytes, without a layout | `Rdma` |
 //! | registered on all ranks, which promise words | any | any atomic | `Rdma` |
@@ -49,6 +50,7 @@ pub(crate) enum Part {
 pub(crate) enum Via {
     Mapping,
     Cma,
+    Attached,
     Ipc,
     Rdma,
     Messages,
@@ -74,6 +76,8 @@ pub(crate) enum Protocol {
     /// The origin has the kernel write one half while the target has it read the other. Puts of
     /// 1 MiB go 2.3 times as fast as by messages.
     SharedCma,
+    /// One copy by the kernel, once the target has found the region.
+    AttachedCma,
     /// Copies by the GPU, through pinned memory: [`gpu`](super::gpu).
     GpuCopy,
     /// UCX's puts, gets and atomics: [`rdma`](super::rdma).
@@ -101,7 +105,7 @@ impl Via {
         match self {
             Self::Mapping => Path::Direct,
             Self::Rdma => Path::Native,
-            Self::Cma | Self::Ipc | Self::Messages => Path::Batched,
+            Self::Cma | Self::Attached | Self::Ipc | Self::Messages => Path::Batched,
         }
     }
 }
@@ -115,6 +119,7 @@ pub(crate) fn wants_rdma(runtime: &Runtime, rank: usize) -> bool {
 /// For the world's `rank`, whose memory is `part`. `is_registered` also holds if it has none.
 pub(super) fn for_target(runtime: &Runtime, rank: usize, part: Part, is_registered: bool) -> Via {
     match (part, runtime.is_direct(rank)) {
+        (Part::Dynamic, true) if rank != runtime.topology.rank => Via::Attached,
         (Part::Dynamic, _) | (Part::Gpu, false) => Via::Messages,
         (Part::Gpu, true) => Via::Ipc,
         (Part::Program, true) if rank != runtime.topology.rank => Via::Cma,
@@ -134,9 +139,12 @@ pub(crate) fn for_operation(
     target: &Target,
     worker: usize,
     plain: Option<usize>,
+    is_request: bool,
 ) -> Via {
     match target.via {
-        Via::Rdma if plain.is_none() => Via::Messages,
+        Via::Rdma | Via::Attached if plain.is_none() => Via::Messages,
+        // Starting a request should not wait for the target.
+        Via::Attached if is_request => Via::Messages,
         Via::Rdma
             if runtime.settings.path.is_none()
                 && (plain <= Some(ALWAYS_AGGREGATED)
@@ -156,6 +164,7 @@ pub(super) fn for_transfer(via: Via, link: &Link, transfer: &Transfer) -> Protoc
     match via {
         Via::Mapping => Protocol::Mapped,
         Via::Rdma => Protocol::Rdma,
+        Via::Attached if is_bulk && len >= ZERO_COPY_FROM => Protocol::AttachedCma,
         Via::Ipc if is_bulk => Protocol::GpuCopy,
         Via::Cma if is_bulk && !link.is_peer_polling() => Protocol::Cma,
         // A get is never shared: after a failure, nothing could stop the target writing to its buffer.

@@ -52,6 +52,8 @@ pub(crate) struct Route {
     pub key: Box<[u8]>,
     /// The way to its memory by a GPU's own copies, if there may be one.
     pub gpu: Option<Remote>,
+    /// Its control block, if it is reached by [`Via::Attached`].
+    pub control: Option<Control>,
 }
 
 /// The fields that mapped memory needs come first, to share a cache line. The alignment makes the

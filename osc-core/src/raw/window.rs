@@ -51,6 +51,7 @@ impl Window {
             self.target(target)?,
             0,
             Some(usize::MAX),
+            false,
         )
         .path())
     }
@@ -65,7 +66,7 @@ impl Window {
     /// Removes the region that starts at byte `offset`. On return nothing touches its memory.
     #[doc(alias = "MPI_Win_detach")]
     pub fn detach(&self, offset: usize) -> Result<()> {
-        self.0.regions("detach")?.write().detach(offset).map(drop)
+        self.0.detach(offset).map(drop)
     }
 
     /// Frees the window, together with the group's other ranks. No epoch may be open, though a

@@ -40,6 +40,8 @@ pub(crate) struct Epochs {
     pub applier: Arc<Applier>,
     /// `None` if all ranks work on each other's control blocks directly.
     pub bias: Option<Arc<Bias>>,
+    /// The first rank's control block in a window without that, and otherwise this rank's.
+    pub(super) first_control: Control,
     pub(super) summary: AtomicU8,
     pub(super) state: CachePadded<BriefMutex<EpochState>>,
     pub(super) this: Weak<Self>,
@@ -107,7 +109,10 @@ impl Epochs {
     ) -> Arc<Self> {
         let (summary, state) =
             (AtomicU8::new(Summary::Closed as u8), BriefMutex::new(EpochState::new(strict)).into());
+        let first_control =
+            bias.is_none().then(|| targets.at(0).control).flatten().unwrap_or(applier.control);
         Arc::new_cyclic(|this| Self {
+            first_control,
             targets,
             team,
             number,

@@ -6,8 +6,8 @@
 use std::sync::atomic::Ordering::Release;
 
 use super::epochs::{Epochs, Summary};
-use super::lock;
 use super::state::{Access, EpochState, Grant};
+use super::{lock, lock_all};
 use crate::memory::ticket::LockKind;
 use crate::protocol::target::{CachedAccess, Target};
 
@@ -41,8 +41,16 @@ pub(super) fn try_lock(
     let mut state = epochs.state.lock();
     let is_idle =
         state.fast_lock.is_none() && state.access == Access::Closed && state.queue.is_empty();
-    let locked =
-        is_idle && !epochs.runtime().health.is_ending() && control.try_lock(kind, target.origin);
+    let meets_readers = || kind == LockKind::Exclusive && !lock_all::node_bias(epochs).is_off();
+    let locked = is_idle
+        && !meets_readers()
+        && !epochs.runtime().health.is_ending()
+        && control.try_lock(kind, target.origin);
+    if locked && meets_readers() {
+        drop(state);
+        lock::release_directly(epochs, target, control, kind);
+        return false;
+    }
     if locked {
         state.fast_lock = Some(FastLock { thread, rank: target.rank, kind });
         target.set_access(if epochs.goes_inline(target) {

@@ -8,7 +8,7 @@ use std::sync::Weak;
 
 use super::epochs::{Epochs, Need, StateGuard};
 use super::state::{Access, Entry, Grant};
-use super::{fast_lock, flush};
+use super::{fast_lock, flush, lock_all};
 use crate::Result;
 use crate::memory::control::Control;
 use crate::memory::ticket::LockKind;
@@ -77,9 +77,18 @@ pub(super) fn acquire<'w>(
         wait_while_changing(epochs, target)?;
         state = epochs.state()?;
     }
+    let meets_readers = || kind == LockKind::Exclusive && !lock_all::node_bias(epochs).is_off();
+    let mut is_taken = false;
     let grant = match (how, &target.control) {
         (How::Assume, _) => Grant::Assumed,
-        (_, Some(control)) if control.try_lock(kind, target.origin) => Grant::Granted,
+        // Taking the lock only to give it back would turn other try-locks away.
+        (How::Try, _) if meets_readers() && lock_all::readers(epochs).next().is_some() => {
+            return Ok(false);
+        }
+        (_, Some(control)) if control.try_lock(kind, target.origin) => {
+            is_taken = true;
+            if meets_readers() { Grant::Changing } else { Grant::Granted }
+        }
         (How::Try, Some(_)) if kind == LockKind::Shared || epochs.bias.is_none() => {
             return Ok(false);
         }
@@ -89,11 +98,18 @@ pub(super) fn acquire<'w>(
     state.add_hold(rank, Some(kind), grant);
     if grant == Grant::Changing {
         drop(state);
-        let granted = match (how, &target.control) {
+        let mut granted = match (how, &target.control) {
+            _ if is_taken => Ok(true),
             (How::Try, Some(control)) => try_without_bias(epochs, target, control),
             (_, Some(control)) => wait_in_line(epochs, target, control, kind).map(|()| true),
             (_, None) => ask(epochs, target, Signal::TryLock(kind)),
         }?;
+        if let Some(control) = target.control.as_ref().filter(|_| granted && meets_readers())
+            && !lock_all::revoke_node_bias(epochs, how == How::Wait)?
+        {
+            release_directly(epochs, target, control, kind);
+            granted = false;
+        }
         state = epochs.state()?;
         match state.hold(rank).filter(|_| granted) {
             Some(hold) => hold.grant = Grant::Granted,
@@ -173,6 +189,13 @@ pub(super) fn wait_in_line(
         epochs.bias.as_ref().filter(|_| kind == LockKind::Exclusive && control.is_bias_held());
     bias.inspect(|bias| bias.alert(runtime, target.route.rank));
     runtime.progress.send_deferred();
+    // Most turns come sooner than the description of a long wait could be made.
+    for _ in 0..64 {
+        if control.claim(ticket, target.origin) {
+            return Ok(());
+        }
+        std::hint::spin_loop();
+    }
     let holder = || control.last_holder().filter(|_| !control.is_bias_held()).into_iter().collect();
     let shared = if bias.is_some() { ", which any rank's lock_all holds up," } else { "" };
     let what = format!("the lock on rank {}'s window{shared}", target.route.rank);
@@ -215,7 +238,7 @@ pub(super) fn wake_waiters(epochs: &Epochs, target: &Target, control: &Control) 
 
 /// Sends a signal that is answered, and waits for that.
 pub(super) fn ask(epochs: &Epochs, target: &Target, signal: Signal) -> Result<bool> {
-    reply::ask(&epochs.targets.channel(target, 0).sender, signal, || ())
+    reply::ask(&epochs.targets.channel(target, 0).sender, signal, || ()).map(|answer| answer != 0)
 }
 
 fn defer(epochs: &Epochs, target: &Target) {

@@ -371,7 +371,13 @@ pub(super) unsafe fn dispatch<'w>(
     let via = if by_card {
         Via::Rdma
     } else {
-        select::for_operation(runtime, target, worker, is_plain.then(|| whole.len()))
+        select::for_operation(
+            runtime,
+            target,
+            worker,
+            is_plain.then(|| whole.len()),
+            !until.may_buffer(),
+        )
     };
     epochs.admit(target, if via == Via::Rdma { Need::Write } else { Need::QueuedOn(worker) })?;
     let (channel, own_outcome) = (epochs.targets.channel(target, worker), Outcome::new());

@@ -66,7 +66,14 @@ impl Window {
         self.epochs.applier.regions().ok_or_else(|| error!(Flavor, "{call} needs a dynamic window"))
     }
 
-    /// The same, for attaching `len` bytes at `memory`.
+    /// Removes the region at byte `offset` of a dynamic window, and returns its owner.
+    pub fn detach(&self, offset: usize) -> Result<Option<MemoryOwner>> {
+        let owner = self.regions("detach")?.write().detach(offset)?;
+        self.epochs.control().detached().fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+        Ok(owner)
+    }
+
+    /// [`regions`](Self::regions), for attaching `len` bytes at `memory`.
     pub fn regions_to_attach(&self, memory: *mut u8, len: usize) -> Result<&RwLock<Regions>> {
         let (regions, on_device) = (self.regions("attach")?, len != 0 && is_on_device(memory)?);
         ensure!(!on_device, Attach, "GPU memory cannot be attached: make a window over it");

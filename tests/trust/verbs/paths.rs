@@ -16,6 +16,7 @@ fn assert_takes(job: Job, transport: &str, path: Path) {
         let (window, peer) = (world.allocate::<u8>(1)?, 1 - world.rank());
         let fence = window.fence()?;
         fence.put(&[1], peer, 0)?;
+        fence.flush(peer)?;
         fence.end()?;
         assert_eq!(window.local().load(0)?, 1);
         assert!(world.transport(peer)?.starts_with(transport), "{:?}", world.transport(peer));

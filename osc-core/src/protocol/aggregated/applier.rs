@@ -52,6 +52,9 @@ pub(crate) struct Origin<'a> {
     pub node: Option<&'a Node>,
 }
 
+/// Gives the address of the bytes with an offset and a length, if the window has them on the host.
+type Locate<'a> = &'a dyn Fn(usize, usize) -> Option<*mut u8>;
+
 /// How far a batch has been applied.
 #[derive(Default)]
 pub(crate) struct Cursor {
@@ -160,7 +163,7 @@ impl Applier {
                     let end = pull.offset.checked_add(pull.len);
                     require(end.is_some_and(|end| end <= len), OUTSIDE)?;
                 }
-                Record::Signal(Signal::HasWriter | Signal::Arrive(_)) => {}
+                Record::Signal(Signal::HasWriter | Signal::Arrive(_) | Signal::Locate(_)) => {}
             }
         }
         require(fetched <= LONGEST_REPLY, "a reply would be too long")
@@ -238,7 +241,13 @@ impl Applier {
                         (None, None) => cursor.miss(&extent, action.fetches().then_some(fetch_at)),
                     }
                 }
-                Ok(Record::Signal(signal)) => self.signal(signal, origin, cursor, reply),
+                Ok(Record::Signal(signal)) => {
+                    let locate = |offset: usize, len: usize| {
+                        let extent = offset..offset.checked_add(len).filter(|_| len != 0)?;
+                        Some(base_for(Span::contiguous(offset, len), &extent)?.wrapping_add(offset))
+                    };
+                    self.signal(signal, (origin, &locate), cursor, reply)
+                }
                 Err(_) => break,
             };
             if !done {
@@ -292,7 +301,7 @@ impl Applier {
     fn signal(
         &self,
         signal: Signal,
-        origin: Origin<'_>,
+        (origin, locate): (Origin<'_>, Locate<'_>),
         cursor: &mut Cursor,
         reply: &mut Vec<u8>,
     ) -> bool {
@@ -344,21 +353,22 @@ impl Applier {
             Signal::Complete(rank) => control.complete(rank),
             Signal::Notify(counter) => control.notify(counter),
             Signal::Arrive(arrival) => cursor.arrival = Some(arrival),
-            Signal::Pull(pull) => reply.push(self.pull(pull, origin).into()),
+            Signal::Pull(it) => reply.push(pull(it, origin, locate).into()),
+            Signal::Locate([offset, len]) => {
+                let found = origin.node.and_then(|_| locate(offset, len));
+                reply.extend((found.map_or(0, <*mut u8>::addr) as u64).to_le_bytes());
+            }
         }
         true
     }
+}
 
-    #[inline(never)]
-    fn pull(&self, Pull { from, offset, len }: Pull, origin: Origin<'_>) -> bool {
-        let peer = origin.node.and_then(|node| node.local_peer(origin.rank as usize));
-        let (&Memory::Host { base, len: all }, Some(peer)) = (&self.memory, peer) else {
-            return false;
-        };
-        // SAFETY: this range is in the window, and the kernel checks the other.
-        offset.saturating_add(len) <= all
-            && unsafe { peer.process.copy(Direction::Read, base.0.add(offset), from, len) }
-    }
+#[inline(never)]
+fn pull(Pull { from, offset, len }: Pull, origin: Origin<'_>, locate: Locate<'_>) -> bool {
+    let peer = origin.node.and_then(|node| node.local_peer(origin.rank as usize));
+    let place = peer.and_then(|peer| Some((peer, locate(offset, len)?)));
+    // SAFETY: this range is in the window, and the kernel checks the other.
+    place.is_some_and(|(peer, to)| unsafe { peer.process.copy(Direction::Read, to, from, len) })
 }
 
 impl Cursor {

@@ -62,6 +62,7 @@ mod code {
     pub const NOTIFY: u8 = 11;
     pub const ARRIVE: u8 = 12;
     pub const PULL: u8 = 13;
+    pub const LOCATE: u8 = 14;
 }
 
 /// A put whose `len` bytes are still at the address `from` in its origin, a rank of the same node.
@@ -96,11 +97,19 @@ pub(crate) enum Signal {
     Arrive(Arrival),
     /// Answered by one byte: whether the kernel made the copy. It follows the head.
     Pull(Pull),
+    /// Answered by eight bytes: the address of these bytes, if they are in one region of a dynamic
+    /// window, and otherwise 0. Their offset and length follow the head.
+    Locate([usize; 2]),
 }
 
 impl Signal {
-    pub fn is_answered(self) -> bool {
-        matches!(self, Self::TryLock(_) | Self::HasWriter | Self::Pull(_))
+    /// The bytes in its answer.
+    pub fn answer_len(self) -> usize {
+        match self {
+            Self::TryLock(_) | Self::HasWriter | Self::Pull(_) => 1,
+            Self::Locate(_) => size_of::<u64>(),
+            _ => 0,
+        }
     }
 }
 
@@ -272,6 +281,7 @@ pub(crate) fn push_signal(batch: &mut Vec<u8>, signal: Signal) {
         Signal::Notify(counter) => (code::NOTIFY, counter),
         Signal::Arrive(_) => (code::ARRIVE, 0),
         Signal::Pull(_) => (code::PULL, 0),
+        Signal::Locate(_) => (code::LOCATE, 0),
     };
     batch.extend_from_slice(bytes_of(&Head {
         code,
@@ -281,6 +291,7 @@ pub(crate) fn push_signal(batch: &mut Vec<u8>, signal: Signal) {
     match signal {
         Signal::Arrive(arrival) => batch.extend_from_slice(bytes_of(&arrival)),
         Signal::Pull(pull) => batch.extend_from_slice(bytes_of(&pull)),
+        Signal::Locate(bytes) => batch.extend_from_slice(bytes_of(&bytes)),
         _ => {}
     }
 }
@@ -301,6 +312,7 @@ pub(crate) fn pop<'a>(batch: &mut &'a [u8], custom: &'static [Kernel]) -> Result
         code::FETCH => Action::Fetch(kernel()?),
         code::ARRIVE => return Ok(Record::Signal(Signal::Arrive(take(batch).ok_or(CUT_SHORT)?))),
         code::PULL => return Ok(Record::Signal(Signal::Pull(take(batch).ok_or(CUT_SHORT)?))),
+        code::LOCATE => return Ok(Record::Signal(Signal::Locate(take(batch).ok_or(CUT_SHORT)?))),
         _ => return signal(head).map(Record::Signal),
     };
     let mut span = Span::contiguous(head.offset as usize, head.block as usize);

@@ -195,14 +195,15 @@ impl State {
         match signal {
             Signal::Lock(kind) | Signal::TryLock(kind) => {
                 assert_eq!(self.holds.replace(kind), None);
-                self.reply.extend(signal.is_answered().then_some(1));
+                self.reply.extend(vec![1; signal.answer_len()]);
             }
             Signal::Unlock(kind) => assert_eq!(self.holds.take(), Some(kind)),
             Signal::HasWriter => self.reply.push((self.holds == Some(LockKind::Exclusive)).into()),
             Signal::Start(origin) | Signal::Complete(origin) => assert!(origin < MEMBERS),
             Signal::Notify(counter) => self.notified[counter] += 1,
             Signal::Arrive(_) => {}
-            // The sender is on another node, so nothing is copied.
+            // The sender is on another node, so nothing is found or copied.
+            Signal::Locate(_) => self.reply.extend([0; 8]),
             Signal::Pull(pull) => {
                 assert!(scene.dynamic || pull.offset + pull.len <= LEN);
                 self.reply.push(0);

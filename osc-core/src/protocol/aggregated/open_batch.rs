@@ -107,7 +107,7 @@ impl OpenBatch {
     pub(super) fn push_signal(&mut self, signal: Signal) {
         codec::push_signal(&mut self.bytes, signal);
         self.tail = Tail::default();
-        self.fetched += usize::from(signal.is_answered());
+        self.fetched += signal.answer_len();
     }
 }
 

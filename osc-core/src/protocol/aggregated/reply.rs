@@ -95,13 +95,19 @@ impl Fetch {
 }
 
 /// Sends a signal that is answered, does something `meanwhile`, and waits for the answer.
-pub(crate) fn ask(sender: &Sender, signal: Signal, meanwhile: impl FnOnce()) -> Result<bool> {
-    let mut answer = 0;
+pub(crate) fn ask(sender: &Sender, signal: Signal, meanwhile: impl FnOnce()) -> Result<u64> {
+    let mut answer = [0; size_of::<u64>()];
     // The wait below keeps `answer` valid until the batch is complete or the runtime has ended.
-    let fetch = Fetch { result: &raw mut answer, stride: 0, block: 1, count: 1, outcome: None };
+    let fetch = Fetch {
+        result: answer.as_mut_ptr(),
+        stride: 0,
+        block: signal.answer_len(),
+        count: 1,
+        outcome: None,
+    };
     let batch = sender.send_question(signal, fetch);
     meanwhile();
-    sender.wait(batch).map(|()| answer != 0)
+    sender.wait(batch).map(|()| u64::from_le_bytes(answer))
 }
 
 /// Hands the bytes of a reply from the group's rank `rank`, which ends in `misses` misses, to

@@ -54,7 +54,8 @@ fn good_batch(rng: &mut Rng, mut holds: Option<LockKind>) -> Vec<u8> {
             }),
             2 => [Signal::Start, Signal::Complete][rng.usize(..2)](rng.usize(..MEMBERS)),
             3 => Signal::Notify(rng.usize(..COUNTERS)),
-            4 => Signal::HasWriter,
+            4 if rng.bool() => Signal::HasWriter,
+            4 => Signal::Locate([rng.usize(..), rng.usize(..)]),
             5 => {
                 let Span { offset, block, .. } = span(rng, Action::Put);
                 Signal::Pull(Pull { from: rng.u64(..), offset, len: block })
