@@ -24,6 +24,8 @@ static PRIVATE: OnceLock<Comm> = OnceLock::new();
 /// One in this many calls that need not wait lets the host progress.
 const CALLS_PER_POKE: u32 = 1024;
 
+thread_local!(static CALLS: Cell<u32> = const { Cell::new(0) });
+
 struct HostBootstrap {
     comm: Comm,
     rank: usize,
@@ -126,11 +128,11 @@ extern "C" fn from_host_loop() -> c_int {
     const IDLE_AFTER: u32 = 1 << 12;
     const CALLS_PER_IDLE_POLL: u32 = 16;
     /// The calls since something last arrived. Threads may lose each other's counts.
-    static CALLS: AtomicU32 = AtomicU32::new(IDLE_AFTER);
-    let calls = CALLS.load(Relaxed);
+    static SINCE: AtomicU32 = AtomicU32::new(IDLE_AFTER);
+    let calls = SINCE.load(Relaxed);
     let is_due = calls < IDLE_AFTER || calls.is_multiple_of(CALLS_PER_IDLE_POLL);
     let has_served = is_due && poke_engine();
-    CALLS.store(if has_served { 0 } else { calls.wrapping_add(1) }, Relaxed);
+    SINCE.store(if has_served { 0 } else { calls.wrapping_add(1) }, Relaxed);
     has_served.into()
 }
 
@@ -143,9 +145,18 @@ pub fn poke_host() {
 /// calls its hook, though the peer that the program waits for may itself wait for a message.
 #[inline]
 pub fn poke_host_sometimes() {
-    thread_local!(static CALLS: Cell<u32> = const { Cell::new(0) });
-    let earlier = CALLS.with(|calls| calls.replace(calls.get().wrapping_add(1)));
-    if earlier.is_multiple_of(CALLS_PER_POKE) {
+    if !skip_poke() {
+        CALLS.set(1);
         poke_host();
     }
+}
+
+/// Counts a call, unless it is the one in which to let the host progress.
+#[inline(always)]
+pub fn skip_poke() -> bool {
+    CALLS.with(|calls| {
+        let skips = (1..CALLS_PER_POKE).contains(&calls.get());
+        calls.set(calls.get() + u32::from(skips));
+        skips
+    })
 }

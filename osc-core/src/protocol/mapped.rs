@@ -223,6 +223,7 @@ impl Updater<'_> {
         let mode = self.control.mode();
         match words {
             _ if mode.is_locked() => Ok(false),
+            _ if !self.node.is_none_or(Node::has_hazards) => self.lock_mode().map(|()| false),
             Some(words) if words == 1 || (words <= self.most_words && mode.is_lock_free()) => {
                 mode.begin_lock_free();
                 self.node.inspect(|node| node.take_hazard());

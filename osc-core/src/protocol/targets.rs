@@ -131,6 +131,12 @@ impl Targets {
         channel
     }
 
+    /// Whether no channel has work outstanding, or an error to report.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.outstanding.is_empty()
+    }
+
     /// The channels with work outstanding. In a forked child, call it only after a check.
     pub fn busy_channels(&self) -> SmallVec<[&Arc<Channel>; 16]> {
         let mut busy = SmallVec::new();

@@ -160,6 +160,7 @@ impl Window {
 
     /// [`flush`](Self::flush) of every target at once.
     #[doc(alias = "MPI_Win_flush_all")]
+    #[inline]
     pub fn flush_all(&self) -> Result<()> {
         flush::flush_all(&self.0.epochs)
     }
@@ -173,6 +174,7 @@ impl Window {
 
     /// [`flush_local`](Self::flush_local) of every target at once.
     #[doc(alias = "MPI_Win_flush_local_all")]
+    #[inline]
     pub fn flush_local_all(&self) -> Result<()> {
         flush::flush_local_all(&self.0.epochs)
     }

@@ -1,6 +1,6 @@
 //! What the ranks of one node see of each other through shared memory.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use parking_lot::Mutex;
@@ -49,7 +49,7 @@ pub(crate) struct Node {
     /// The index of each thread's hazard, which may be none's. A new thread inherits that of one
     /// that has ended.
     hazards: ThreadLocal<usize>,
-    gives_hazards: AtomicBool,
+    has_hazards: OnceLock<bool>,
 }
 
 impl Node {
@@ -61,11 +61,8 @@ impl Node {
         own.shared().slots[0].claim(WORLD, 0);
         let free_slots = Mutex::new((1..GROUPS as u32).rev().collect());
         own.shared().has_heavy_fence.store(fence::has_heavy_on_node(), Release);
-        let (peers, watched, hazards, gives_hazards) = Default::default();
-        Ok((
-            Self { own, _file: file, rank, peers, watched, free_slots, hazards, gives_hazards },
-            id,
-        ))
+        let (peers, watched, hazards, has_hazards) = Default::default();
+        Ok((Self { own, _file: file, rank, peers, watched, free_slots, hazards, has_hazards }, id))
     }
 
     /// Maps the shared state of `rank`. Call it in ring order, starting after this rank.
@@ -112,10 +109,13 @@ impl Node {
         self.watched.iter().find(|(_, file)| file.is_abandoned()).map(|&(rank, _)| rank)
     }
 
-    /// Lets threads have hazards, if every rank here can make the fence that those rely on.
-    pub(super) fn enable_hazards(&self) {
-        let all_can = self.others().chain([self.own()]).all(|it| it.has_heavy_fence.load(Acquire));
-        self.gives_hazards.store(all_can && fence::enable_heavy_on_node(), Release);
+    /// Whether threads can have hazards: every rank here can make the fence that those rely on. The
+    /// first call takes some milliseconds, so the progress thread makes it at the start.
+    pub fn has_hazards(&self) -> bool {
+        let mut all = self.others().chain([self.own()]);
+        let enable =
+            || all.all(|it| it.has_heavy_fence.load(Acquire)) && fence::enable_heavy_on_node();
+        *self.has_hazards.get_or_init(enable)
     }
 
     /// The calling thread's hazard, if it has one.
@@ -126,7 +126,7 @@ impl Node {
 
     /// Gives the calling thread a hazard, if it can have one.
     pub fn take_hazard(&self) {
-        if self.gives_hazards.load(Acquire) && !super::pool::thread_is_ending() {
+        if self.has_hazards() && !super::pool::thread_is_ending() {
             self.hazards.get_or(|| self.own().hazards.take().unwrap_or(usize::MAX));
         }
     }

@@ -38,6 +38,7 @@ pub(crate) fn flush_slowly(epochs: &Epochs, target: &Target, own_only: bool) -> 
     targets.take_refusals(target.channels())
 }
 
+#[inline]
 pub(crate) fn flush_all(epochs: &Epochs) -> Result<()> {
     if !epochs.is(Summary::AllTargets) {
         obtain_all_locks(epochs)?;
@@ -57,7 +58,15 @@ pub(crate) fn flush_local(epochs: &Epochs, target: &Target) -> Result<()> {
     epochs.targets.take_refusals(target.channels())
 }
 
+/// ARMCI-MPI calls this on every window whenever it waits for one operation.
+#[inline(always)]
 pub(crate) fn flush_local_all(epochs: &Epochs) -> Result<()> {
+    let is_idle = !epochs.is(Summary::Closed) && epochs.targets.is_idle();
+    if is_idle { epochs.runtime().check() } else { flush_local_busy(epochs) }
+}
+
+#[inline(never)]
+fn flush_local_busy(epochs: &Epochs) -> Result<()> {
     check_some_epoch(epochs, "flush_local_all")?;
     epochs.runtime().check()?;
     epochs.targets.complete_locally(epochs.targets.busy_channels().into_iter())?;

@@ -63,7 +63,7 @@ serve! {
     }
 
     fn MPI_Win_flush_local_all(win: Win) on win {
-        win.get()?.flush_all(raw::Window::flush_local_all)
+        win.get()?.flush_local_all()
     }
 
     fn MPI_Win_sync(win: Win) on win {

@@ -101,7 +101,7 @@ impl Win {
             _ => Part::of(&raw, raw.rank(), &hints)?.base,
         };
         let window = Window {
-            locks: Locks::new(raw.size()),
+            locks: Locks::new(&raw, !any_atomics),
             raw,
             group,
             facts: Facts::new(base, size, unit, code),

@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use osc_core::raw::{self, Assertions};
-use osc_core::{ErrorKind, LockKind};
+use osc_core::{ErrorKind, LockKind, Path};
 use smallvec::SmallVec;
 
 use super::Window;
-use crate::engine::poke_host_sometimes;
+use crate::engine::{self, poke_host_sometimes};
 use crate::error::{Result, ensure, error};
 use crate::host::{Group, sys};
 use crate::settings;
@@ -20,11 +20,19 @@ pub struct Locks {
     open: AtomicUsize,
     /// Which targets have one of their own. The engine would count a second shared lock.
     held: Box<[AtomicBool]>,
+    /// Whether every operation is done with its buffers when its call returns.
+    is_all_direct: bool,
 }
 
 impl Locks {
-    pub fn new(targets: usize) -> Self {
-        Self { open: 0.into(), held: (0..targets).map(|_| false.into()).collect() }
+    pub fn new(raw: &raw::Window, has_word_atomics: bool) -> Self {
+        let is_direct = |rank| matches!(raw.path(rank), Ok(Path::Direct));
+        let is_all_direct = !has_word_atomics && (0..raw.size()).all(is_direct);
+        Self {
+            open: 0.into(),
+            held: (0..raw.size()).map(|_| false.into()).collect(),
+            is_all_direct,
+        }
     }
 }
 
@@ -138,7 +146,7 @@ impl Window {
         self.flush_all(|raw| how(raw, target))
     }
 
-    /// One of the two flushes of all targets.
+    /// Any of the flushes.
     #[inline(always)]
     pub fn flush_all(&self, how: impl FnOnce(&raw::Window) -> osc_core::Result<()>) -> Result<()> {
         let locked = self.locks.open.load(Relaxed) != 0;
@@ -146,6 +154,18 @@ impl Window {
         how(&self.raw)?;
         poke_host_sometimes();
         Ok(())
+    }
+
+    /// ARMCI-MPI calls this on all its windows in turn, so the engine's state is seldom in the cache.
+    /// Leaving that alone takes a fifth off NWChem's time in one-sided calls.
+    #[inline(always)]
+    pub fn flush_local_all(&self) -> Result<()> {
+        let is_idle = self.locks.is_all_direct && self.locks.open.load(Relaxed) != 0;
+        if is_idle && engine::skip_poke() {
+            Ok(())
+        } else {
+            self.flush_all(raw::Window::flush_local_all)
+        }
     }
 
     pub fn sync(&self) -> Result<()> {

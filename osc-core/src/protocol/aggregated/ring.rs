@@ -37,7 +37,9 @@ impl<const N: usize> Ring<N> {
     pub fn add(&self, entry: Entry) -> bool {
         let number = self.added.load(Relaxed);
         let words = &self.entries[number as usize % N];
-        words.iter().zip(entry).for_each(|(word, value)| word.store(value, Relaxed));
+        for index in [0, 1, 2] {
+            words[index].store(entry[index], Relaxed);
+        }
         self.added.store(number + 1, Release);
         // See `revoke`.
         fence::light();
