@@ -30,7 +30,7 @@ class Library:
         return [self.launcher, "-n", str(ranks), *(["--bind-to", "none"] if self.is_open_mpi else [])]
 
     def build(self, program: str) -> Path:
-        sources = [HERE / f"{program}.c", *([] if program == "rma_peer" else [HERE / "program.c"])]
+        sources = [HERE / f"{program}.c", *([] if program.endswith("_peer") else [HERE / "program.c"])]
         return compiled(TARGET_DIR / "peers" / self.name / program, sources, self.compiler, self.link)
 
 
@@ -102,7 +102,7 @@ def peers(library: Library) -> list[Peer]:
         return Peer(f"{library.name}/{label}", library, transports, env, only)
 
     ucx = {"osc": "ucx", "opal_common_ucx_tls": "any", "opal_common_ucx_devices": "any"}
-    atomic = ("fadd-lat", "cas-lat", "gups", "hash-table", "halo-notify")
+    atomic = ("crowd", "fadd-lat", "cas-lat", "gups", "hash-table", "halo-notify")
     # osc/rdma is no TCP peer: on one node it uses shared memory whatever the btl.
     variants = [
         variant("ucx", BOTH, (), **ucx),

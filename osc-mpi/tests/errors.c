@@ -178,6 +178,26 @@ static void the_error_string_gives_the_reason(void) {
     close_window(&w);
 }
 
+/* Open MPI's hint promises one element, and with a granularity that this is a word. */
+static void an_atomic_outside_a_promise_of_words(const char *granularity, int class) {
+    MPI_Info info;
+    MPI_Win win;
+    int64_t *memory, one = 1, old = -1;
+    MPI_Info_create(&info);
+    MPI_Info_set(info, "acc_single_intrinsic", "true");
+    MPI_Info_set(info, "mpi_accumulate_granularity", granularity);
+    MPI_Win_allocate(16, 8, info, MPI_COMM_WORLD, &memory, &win);
+    MPI_Info_free(&info);
+    MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN);
+    MPI_Win_lock_all(0, win);
+    FAILS(class, MPI_Accumulate(&one, 1, MPI_SHORT, right, 1, 1, MPI_SHORT, MPI_SUM, win));
+    FAILS(MPI_SUCCESS, MPI_Fetch_and_op(&one, &old, MPI_INT64_T, right, 0, MPI_SUM, win));
+    MPI_Win_unlock_all(win);
+    MPI_Barrier(MPI_COMM_WORLD);
+    CHECK(old == 0 && memory[0] == 1);
+    MPI_Win_free(&win);
+}
+
 int main(int argc, char **argv) {
     (void)argv;
     start(MPI_THREAD_SINGLE);
@@ -190,6 +210,8 @@ int main(int argc, char **argv) {
     a_dynamic_window_refuses_what_is_not_attached();
     for (enum way way = 0; way < WAYS; way++)
         a_failed_request_is_reported_by_the_call_that_frees_it(way);
+    an_atomic_outside_a_promise_of_words("0", MPI_SUCCESS);
+    an_atomic_outside_a_promise_of_words("8", MPI_ERR_OP);
     the_error_string_gives_the_reason();
     errors_without_a_window_go_to_a_communicator();
     return MPI_Finalize();

@@ -6,7 +6,7 @@ use anyhow::Result;
 use osc_core::{ErrorKind, Layout, LockKind, Number, Op, Path, World};
 use osc_tests::{Job, Transport, on_threads, same};
 
-use crate::{everywhere, mixed, neighbours, refused, with_stats};
+use crate::{everywhere, mixed, neighbours, refused, sleep_until, with_stats};
 
 #[test]
 fn no_word_is_lost_to_the_first_long_accumulate() {
@@ -164,5 +164,19 @@ fn an_atomic_outside_the_promise_is_refused() {
         let by_one = world.window().word_atomics(world.rank() == 0).allocate::<u64>(1);
         refused(by_one, ErrorKind::Mismatch, "allocate");
         Ok(())
+    });
+}
+
+#[test]
+fn a_promised_word_arrives_though_its_thread_never_flushes() {
+    everywhere(2).run(|world| {
+        let (window, (_, peer)) =
+            (world.window().word_atomics(true).allocate::<u64>(1)?, neighbours(world));
+        let epoch = window.lock_all()?;
+        on_threads(
+            2,
+            |_| Ok((0..500).try_for_each(|_| epoch.accumulate(Op::Sum, &[1], peer, 0))?),
+        )?;
+        sleep_until(|| Ok(window.local().load(0)? == 1000))
     });
 }

@@ -55,14 +55,9 @@ pub(crate) struct Hazards {
 }
 
 impl Hazards {
-    /// The index of one that no thread has had, if any is left.
-    pub fn take(&self) -> Option<usize> {
-        Some(self.taken.fetch_add(1, SeqCst) as usize).filter(|&index| index < self.all.len())
-    }
-
-    #[inline(always)]
-    pub fn get(&self, index: usize) -> Option<&Hazard> {
-        self.all.get(index)
+    /// The one with this index, if there are that many. No other thread may be using it.
+    pub fn take(&self, index: usize) -> Option<&Hazard> {
+        self.all.get(index).inspect(|_| _ = self.taken.fetch_max(index as u32 + 1, SeqCst))
     }
 
     pub fn has(&self, mode: u32) -> bool {

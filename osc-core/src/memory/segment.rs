@@ -8,12 +8,12 @@
 use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::MetadataExt;
 use std::ptr::{self, NonNull};
 
 use bytemuck::{Pod, Zeroable};
-use rustix::fs::{FlockOperation, MemfdFlags, Mode};
+use rustix::fs::{FlockOperation, MemfdFlags, Mode, OFlags};
 use rustix::process::{Flock, FlockType, Resource};
 
 use crate::Result;
@@ -32,6 +32,13 @@ pub(crate) struct FileId {
     inode: u64,
 }
 
+/// A process that has proved to be a rank, and its folder of descriptors, which no later process
+/// with its id inherits. Not having to look first takes a tenth off the time to make a window.
+pub(crate) struct KnownProcess {
+    pid: u32,
+    descriptors: OwnedFd,
+}
+
 impl SharedFile {
     pub fn create() -> Result<(Self, FileId)> {
         let create = || -> io::Result<_> {
@@ -44,19 +51,33 @@ impl SharedFile {
     }
 
     /// Opens another process's file. In a container, `/proc` may give that process's id to a
-    /// stranger, and even opening a stranger's file can disturb it. So this looks first.
-    pub fn open(id: FileId) -> Result<Self> {
-        let path = format!("/proc/{}/fd/{}", id.pid, id.descriptor);
-        let open = || {
-            let unopened = File::options().read(true).custom_flags(libc::O_PATH).open(&path)?;
-            let facts = unopened.metadata()?;
-            if (facts.dev(), facts.ino()) != (id.device, id.inode) {
-                return Err(io::Error::other("it is another process's file"));
-            }
-            let pinned = format!("/proc/self/fd/{}", unopened.as_raw_fd());
-            File::options().read(true).write(true).open(pinned)
+    /// stranger, and even opening a stranger's file can disturb it. So this looks first, unless the
+    /// process is the one that is `known`, which it is afterwards.
+    pub fn open(id: FileId, known: &mut Option<KnownProcess>) -> Result<Self> {
+        let (folder, name) = (format!("/proc/{}/fd", id.pid), id.descriptor.to_string());
+        let open_in = |folder: &OwnedFd, access: OFlags| {
+            let file = rustix::fs::openat(folder, &name, access | OFlags::CLOEXEC, Mode::empty())?;
+            let facts = rustix::fs::fstat(&file)?;
+            let is_it = (facts.st_dev, facts.st_ino) == (id.device, id.inode);
+            is_it
+                .then(|| File::from(file))
+                .ok_or_else(|| io::Error::other("it is another process's file"))
         };
-        open().map(Self).map_err(|why| error!(Resource, "cannot open shared memory {path}: {why}"))
+        let mut open = || {
+            if let Some(it) = known.as_ref().filter(|it| it.pid == id.pid) {
+                return open_in(&it.descriptors, OFlags::RDWR);
+            }
+            let descriptors =
+                rustix::fs::open(&folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            open_in(&descriptors, OFlags::PATH)?;
+            open_in(
+                &known.insert(KnownProcess { pid: id.pid, descriptors }).descriptors,
+                OFlags::RDWR,
+            )
+        };
+        open()
+            .map(Self)
+            .map_err(|why| error!(Resource, "cannot open shared memory {folder}/{name}: {why}"))
     }
 
     /// Sets the file's length, on which all its users must agree, and maps it.

@@ -58,10 +58,15 @@ impl Stripe {
         !gives_way
     }
 
-    /// Claims it for world rank `rank`, unless another has. It must then be taken as claimed.
+    /// Claims it for world rank `rank`, unless another has. It must then be taken as claimed, or unclaimed.
     pub fn claim(&self, rank: u32) -> bool {
         self.claimant().is_none()
             && self.claimant.compare_exchange(0, rank + 1, Relaxed, Relaxed).is_ok()
+    }
+
+    /// Gives up the caller's claim.
+    pub fn unclaim(&self) {
+        self.claimant.store(0, Relaxed);
     }
 
     #[inline(always)]
@@ -127,7 +132,7 @@ impl Stripes {
         if !stripes[0].try_lock_as(rank, true) {
             return Err(&stripes[0]);
         }
-        stripes[0].claimant.store(0, Relaxed);
+        stripes[0].unclaim();
         let further = stripes[1..].iter().take_while(|stripe| stripe.try_lock(rank)).count();
         Ok(Run { stripes: &stripes[..=further], swept: None })
     }

@@ -13,14 +13,18 @@ use crate::memory::reduction::Kernel;
 use crate::memory::stripe::{STRIPE, Stripe};
 use crate::memory::transfer::{Action, Descriptor, Position, Transfer};
 use crate::memory::{lock_free, racy};
-use crate::runtime::Runtime;
 use crate::runtime::node::Node;
 use crate::runtime::wait::Wait;
+use crate::runtime::{Runtime, hazard};
 use crate::sys::fence;
 
 /// A thread claims a stripe once it has waited this long. Claiming at once would make all the others
 /// wait whenever a claimant had lost its core.
 const PATIENCE: Duration = Duration::from_micros(200);
+
+/// A word this far into a window is likely to miss the cache, and is fetched while the atomic
+/// instruction before it finishes. That takes a tenth off random updates, but slows a contended word.
+const BEYOND_CACHE: usize = 1 << 20;
 
 /// A thread that makes atomic updates to one rank's part of a window.
 #[derive(Clone, Copy)]
@@ -74,9 +78,12 @@ pub(crate) unsafe fn try_at_once<'a>(
                     if len == kernel.size()
                         && lock_free::is_word(kernel, at)
                         && let Some(node) = updater().node
-                        && let Some(hazard) = node.hazard()
+                        && let Some(hazard) = hazard::get(node)
                         && let Some(_entered) = control.mode().enter(hazard)
                     {
+                        if offset >= BEYOND_CACHE {
+                            racy::prefetch(at);
+                        }
                         lock_free::update(kernel, result, at, source);
                         return true;
                     }
@@ -131,7 +138,8 @@ pub(crate) fn issue(runtime: &Runtime, target: &Target, transfer: Transfer) -> R
             || Instant::now() >= deadline
             || !wait.deadline(Some(deadline)).until(is_free)?
         {
-            wait.until(|| {
+            // The hook might need this stripe too.
+            wait.without_hook().until(|| {
                 progress.has_claim = progress.has_claim || stripe.claim(target.origin);
                 progress.has_claim && stripe.holder().is_none()
             })?;
@@ -223,10 +231,10 @@ impl Updater<'_> {
         let mode = self.control.mode();
         match words {
             _ if mode.is_locked() => Ok(false),
-            _ if !self.node.is_none_or(Node::has_hazards) => self.lock_mode().map(|()| false),
+            _ if !self.node.is_none_or(hazard::is_enabled) => self.lock_mode().map(|()| false),
             Some(words) if words == 1 || (words <= self.most_words && mode.is_lock_free()) => {
                 mode.begin_lock_free();
-                self.node.inspect(|node| node.take_hazard());
+                self.node.inspect(|node| hazard::take(node));
                 Ok(true)
             }
             _ => self.lock_mode().map(|()| false),

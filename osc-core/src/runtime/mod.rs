@@ -6,6 +6,7 @@ mod crowding;
 pub(crate) mod doorbell;
 mod exchange;
 mod fastbox;
+pub(crate) mod hazard;
 mod health;
 mod liveness;
 pub(crate) mod mailbox;

@@ -1,18 +1,16 @@
 //! What the ranks of one node see of each other through shared memory.
 
-use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use thread_local::ThreadLocal;
 
+use super::hazard::Registry;
 use super::shared::{GROUPS, Shared};
 use super::slots::WORLD;
 use crate::Result;
 use crate::error::ensure;
-use crate::memory::lock_free::Hazard;
-use crate::memory::segment::{FileId, Mapped, SharedFile};
+use crate::memory::segment::{FileId, KnownProcess, Mapped, SharedFile};
 use crate::sys::cma::Process;
 use crate::sys::fence;
 
@@ -46,10 +44,9 @@ pub(crate) struct Node {
     /// a rank that a debugger has stopped hides nobody's end.
     watched: Vec<(usize, SharedFile)>,
     free_slots: Mutex<Vec<u32>>,
-    /// The index of each thread's hazard, which may be none's. A new thread inherits that of one
-    /// that has ended.
-    hazards: ThreadLocal<usize>,
-    has_hazards: OnceLock<bool>,
+    pub(super) hazards: Registry,
+    /// The rank that made the file of the latest window.
+    pub creator: Mutex<Option<KnownProcess>>,
 }
 
 impl Node {
@@ -60,16 +57,16 @@ impl Node {
         file.hold()?;
         own.shared().slots[0].claim(WORLD, 0);
         let free_slots = Mutex::new((1..GROUPS as u32).rev().collect());
-        own.shared().has_heavy_fence.store(fence::has_heavy_on_node(), Release);
-        let (peers, watched, hazards, has_hazards) = Default::default();
-        Ok((Self { own, _file: file, rank, peers, watched, free_slots, hazards, has_hazards }, id))
+        own.shared().has_heavy_fence.store(fence::has_heavy_on_node(), Relaxed);
+        let (peers, watched, hazards, creator) = Default::default();
+        Ok((Self { own, _file: file, rank, peers, watched, free_slots, hazards, creator }, id))
     }
 
     /// Maps the shared state of `rank`. Call it in ring order, starting after this rank.
     pub(super) fn meet(&mut self, rank: usize, id: FileId, shares_cgroup: bool) -> Result<()> {
         // Closing a second descriptor of a file would release this process's hold on it.
         ensure!(id.pid != self.own.process.pid, Resource, "rank {rank} is in this process");
-        let file = SharedFile::open(id)?;
+        let file = SharedFile::open(id, &mut None)?;
         let peer = LocalPeer::map(&file, id.pid, shares_cgroup)?;
         self.peers.insert(rank, peer);
         self.watched.truncate(1);
@@ -107,28 +104,6 @@ impl Node {
     /// A watched rank whose process has ended.
     pub(super) fn departed(&self) -> Option<usize> {
         self.watched.iter().find(|(_, file)| file.is_abandoned()).map(|&(rank, _)| rank)
-    }
-
-    /// Whether threads can have hazards: every rank here can make the fence that those rely on. The
-    /// first call takes some milliseconds, so the progress thread makes it at the start.
-    pub fn has_hazards(&self) -> bool {
-        let mut all = self.others().chain([self.own()]);
-        let enable =
-            || all.all(|it| it.has_heavy_fence.load(Acquire)) && fence::enable_heavy_on_node();
-        *self.has_hazards.get_or_init(enable)
-    }
-
-    /// The calling thread's hazard, if it has one.
-    #[inline(always)]
-    pub fn hazard(&self) -> Option<&Hazard> {
-        self.own().hazards.get(*self.hazards.get()?)
-    }
-
-    /// Gives the calling thread a hazard, if it can have one.
-    pub fn take_hazard(&self) {
-        if self.has_hazards() && !super::pool::thread_is_ending() {
-            self.hazards.get_or(|| self.own().hazards.take().unwrap_or(usize::MAX));
-        }
     }
 
     /// A rank with a thread whose hazard has `mode`.

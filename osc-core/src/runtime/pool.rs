@@ -158,7 +158,7 @@ impl Pool {
 
 /// Whether this is a thread-local's destructor, running after `thread_local` has taken the thread's
 /// slot back. Asking for a slot then would panic.
-pub(super) fn thread_is_ending() -> bool {
+fn thread_is_ending() -> bool {
     static PROBE: ThreadLocal<()> = ThreadLocal::new();
     thread_local!(static PROBED: Cell<bool> = const { Cell::new(false) });
     if !PROBED.replace(true) {

@@ -36,7 +36,7 @@ pub(super) fn start(runtime: &Arc<Runtime>) -> Result<()> {
     let thread = thread::spawn("osc-progress", move || {
         let _watch = watch;
         fence::enable_heavy();
-        owned.node.has_hazards();
+        super::hazard::is_enabled(&owned.node);
         ProgressThread::new(&owned).run();
         owned.progress.drop_deferred();
         teardown::run(&owned);

@@ -51,13 +51,14 @@ pub(crate) struct Wait<'a> {
     worker: Option<&'a Worker>,
     deadline: Option<Instant>,
     is_rung: bool,
+    calls_hook: bool,
 }
 
 impl<'a> Wait<'a> {
     /// A wait for a write to memory, after which the writer rings this rank's doorbell.
     #[inline]
     pub fn new(runtime: &'a Runtime, what: &'a str, peers: &'a dyn Fn() -> Vec<usize>) -> Self {
-        Self { runtime, what, peers, worker: None, deadline: None, is_rung: true }
+        Self { runtime, what, peers, worker: None, deadline: None, is_rung: true, calls_hook: true }
     }
 
     /// It is a message to `worker` that ends the wait.
@@ -75,6 +76,11 @@ impl<'a> Wait<'a> {
     #[inline]
     pub fn without_doorbell(self) -> Self {
         Self { is_rung: false, ..self }
+    }
+
+    #[inline]
+    pub fn without_hook(self) -> Self {
+        Self { calls_hook: false, ..self }
     }
 
     /// Waits until `done` returns true, which it is not asked again after. Returns false if the
@@ -194,7 +200,7 @@ impl<'a> Wait<'a> {
     fn check_timers(&self, timers: &mut Timers, now: Instant) -> Result<bool> {
         let (runtime, waited) = (self.runtime, now - timers.began);
         runtime.check()?;
-        if waited >= SPIN {
+        if waited >= SPIN && self.calls_hook {
             runtime.waits.call_hook();
         }
         if waited >= YIELD && now - timers.doubted >= runtime.liveness.interval {

@@ -10,6 +10,9 @@ use crate::memory::transfer::{Descriptor, Span};
 /// one field after another is copied.
 const SECTION: usize = 8 << 10;
 
+/// An item that the other sides cut into more blocks than this is taken in order.
+const MOST_BLOCKS: usize = 512;
+
 /// Blocks with an offset and a stride on each side: the target's, the source's and the result's.
 #[derive(Clone, Copy)]
 struct Piece {
@@ -101,6 +104,7 @@ impl Items {
         while left != 0 {
             // One side is at an item, whose end no piece crosses.
             let Piece { block, count, offsets, strides } = next_piece(&mut first)?;
+            (blocks.len() + count <= MOST_BLOCKS).then_some(())?;
             blocks.extend((0..count).map(|index| (block, stepped(offsets, strides, index))));
             left -= block * count;
         }

@@ -9,9 +9,9 @@ use super::Window;
 use crate::error::{Error, Handler, Nobody, Result, error};
 use crate::host::{Handle, sys};
 
-/// A handle is this plus an index. It fits a Fortran integer, and no window of the host's has it: it
-/// is beyond Open MPI's table, and of MPICH's invalid kind.
-const FIRST: usize = 0x2100_0000;
+/// A handle is this plus twice an index. It fits a Fortran integer, and no window of the host's has
+/// it: it is odd, unlike Open MPI's pointers, beyond its table, and of MPICH's invalid kind.
+const FIRST: usize = 0x2100_0001;
 
 static WINDOWS: [AtomicPtr<Window>; 1 << 16] = [const { AtomicPtr::new(ptr::null_mut()) }; 1 << 16];
 /// Indices are taken in turn, so that a stale handle stays invalid for as long as it can.
@@ -61,7 +61,7 @@ impl Win {
             let index = NEXT.fetch_add(1, Relaxed) % WINDOWS.len();
             if WINDOWS[index].compare_exchange(ptr::null_mut(), window, AcqRel, Relaxed).is_ok() {
                 LIVE.fetch_add(1, Relaxed);
-                return Ok(Self(Handle::from_bits(FIRST + index)));
+                return Ok(Self(Handle::from_bits(FIRST + 2 * index)));
             }
         }
         // SAFETY: the box was made above, and is in no slot.
@@ -85,7 +85,7 @@ impl Win {
 
     #[inline(always)]
     fn slot(self) -> Option<&'static AtomicPtr<Window>> {
-        WINDOWS.get(self.0.bits().wrapping_sub(FIRST))
+        WINDOWS.get(self.0.bits().wrapping_sub(FIRST).rotate_right(1))
     }
 
     #[inline(always)]
@@ -110,7 +110,7 @@ impl Window {
     /// Those not yet freed. No other thread may be in an MPI call.
     pub fn all<'a>() -> impl Iterator<Item = &'a Self> {
         let used = NEXT.load(Relaxed).min(WINDOWS.len());
-        (0..used).filter_map(|index| Win(Handle::from_bits(FIRST + index)).find())
+        (0..used).filter_map(|index| Win(Handle::from_bits(FIRST + 2 * index)).find())
     }
 }
 

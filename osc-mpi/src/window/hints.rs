@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::host::Info;
 
 const ORDERING: &CStr = c"accumulate_ordering";
+const GRANULARITY: &CStr = c"mpi_accumulate_granularity";
 const SINGLE_WORDS: &CStr = c"acc_single_intrinsic";
 const NONCONTIGUOUS: &CStr = c"alloc_shared_noncontig";
 
@@ -18,7 +19,7 @@ const HINTS: [(&CStr, &CStr); 8] = [
     (NONCONTIGUOUS, c"false"),
     (c"no_locks", c"false"),
     (c"accumulate_ops", c"same_op_no_op"),
-    (c"mpi_accumulate_granularity", c"0"),
+    (GRANULARITY, c"0"),
     (c"same_size", c"false"),
     (c"same_disp_unit", c"false"),
 ];
@@ -30,7 +31,8 @@ pub struct Hints {
     pub(super) contiguous: bool,
     /// What the address of allocated memory has to be a multiple of.
     pub(super) alignment: usize,
-    /// Whether this rank promises that each atomic is one word.
+    /// Whether this rank promises that each atomic is one word. Open MPI's hint alone allows one
+    /// element of any size.
     pub(super) word_atomics: bool,
     shared: bool,
     values: Mutex<[CString; HINTS.len()]>,
@@ -49,7 +51,8 @@ impl Hints {
             ordered,
             contiguous,
             alignment,
-            word_atomics: says(SINGLE_WORDS, c"true")?,
+            word_atomics: says(SINGLE_WORDS, c"true")?
+                && (says(GRANULARITY, c"4")? || says(GRANULARITY, c"8")?),
             shared,
             values: Mutex::new(values),
         };

@@ -238,7 +238,18 @@ impl Applier {
                             queued.push((action, span), operands, fetch_at, &mut cursor.backlog);
                             true
                         }
-                        (None, None) => cursor.miss(&extent, action.fetches().then_some(fetch_at)),
+                        (None, None) => {
+                            // Its region may have been detached while it was parked.
+                            if let Progress { position, has_claim: true } = cursor.progress {
+                                let skip = span.stride * position.index as isize
+                                    + position.within as isize;
+                                self.control
+                                    .stripes()
+                                    .at(span.offset.wrapping_add_signed(skip))
+                                    .unclaim();
+                            }
+                            cursor.miss(&extent, action.fetches().then_some(fetch_at))
+                        }
                     }
                 }
                 Ok(Record::Signal(signal)) => {

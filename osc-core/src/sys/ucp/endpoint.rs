@@ -173,6 +173,9 @@ impl Endpoint {
         if let Some(result) = result {
             params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_REPLY_BUFFER.0;
             params.reply_buffer = result.cast();
+        } else {
+            // Otherwise it would count as complete while it waits in UCX's queue for progress.
+            params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FLAG_NO_IMM_CMPL.0;
         }
         // SAFETY: the caller's promise.
         started(unsafe {

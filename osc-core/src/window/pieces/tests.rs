@@ -133,6 +133,12 @@ fn an_array_of_structs_costs_by_its_type() {
     for layouts in [Layouts::new(&some, &some), Layouts::new(&packed, &some)] {
         assert_eq!(zip(Operation::put(ptr::null()), &layouts, 0).count(), 3 * 100);
     }
+
+    let (long, mut few) =
+        (Layout::indexed([(0, COUNT), (COUNT + 1, COUNT + 1)]).unwrap(), Layout::default());
+    few.push_copies(&long, 0, 5, 3 * COUNT as isize).unwrap();
+    let fine = Layout::strided(few.len(), 1, 2).unwrap();
+    assert_eq!(zip(Operation::put(ptr::null()), &Layouts::new(&few, &fine), 0).count(), 10);
 }
 
 #[test]

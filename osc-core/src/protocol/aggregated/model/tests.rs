@@ -175,3 +175,30 @@ fn a_lone_long_get_is_answered_from_the_window_only_if_it_lies_within() {
         assert_eq!(check(PLAIN, &batch).is_ok(), fits);
     }
 }
+
+#[test]
+fn a_parked_batch_whose_region_is_detached_gives_up_its_claim() {
+    let (mut memory, mut batch, operands) = ([0u8; LEN], Vec::new(), [1u8; 2]);
+    let kernel = Kernel::new(Scalar::U8, Op::Sum).unwrap();
+    let buffers = (operands.as_ptr(), std::ptr::null_mut());
+    let add = Descriptor::contiguous(Action::Update(kernel), buffers, REGIONS[0].start, 2);
+    let segment = Segment::private(Control::size(MEMBERS)).unwrap();
+    let exposed = Scene::from(1).expose(memory.as_mut_ptr());
+    // SAFETY: the operands and the memory outlive their use, and the segment is new.
+    let applier = unsafe {
+        codec::push_transfer(&mut batch, &Transfer::new(add), None);
+        Applier::new(
+            (exposed, None),
+            (Control::new(segment.base(), MEMBERS, false), segment),
+            &[],
+            0,
+        )
+    };
+    let (stripe, mut cursor) = (applier.control.stripes().at(REGIONS[0].start), Cursor::default());
+    let mut apply =
+        || applier.apply(&batch, Origin { rank: SENDER, node: None }, &mut cursor, &mut Vec::new());
+    assert!(stripe.try_lock(2) && !apply());
+    assert_eq!(stripe.claimant(), Some(0));
+    applier.regions().unwrap().write().detach(REGIONS[0].start).unwrap();
+    assert!(apply() && stripe.claimant().is_none());
+}
