@@ -2,6 +2,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::memory::reduction::Kernel;
+use crate::memory::reduction::{Op, Scalar};
 use crate::memory::transfer::{Descriptor, Transfer};
 use crate::protocol::aggregated::codec::Pull;
 
