@@ -21,6 +21,7 @@
 //!
 //! A [`World`] is the job, a [`Group`] makes a [`Window`], and an [`Epoch`] on that window has the
 //! operations. Searching these pages for an MPI name, such as `MPI_Put`, finds its equivalent.
+//! An [`Array`] gives a window one global index, and a [`Mailbox`] carries messages.
 //! [`raw`] is for bindings to other languages, and the cargo feature `device` adds GPU memory.
 
 // The layers, from the top: api and raw, window, sync, collective, protocol, completion, runtime,
@@ -55,9 +56,9 @@ mod wire;
 #[cfg(feature = "device")]
 pub use api::device;
 pub use api::{
-    Access, Destination, Element, Epoch, Exposure, Fence, Group, Lock, LockAll, Number,
-    OwnedBuffer, OwnedLockAll, Request, Scope, Source, View, Window, WindowBuilder, World,
-    WorldBuilder,
+    Access, Array, Destination, Distribution, Element, Epoch, Exposure, Fence, Group, Index, Lock,
+    LockAll, Mailbox, Number, Outbox, OwnedBuffer, OwnedLockAll, ReadOnly, Request, Scope, Sender,
+    Source, View, Window, WindowBuilder, World, WorldBuilder,
 };
 pub use bytemuck;
 pub use error::{Error, ErrorKind, Refused, Result};
@@ -65,6 +66,8 @@ pub use memory::control::COUNTERS;
 pub use memory::layout::Layout;
 pub use memory::reduction::Op;
 pub use memory::ticket::LockKind;
+#[cfg(feature = "ndarray")]
+pub use ndarray;
 pub use num_complex::Complex;
 pub use runtime::stats::Stats;
 pub use settings::Path;

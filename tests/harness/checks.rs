@@ -1,6 +1,9 @@
 //! What the bodies of many tests need.
 
 use std::fmt::Debug;
+use std::pin::pin;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll, Wake, Waker};
 use std::{panic, thread};
 
 use anyhow::{Result, bail, ensure};
@@ -24,4 +27,24 @@ pub fn same<T: PartialEq + Debug>(found: &[T], expected: &[T]) -> Result<()> {
         bail!("element {at} of {} is {:?}, not {:?}", found.len(), found[at], expected[at]);
     }
     Ok(())
+}
+
+/// Runs a future on this thread, which polls it only when it has been woken.
+pub fn block_on<F: Future>(future: F) -> F::Output {
+    struct Wakes(mpsc::Sender<()>);
+
+    impl Wake for Wakes {
+        fn wake(self: Arc<Self>) {
+            let _ = self.0.send(());
+        }
+    }
+
+    let ((wakes, woken), mut future) = (mpsc::channel(), pin!(future));
+    let waker = Waker::from(Arc::new(Wakes(wakes)));
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => woken.recv().expect("the waker is still here"),
+        }
+    }
 }

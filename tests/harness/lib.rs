@@ -38,7 +38,7 @@ mod outcome;
 mod variables;
 
 pub use arena::{Arena, Flavor};
-pub use checks::{on_threads, same};
+pub use checks::{block_on, on_threads, same};
 pub use child::rank;
 pub use config::{Config, Transport};
 pub use job::Job;

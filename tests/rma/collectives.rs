@@ -6,10 +6,10 @@ use anyhow::Result;
 use osc_core::{Error, ErrorKind, Group, LockKind, Op, Path};
 use osc_tests::{Arena, Flavor, Transport, on_threads, same};
 
-use crate::{mixed, neighbours, pattern, refused};
+use crate::{heap, mixed, neighbours, pattern, pause, refused, sleep_until};
 
-/// Lengths that fit a collective slot, just miss one, and take several messages.
-const LENS: [usize; 5] = [0, 1, 29, 30, 140_000];
+/// Lengths that fit a collective slot, just miss one, take a tree, and take streams of each kind.
+const LENS: [usize; 7] = [0, 1, 29, 30, 500, 9001, 140_000];
 
 fn check_collectives(group: &Group, lens: &[usize]) -> Result<()> {
     let (rank, size) = (group.rank(), group.size());
@@ -21,10 +21,8 @@ fn check_collectives(group: &Group, lens: &[usize]) -> Result<()> {
         }
         let part = |rank: usize| pattern(rank, len / (1 + rank));
         same(&group.all_gather(&part(rank))?, &Vec::from_iter((0..size).flat_map(part)))?;
-        let mut sums = pattern(rank, len);
-        group.all_reduce(Op::Sum, &mut sums)?;
-        let ranks = ((0..size as u64).sum::<u64>()) << 32;
-        same(&sums, &Vec::from_iter((1..=len as u64).map(|index| ranks + index * size as u64)))?;
+        check_reductions(group, len)?;
+        check_blocks(group, len)?;
     }
     let mut greatest = [rank as i8, -(rank as i8)];
     group.all_reduce(Op::Max, &mut greatest)?;
@@ -33,6 +31,47 @@ fn check_collectives(group: &Group, lens: &[usize]) -> Result<()> {
     let mut sum = [0.1f32 * 7f32.powi(rank as i32)];
     group.all_reduce(Op::Sum, &mut sum)?;
     same(&group.all_gather(&sum)?, &vec![sum[0]; size])
+}
+
+fn check_reductions(group: &Group, len: usize) -> Result<()> {
+    let (rank, size, root) = (group.rank(), group.size(), len % group.size());
+    let sums = |ranks: u64| {
+        Vec::from_iter(
+            (1..=len as u64).map(|index| ((0..ranks).sum::<u64>() << 32) + index * ranks),
+        )
+    };
+    let reduced = |reduce: &dyn Fn(&mut [u64]) -> osc_core::Result<()>| {
+        let mut data = pattern(rank, len);
+        reduce(&mut data).map(|()| data)
+    };
+    same(&reduced(&|it| group.all_reduce(Op::Sum, it))?, &sums(size as u64))?;
+    same(&reduced(&|it| group.all_reduce(Op::Replace, it))?, &pattern(size - 1, len))?;
+    same(&reduced(&|it| group.all_reduce(Op::NoOp, it))?, &pattern(0, len))?;
+    same(&reduced(&|it| group.scan(Op::Sum, it))?, &sums(rank as u64 + 1))?;
+    let at_root = if rank == root { sums(size as u64) } else { pattern(rank, len) };
+    same(&reduced(&|it| group.reduce(Op::Sum, it, root))?, &at_root)
+}
+
+fn check_blocks(group: &Group, len: usize) -> Result<()> {
+    let (rank, size, root) = (group.rank(), group.size(), len % group.size());
+    let each = |block: &dyn Fn(usize) -> Vec<u64>| Vec::from_iter((0..size).map(block));
+    let equal = |from: usize, to: usize| pattern(from * size + to, len / 2);
+    let uneven = |from: usize, to: usize| {
+        pattern(from * size + to, [len, 0, len / 100][(from + 2 * to) % 3])
+    };
+
+    let (data, mut into) = (each(&|to| equal(rank, to)).concat(), vec![0; size * (len / 2)]);
+    group.all_to_all(&data, &mut into)?;
+    same(&into, &each(&|from| equal(from, rank)).concat())?;
+    group.scatter(if rank == root { &data } else { &[] }, &mut into[..len / 2], root)?;
+    same(&into[..len / 2], &equal(root, rank))?;
+    let (found, expected) =
+        (group.all_to_all_v(&each(&|to| uneven(rank, to)))?, each(&|from| uneven(from, rank)));
+    assert!(found == expected, "blocks of up to {len} differ");
+    same(
+        &group.gather(&uneven(rank, root), root)?,
+        &if rank == root { expected.concat() } else { Vec::new() },
+    )
 }
 
 /// Checks that no member leaves a barrier before the last has entered it.
@@ -61,7 +100,10 @@ fn collectives_are_right_on_one_to_seven_ranks() {
                 } else {
                     world.pick(&Vec::from_iter(0..size))?
                 };
-                check_collectives(&group, if size % 4 == 3 { &LENS } else { &LENS[..4] })?;
+                check_collectives(
+                    &group,
+                    if [2, 3, 7].contains(&size) { &LENS } else { &LENS[..6] },
+                )?;
                 check_barrier(&group)?;
             }
             Ok(())
@@ -135,6 +177,29 @@ fn a_bad_argument_of_a_collective_is_refused_and_the_group_goes_on() {
         refused(world.broadcast(&mut data, 2), ErrorKind::Rank, "rank 2 is not in a group of 2");
         refused(world.all_reduce(Op::BitOr, &mut data), ErrorKind::Operation, "BitOr");
         refused(world.all_gather(&[()]), ErrorKind::Argument, "nothing to gather");
+        refused(
+            world.scan(Op::Replace, &mut data),
+            ErrorKind::Operation,
+            "Replace is no reduction",
+        );
+        refused(world.reduce(Op::Sum, &mut data, 2), ErrorKind::Rank, "rank 2");
+        refused(world.gather(&data, 2), ErrorKind::Rank, "rank 2");
+        refused(
+            world.all_to_all(&[0.0; 3], &mut data),
+            ErrorKind::Argument,
+            "3 elements are not a block of 1",
+        );
+        refused(
+            world.all_to_all_v(&[[0u8]]),
+            ErrorKind::Argument,
+            "1 blocks are not one for each of 2",
+        );
+        // Only the root can know, and the other hears of it.
+        refused(
+            world.scatter(&[0.0; 3], &mut data, 1),
+            ErrorKind::Mismatch,
+            "3 elements are not a block of 1",
+        );
         refused(world.pick(&[0, 1, 5]), ErrorKind::Rank, "rank 5");
         refused(world.pick(&[1, 0, 1]), ErrorKind::Rank, "rank 1 is listed twice");
         refused(world.pick(&[1 - world.rank()]), ErrorKind::Rank, "is not among");
@@ -174,4 +239,59 @@ fn windows_that_two_threads_make_at_once_each_reach_the_memory_whose_length_they
         }
         Ok(())
     });
+}
+
+#[test]
+fn long_collectives_need_no_memory_that_grows_with_their_buffers() {
+    const LEN: usize = 3 << 20;
+    osc_tests::Job::new(3).transports([Transport::Shm, Transport::Tcp]).run(|world| {
+        let (mut data, mut into) = (pattern(world.rank(), LEN), vec![0; LEN]);
+        let growth = heap::growth(|| {
+            world.all_reduce(Op::Max, &mut data)?;
+            world.broadcast(&mut data, 1)?;
+            world.reduce(Op::Max, &mut data, 0)?;
+            world.scan(Op::Max, &mut data)?;
+            world.scatter(&data, &mut into[..LEN / 3], 2)?;
+            Ok(world.all_to_all(&data, &mut into)?)
+        })?;
+        assert!(growth < 2 << 20, "the heap grew by {growth} bytes");
+        same(&data, &pattern(2, LEN))
+    });
+}
+
+#[test]
+fn a_requested_barrier_ends_once_all_have_entered_though_none_of_them_looks() {
+    for job in [osc_tests::Job::new(5), mixed(5)] {
+        job.run(|world| {
+            let window = world.allocate::<u64>(1)?;
+            let epoch = window.lock_all()?;
+            if world.rank() == 0 {
+                let mut barrier = world.request_barrier()?;
+                pause();
+                assert!(!barrier.test()?);
+                epoch.notify(4, 0)?;
+                barrier.wait()?;
+                (1..5).try_for_each(|rank| epoch.put(&[1], rank, 0))?;
+            } else {
+                if world.rank() == 4 {
+                    window.wait_notify(0, 1, None)?;
+                }
+                drop(world.request_barrier()?);
+                sleep_until(|| Ok(window.local().load(0)? == 1))?;
+            }
+            // Several may be open, may meet blocking ones, and come before the next collective.
+            let open = match world.rank() {
+                1 => (0..3).try_for_each(|_| world.barrier()).map(|()| Vec::new()),
+                _ => (0..3).map(|_| world.request_barrier()).collect(),
+            };
+            same(&world.all_gather(&[world.rank()])?, &[0, 1, 2, 3, 4])?;
+            open?.iter_mut().try_for_each(|it| it.test().map(|is_done| assert!(is_done)))?;
+            let mixed = match world.rank() % 2 {
+                0 => world.request_barrier()?.wait().map_err(Error::from),
+                _ => world.scan(Op::Sum, &mut [1; 100]),
+            };
+            refused(mixed, ErrorKind::Mismatch, "rank 0 is in a barrier, but rank 1 in a scan");
+            Ok(())
+        });
+    }
 }

@@ -13,10 +13,14 @@ fn on_two_nodes() -> Job {
     Job::new(4).transports([Transport::Mixed])
 }
 
+#[path = "../../examples/bfs.rs"]
+mod bfs;
 #[path = "../../examples/fence.rs"]
 mod fence;
 #[path = "../../examples/hello.rs"]
 mod hello;
+#[path = "../../examples/histogram.rs"]
+mod histogram;
 #[path = "../../examples/lock.rs"]
 mod lock;
 #[path = "../../examples/notify.rs"]
@@ -29,6 +33,8 @@ mod requests;
 mod spawn;
 #[path = "../../examples/threads.rs"]
 mod threads;
+#[path = "../../examples/tokio.rs"]
+mod tokio;
 
 #[test]
 fn the_examples_print_the_right_results_under_a_launcher() {
@@ -38,6 +44,13 @@ fn the_examples_print_the_right_results_under_a_launcher() {
     run(on_two_nodes(), post_start::main, "rank 0 has the value of rank 1");
     run(on_two_nodes(), requests::main, "the blocks add up to 6000");
     run(on_two_nodes(), threads::main, "the histogram counts 16000 samples");
+}
+
+#[test]
+fn the_examples_of_irregular_programs_do_too() {
+    run(on_two_nodes(), histogram::main, "rank 3 sees 400000 samples in all");
+    run(on_two_nodes(), bfs::main, "40000 vertices are within 398 steps");
+    run(on_two_nodes(), tokio::main, "the squares add up to 332833500");
 }
 
 #[test]

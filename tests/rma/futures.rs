@@ -1,6 +1,6 @@
-//! A raw request as a future, which the progress thread wakes.
+//! Requests, flushes, notifications and barriers as futures, which a thread of the library wakes.
 
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -8,10 +8,10 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use anyhow::Result;
 use osc_core::raw::{Flavor, Operation, Request, Shape, Window};
-use osc_core::{ErrorKind, Path, World};
-use osc_tests::{Job, Launcher, Transport, on_threads};
+use osc_core::{ErrorKind, Op, Path, World};
+use osc_tests::{Arena, Job, Launcher, Transport, block_on, on_threads, same};
 
-use crate::{pause, sleep_until};
+use crate::{everywhere, mixed, neighbours, pattern, pause, refused, sleep_until};
 
 #[derive(Default)]
 struct Wakes(AtomicUsize);
@@ -114,4 +114,73 @@ fn the_failure_of_the_job_wakes_a_task_with_the_error() {
     };
     let job = Job::new(2).launcher(Launcher::Spawner).paths([Path::Batched]);
     job.launch(body, |outcome| assert!(outcome.ranks[0].finished));
+}
+
+#[test]
+fn every_kind_of_future_completes_with_nobody_waiting_in_the_library() {
+    everywhere(3).run(|world| {
+        Arena::each(world, osc_tests::Flavor::ALL, 20_000, |window| {
+            let (epoch, (before, next)) = (window.lock_all()?, neighbours(world));
+            let round = async |len: usize| {
+                epoch.request_put(pattern(world.rank(), len), next, window.at(0))?.await?;
+                if len.is_multiple_of(2) {
+                    epoch.flush_async(next).await
+                } else {
+                    epoch.flush_all_async().await
+                }?;
+                epoch.notify(next, 0)?;
+                window.wait_notify_async(0, 1).await?;
+                let own = epoch.request_get(vec![0; len], world.rank(), window.at(0))?;
+                same(&own.await?, &pattern(before, len))?;
+                anyhow::Ok(world.request_barrier()?.await?)
+            };
+            on_threads(1, |_| (1..20).chain([20_000]).try_for_each(|len| block_on(round(len))))
+        })
+    });
+}
+
+#[test]
+fn a_task_is_polled_once_for_a_notification_and_a_dropped_future_takes_none() {
+    mixed(3).run(|world| {
+        let (window, wakes, (_, next)) =
+            (world.allocate::<u8>(1)?, Arc::<Wakes>::default(), neighbours(world));
+        let (epoch, waker) = (window.lock_all()?, Waker::from(wakes.clone()));
+        {
+            let mut future = pin!(window.wait_notify_async(3, 2));
+            assert!(future.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+            epoch.notify(next, 3)?;
+            pause();
+            assert_eq!(wakes.0.load(SeqCst), 0);
+            world.barrier()?;
+            epoch.notify(next, 3)?;
+            sleep_until(|| Ok(wakes.0.load(SeqCst) == 1))?;
+        }
+        assert!(window.test_notify(3, 2)?);
+        refused(block_on(window.wait_notify_async(256, 1)), ErrorKind::Argument, "counter 256");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_flush_is_pending_until_its_lock_is_granted() {
+    Job::new(2).transports([Transport::Tcp]).run(|world| {
+        let window = world.allocate::<u64>(1)?;
+        let held = (world.rank() == 1)
+            .then(|| window.lock(1, osc_core::LockKind::Exclusive))
+            .transpose()?;
+        world.barrier()?;
+        if let Some(held) = held {
+            world.barrier()?;
+            return Ok(held.accumulate(Op::Sum, &[1], 1, 0)?);
+        }
+        let lock = window.lock(1, osc_core::LockKind::Shared)?;
+        let mut flush = pin!(lock.flush_all_async());
+        for _ in 0..2 {
+            assert!(flush.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+            pause();
+        }
+        world.barrier()?;
+        block_on(flush)?;
+        same(&block_on(lock.request_fetch_op(Op::NoOp, 0, 1, 0)?)?, &[1])
+    });
 }

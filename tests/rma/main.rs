@@ -1,6 +1,7 @@
 //! What each call of the library does, on real ranks. One binary, since linking takes time.
 
 mod active;
+mod arrays;
 mod atomics;
 mod bad_input;
 mod bursts;
@@ -14,8 +15,11 @@ mod fastboxes;
 mod futures;
 mod heap;
 mod layouts;
+mod lists;
+mod local_access;
 mod lock_bias;
 mod locks;
+mod mailboxes;
 mod memory;
 mod misuse;
 mod notify;
@@ -28,6 +32,8 @@ mod settings;
 mod sockets;
 mod threads;
 mod traits;
+mod unwaited_requests;
+mod waits;
 mod word_atomics;
 
 use std::fmt::Debug;
@@ -58,6 +64,12 @@ fn with_stats(job: Job, body: impl Fn(&World) -> Result<()>) {
         Ok(world.finalize().map_err(osc_core::Error::from)?)
     };
     job.launch(in_world, |outcome| outcome.assert_success());
+}
+
+/// The batches that `work` sends, in a world that keeps statistics.
+fn batches(world: &World, work: impl FnOnce() -> Result<()>) -> Result<u64> {
+    let before = world.stats().unwrap().batches;
+    work().map(|()| world.stats().unwrap().batches - before)
 }
 
 /// The ranks before and after this one in a ring.

@@ -16,6 +16,8 @@ const fn lendable<T: Debug + Sync>() {}
 const _: () = {
     shared::<(World, Window<u8>, Epoch<u8>, Request<Vec<u8>>)>();
     shared::<(LockAll<u8>, OwnedLockAll<u8>, Fence<u8>, Access<u8>, Exposure)>();
+    shared::<(Array<u8>, ReadOnly<u8>, Mailbox<u8>)>();
+    movable::<Sender<u8, ()>>();
     shared::<(raw::Window, raw::Request)>();
     cloned::<(Group, WindowBuilder, View<u8>, Layout, Stats, Spawner, JobStatus, Error)>();
     value::<(ErrorKind, LockKind, Op, Path, raw::Scalar)>();

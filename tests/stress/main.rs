@@ -3,6 +3,7 @@
 //! A failure prints its seed, which `OSC_TEST_SEED` replays. `OSC_TEST_SOAK` lengthens the tests.
 
 mod flushes;
+mod groups;
 mod program;
 mod steps;
 

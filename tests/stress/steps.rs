@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use fastrand::Rng;
 use osc_core::{Epoch, Layout, Op};
-use osc_tests::same;
+use osc_tests::{block_on, same};
 
 use crate::length;
 
@@ -49,7 +49,11 @@ enum Form {
     Blocking,
     Scoped,
     Requested,
+    /// A request that is awaited as a future, or dropped if it fetches nothing.
+    Awaited,
 }
+
+const FORMS: [Form; 4] = [Form::Blocking, Form::Scoped, Form::Requested, Form::Awaited];
 
 /// What may still be on its way to an element.
 #[derive(Clone, Copy, PartialEq)]
@@ -57,6 +61,8 @@ enum Pending {
     Nothing,
     Put,
     Atomics,
+    /// An update that an `order` has followed.
+    Ordered,
 }
 
 pub struct Slot<'a> {
@@ -72,6 +78,9 @@ impl<'a> Slot<'a> {
     }
 
     pub fn step(&mut self, rng: &mut Rng) -> Result<()> {
+        if rng.u8(..4) == 0 {
+            return self.list_step(rng);
+        }
         let (op, mut combine) = OPS[rng.usize(..OPS.len())];
         let choice = rng.u8(..8);
         let len = if choice < 6 { length(rng, self.model.len()) } else { 1 };
@@ -94,8 +103,8 @@ impl<'a> Slot<'a> {
             (0..count).flat_map(|index| (start + index * stride..).take(block)).collect();
         let layout = (count > 1).then(|| Layout::strided(count, block, stride)).transpose()?;
         let data: Vec<u64> = cells.iter().map(|_| rng.u64(..)).collect();
-        let form = [Form::Blocking, Form::Scoped, Form::Requested][rng.usize(..3)];
-        self.flush_if_needed(action, &cells, rng.u8(..3))?;
+        let form = FORMS[rng.usize(..FORMS.len())];
+        self.flush_if_needed(action, &cells, rng.u8(..))?;
 
         let old: Vec<u64> = cells.iter().map(|&cell| self.model[cell]).collect();
         match action {
@@ -113,7 +122,34 @@ impl<'a> Slot<'a> {
         fetched.map_or(Ok(()), |fetched| same(&fetched, &old)).with_context(context)
     }
 
-    /// Flushes only where the memory model demands it: atomics follow atomics in order.
+    /// An index list, in which indices repeat.
+    fn list_step(&mut self, rng: &mut Rng) -> Result<()> {
+        let (op, combine) = OPS[rng.usize(..OPS.len())];
+        let (action, combine): (_, Combine) = match rng.u8(..4) {
+            0 => (Action::Put, |_, new| new),
+            1 => (Action::Get, |old, _| old),
+            2 => (Action::Accumulate(op), combine),
+            _ => (Action::GetAccumulate(op), combine),
+        };
+        let (count, reach) = (length(rng, 2 * self.model.len()), length(rng, self.model.len()));
+        let cells: Vec<usize> = (0..count).map(|_| rng.usize(..reach)).collect();
+        let data: Vec<u64> = (0..if rng.bool() { count } else { 1 }).map(|_| rng.u64(..)).collect();
+        let form = FORMS[rng.usize(..FORMS.len())];
+        self.flush_if_needed(action, &cells, rng.u8(..))?;
+        let update = |(&cell, &value): (&usize, _)| {
+            let old = self.model[cell];
+            self.model[cell] = combine(old, value);
+            old
+        };
+        let old: Vec<u64> = cells.iter().zip(data.iter().cycle()).map(update).collect();
+        let Some(link) = self.link else { return Ok(()) };
+        let context = || format!("{form:?} {action:?} of a list of {count}");
+        let fetched = link.issue_list(action, form, data, &cells).with_context(context)?;
+        fetched.map_or(Ok(()), |fetched| same(&fetched, &old)).with_context(context)
+    }
+
+    /// Flushes only where the memory model demands it: atomics follow atomics in order, and after an
+    /// `order` any update follows any other.
     fn flush_if_needed(&mut self, action: Action, cells: &[usize], how: u8) -> Result<()> {
         let leaves = match action {
             Action::Put => Pending::Put,
@@ -121,15 +157,23 @@ impl<'a> Slot<'a> {
             _ => Pending::Atomics,
         };
         let may_follow = |pending| {
-            pending == Pending::Nothing || (pending == Pending::Atomics && leaves == pending)
+            pending == Pending::Nothing
+                || (pending == Pending::Atomics && leaves == pending)
+                || (pending == Pending::Ordered && action != Action::Get)
         };
         if !cells.iter().all(|&cell| may_follow(self.pending[cell])) {
-            self.pending.fill(Pending::Nothing);
+            let how = if action == Action::Get { how % 5 } else { how % 8 };
+            for pending in self.pending.iter_mut().filter(|it| **it != Pending::Nothing) {
+                *pending = if how < 5 { Pending::Nothing } else { Pending::Ordered };
+            }
             match (self.link, how) {
                 (None, _) => {}
                 (Some(Link { epoch, target, .. }), 0) => epoch.flush(target)?,
                 (Some(Link { epoch, target, .. }), 1) => epoch.flush_thread(target)?,
-                (Some(Link { epoch, .. }), _) => epoch.flush_all()?,
+                (Some(Link { epoch, .. }), 2) => epoch.flush_all()?,
+                (Some(Link { epoch, target, .. }), 3) => block_on(epoch.flush_async(target))?,
+                (Some(Link { epoch, .. }), 4) => block_on(epoch.flush_all_async())?,
+                (Some(Link { epoch, target, .. }), _) => epoch.order(target)?,
             }
         }
         cells.iter().for_each(|&cell| self.pending[cell] = leaves);
@@ -138,6 +182,44 @@ impl<'a> Slot<'a> {
 }
 
 impl Link<'_> {
+    /// As [`issue`](Self::issue), for an index list.
+    fn issue_list(
+        self,
+        action: Action,
+        form: Form,
+        data: Vec<u64>,
+        cells: &[usize],
+    ) -> Result<Option<Vec<u64>>> {
+        use {Action::*, Form::*};
+        let (Self { epoch: e, target: t, base }, mut old) = (self, vec![0; cells.len()]);
+        let at = &Vec::from_iter(cells.iter().map(|cell| base + cell));
+        match (action, form) {
+            (Put, Blocking) => e.scatter(&data, t, at)?,
+            (Put, Scoped) => e.scope(|s| s.scatter(&data, t, at))?,
+            (Put, _) => drop(e.request_scatter(data, t, at)?),
+            (Accumulate(op), Blocking) => e.scatter_accumulate(op, &data, t, at)?,
+            (Accumulate(op), Scoped) => e.scope(|s| s.scatter_accumulate(op, &data, t, at))?,
+            (Accumulate(op), _) => drop(e.request_scatter_accumulate(op, data, t, at)?),
+            (GetAccumulate(op), Blocking) => {
+                e.scatter_get_accumulate(op, &data, &mut old, t, at)?
+            }
+            (GetAccumulate(op), Scoped) => {
+                e.scope(|s| s.scatter_get_accumulate(op, &data, &mut old, t, at))?
+            }
+            (GetAccumulate(op), Requested) => {
+                old = e.request_scatter_get_accumulate(op, &data, old, t, at)?.wait()?
+            }
+            (GetAccumulate(op), Awaited) => {
+                old = block_on(e.request_scatter_get_accumulate(op, &data, old, t, at)?)?
+            }
+            (_, Blocking) => e.gather(&mut old, t, at)?,
+            (_, Scoped) => e.scope(|s| s.gather(&mut old, t, at))?,
+            (_, Requested) => old = e.request_gather(old, t, at)?.wait()?,
+            (_, Awaited) => old = block_on(e.request_gather(old, t, at)?)?,
+        }
+        Ok((!matches!(action, Put | Accumulate(_))).then_some(old))
+    }
+
     /// Issues the operation, and returns what it fetched if it is one that does.
     fn issue(
         self,
@@ -155,18 +237,18 @@ impl Link<'_> {
             (Put, Blocking, None) => e.put(&data, t, at)?,
             (Put, Scoped, None) => e.scope(|s| s.put(&data, t, at))?,
             (Put, Requested, None) => _ = e.request_put(data, t, at)?.wait()?,
+            (Put, Awaited, None) => drop(e.request_put(data, t, at)?),
             (Put, Requested, Some(l)) => {
                 _ = e.request_put_layout(data, &dense, t, at, l)?.wait()?
             }
             (Put, _, Some(l)) => e.put_layout(&data, &dense, t, at, l)?,
             (Get, Blocking, None) => e.get(&mut old, t, at)?,
             (Get, Scoped, None) => e.scope(|s| s.get(&mut old, t, at))?,
+            (Get, Awaited, None) => old = block_on(e.request_get(old, t, at)?)?,
             (Get, Requested, None) => old = e.request_get(old, t, at)?.wait()?,
             (Get, Blocking, Some(l)) => e.get_layout(&mut old, &dense, t, at, l)?,
             (Get, Scoped, Some(l)) => e.scope(|s| s.get_layout(&mut old, &dense, t, at, l))?,
-            (Get, Requested, Some(l)) => {
-                old = e.request_get_layout(old, &dense, t, at, l)?.wait()?
-            }
+            (Get, _, Some(l)) => old = e.request_get_layout(old, &dense, t, at, l)?.wait()?,
             (Accumulate(op), Requested, None) => {
                 _ = e.request_accumulate(op, data, t, at)?.wait()?
             }
@@ -176,19 +258,19 @@ impl Link<'_> {
             (GetAccumulate(op), Scoped, _) => {
                 e.scope(|s| s.get_accumulate(op, &data, &mut old, t, at))?
             }
-            (GetAccumulate(op), Requested, _) => {
+            (GetAccumulate(op), _, _) => {
                 old = e.request_get_accumulate(op, &data, old, t, at)?.wait()?
             }
             (FetchOp(op), Blocking, _) => old[0] = e.fetch_op(op, value, t, at)?,
             (FetchOp(op), Scoped, _) => e.scope(|s| s.fetch_op(op, value, &mut old[0], t, at))?,
-            (FetchOp(op), Requested, _) => old = e.request_fetch_op(op, value, t, at)?.wait()?,
+            (FetchOp(op), _, _) => old = e.request_fetch_op(op, value, t, at)?.wait()?,
             (CompareSwap(expected), Blocking, _) => {
                 old[0] = e.compare_swap(expected, value, t, at)?
             }
             (CompareSwap(expected), Scoped, _) => {
                 e.scope(|s| s.compare_swap(expected, value, &mut old[0], t, at))?
             }
-            (CompareSwap(expected), Requested, _) => {
+            (CompareSwap(expected), _, _) => {
                 old = e.request_compare_swap(expected, value, t, at)?.wait()?
             }
         }

@@ -6,7 +6,7 @@ use std::{mem, process, thread};
 
 use osc_core::raw::{Flavor, Kernel, Operation, Scalar, Shape};
 use osc_core::{Error, Group, LockKind, Op, Path, Result, Window, World};
-use osc_tests::{Job, Transport};
+use osc_tests::{Job, Transport, block_on};
 
 use crate::process::{Process, arrive, meet};
 use crate::verdicts::{assert_blames, assert_survived, error_of, mortal_job, near_and_far, soon};
@@ -61,7 +61,7 @@ const BEHIND_ITS_LOCKS: [(&str, Call); 4] = [
     }),
 ];
 
-const OTHER_CALLS: [(&str, Call); 9] = [
+const OTHER_CALLS: [(&str, Call); 25] = [
     ("flush", |window| {
         let lock = window.lock(VICTIM, LockKind::Shared)?;
         loop {
@@ -77,6 +77,29 @@ const OTHER_CALLS: [(&str, Call); 9] = [
     ("wait", |window| window.post(&[VICTIM])?.wait()),
     ("complete", |window| window.start(&[VICTIM])?.complete()),
     ("wait_notify", |window| window.wait_notify(0, 1, None).map(drop)),
+    ("wait_any_notify", |window| window.wait_any_notify(&[0, 1], None).map(drop)),
+    ("wait_notify_async", |window| block_on(window.wait_notify_async(0, 1))),
+    ("wait_until", |window| window.wait_until(0, None, |it| it != 0).map(drop)),
+    ("read_only", |mut window| window.read_only().map(drop)),
+    ("request_barrier", |window| Ok(window.group().request_barrier()?.wait()?)),
+    ("barrier as a future", |window| Ok(block_on(window.group().request_barrier()?)?)),
+    ("all_to_all", |window| window.group().all_to_all(&[0; 3], &mut [0; 3])),
+    ("gather", |window| window.group().gather(&[0], 0).map(drop)),
+    ("scatter", |window| window.group().scatter(&[0; 3], &mut [0], 0)),
+    ("reduce", |window| window.group().reduce(Op::Sum, &mut [0], 0)),
+    ("scan", |window| window.group().scan(Op::Sum, &mut [0; 100_000])),
+    ("mailbox", |window| window.group().mailbox::<u8>().map(drop)),
+    ("allocate_with", |window| window.group().allocate_with::<u8>(1, |_| ()).map(drop)),
+    ("gather behind a post", |window| window.start(&[VICTIM])?.gather(&mut [0], VICTIM, &[0])),
+    ("request as a future", |window| {
+        let access = window.start(&[VICTIM])?;
+        Ok(block_on(access.request_get(vec![0], VICTIM, 0)?).map(drop)?)
+    }),
+    ("flush_async", |window| {
+        let access = window.start(&[VICTIM])?;
+        drop(access.request_get(vec![0], VICTIM, 0)?);
+        block_on(access.flush_async(VICTIM))
+    }),
     ("free", |window| Ok(window.free().map(drop)?)),
 ];
 
@@ -139,6 +162,33 @@ fn every_waiting_call_names_a_rank_that_returns_early() {
 #[test]
 fn every_waiting_call_names_a_rank_that_panics() {
     near_and_far(3).into_iter().for_each(|job| every_call_names_the_victim(job, Death::Panics));
+}
+
+#[test]
+fn a_mailbox_and_a_long_collective_name_a_rank_that_is_killed_amid_them() {
+    let body = || {
+        let world = World::init()?;
+        let (mailboxes, group) = ([world.mailbox::<u64>()?, world.mailbox()?], world.duplicate()?);
+        let reduce = || (0..).try_for_each(|_| group.all_reduce(Op::Sum, &mut vec![0; 1 << 20]));
+        let sender = |which: usize| mailboxes[which].sender(|_, _| Ok(()));
+        let send =
+            || sender(0).and_then(|mut it| (0..).try_for_each(|value| it.send(VICTIM, value)));
+        let finish = || sender(1)?.finish();
+        meet("ready", 3);
+        thread::scope(|threads| {
+            if world.rank() == VICTIM {
+                threads.spawn(reduce);
+                thread::sleep(LAST_MOMENTS);
+                Process::this().kill();
+            }
+            let calls = [threads.spawn(reduce), threads.spawn(send), threads.spawn(finish)];
+            for call in calls {
+                assert_blames(&error_of(call.join().unwrap()), VICTIM, "died");
+            }
+        });
+        Ok(())
+    };
+    near_and_far(3).into_iter().for_each(|job| job.launch(body, |it| assert_survived(it, VICTIM)));
 }
 
 #[test]

@@ -135,3 +135,22 @@ fn a_rank_stopped_amid_words_holds_up_no_other_word_and_is_named_by_a_long_updat
         assert!(outcome.ranks[0].stderr.contains("for the end of an atomic update from rank 1"));
     });
 }
+
+#[test]
+fn with_local_behind_a_lock_all_names_both_calls() {
+    let body = || {
+        let world = World::init()?;
+        let mut window = world.allocate::<u8>(1)?;
+        if world.rank() == 0 {
+            let _epoch = window.lock_all()?;
+            world.barrier()?;
+            thread::sleep(DELAY);
+        } else {
+            world.barrier()?;
+            window.with_local(|_| ())?;
+        }
+        Ok(world.finalize().map_err(osc_core::Error::from)?)
+    };
+    let check = reports_once("this is with_local, which waits for every rank's lock_all to end");
+    job().transports([Transport::Shm, Transport::Tcp]).launch(body, check);
+}

@@ -2,11 +2,12 @@
 
 #![allow(unsafe_code)]
 
-use std::mem;
 use std::sync::Arc;
+use std::{mem, slice};
 
 use super::element::describe;
 use super::{Element, Group, Window};
+use crate::collective::{Call, Kind};
 use crate::error::error;
 use crate::memory::regions::MemoryOwner;
 use crate::raw::{self, Flavor};
@@ -25,11 +26,12 @@ pub struct WindowBuilder<'g> {
     ordered: bool,
     contiguous: bool,
     word_atomics: bool,
+    is_initialised: bool,
 }
 
 impl<'g> WindowBuilder<'g> {
     pub(super) fn new(group: &'g Group) -> Self {
-        Self { group, ordered: false, contiguous: true, word_atomics: false }
+        Self { group, ordered: false, contiguous: true, word_atomics: false, is_initialised: false }
     }
 
     /// Whether this process's atomics on one location apply in the order issued even when they come
@@ -62,6 +64,21 @@ impl<'g> WindowBuilder<'g> {
     pub fn allocate<T: Element>(self, len: usize) -> Result<Window<T>> {
         // SAFETY: no memory is lent.
         unsafe { self.typed(len, Flavor::Allocate, &mut None) }
+    }
+
+    /// See [`Group::allocate_with`].
+    pub fn allocate_with<T: Element>(
+        self,
+        len: usize,
+        init: impl FnOnce(&mut [T]),
+    ) -> Result<Window<T>> {
+        let window = Self { is_initialised: true, ..self }.allocate::<T>(len)?;
+        let (local, number) = (window.local(), window.epochs().number);
+        // SAFETY: the elements are valid and aligned. Every rank is in this call, so no program has
+        // the window before the barrier.
+        init(unsafe { slice::from_raw_parts_mut(local.as_ptr(), local.len()) });
+        let describe = || format!("the initialisation of window {number}");
+        self.group.team.barrier(&Call::new(Kind::Initialised, number, &describe)).map(|()| window)
     }
 
     /// See [`Group::allocate_shared`].
@@ -175,6 +192,7 @@ impl<'g> WindowBuilder<'g> {
             ordered: self.ordered,
             contiguous: self.contiguous,
             word_atomics: self.word_atomics,
+            is_initialised: self.is_initialised,
         }
     }
 }

@@ -25,6 +25,24 @@ pub(super) fn describe<T>() -> String {
     format!("{name} ({} bytes)", size_of::<T>())
 }
 
+/// A hash of what [`describe`] gives, which is quick enough for the shortest collective.
+#[inline]
+pub(super) fn signature<T>() -> u64 {
+    // FNV-1a, which goes back to the start of a name when that turns out to be a module's.
+    let (mut hash, mut before_name) = (size_of::<T>() as u64, size_of::<T>() as u64);
+    for byte in std::any::type_name::<T>().bytes() {
+        hash = if byte == b':' {
+            before_name
+        } else {
+            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+        };
+        if byte.is_ascii() && !byte.is_ascii_alphanumeric() && !b"_{}".contains(&byte) {
+            before_name = hash;
+        }
+    }
+    hash
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -33,5 +51,13 @@ mod tests {
     #[test]
     fn a_type_is_described_without_its_modules() {
         assert_eq!(describe::<[Complex<f32>; 2]>(), "[Complex<f32>; 2] (16 bytes)");
+    }
+
+    #[test]
+    fn a_signature_leaves_out_modules_and_nothing_else() {
+        struct Complex<T>([T; 2]);
+        assert_eq!(signature::<[Complex<f32>; 2]>(), signature::<[crate::Complex<f32>; 2]>());
+        assert_ne!(signature::<Complex<f32>>(), signature::<Complex<u32>>());
+        assert_ne!(signature::<u64>(), signature::<i64>());
     }
 }

@@ -7,7 +7,7 @@ use super::prepared::Prepared;
 use super::{Destination, Element, Number, Source, View};
 use crate::protocol::target::Target;
 use crate::sync::epochs::{Epochs, Need};
-use crate::sync::{flush, notify};
+use crate::sync::{flush, notify, order};
 use crate::window::coverage::Coverage;
 use crate::{Layout, Op, Result};
 
@@ -116,6 +116,18 @@ impl<'w, T: Element> Epoch<'w, T> {
         notify::notify(self.epochs(), self.coverage.target(target)?, counter)
     }
 
+    /// Makes the calling thread's later puts and atomics on `target` take effect after its earlier
+    /// ones, without waiting for any. Whoever sees a flag that is put after it also sees the data.
+    ///
+    /// It is a [`flush_thread`](Self::flush_thread) where a thread's atomics go apart from its puts:
+    /// with [`order_across_threads`](crate::WindowBuilder::order_across_threads), and with
+    /// [`word_atomics`](crate::WindowBuilder::word_atomics) on RDMA.
+    #[doc(alias = "shmem_fence")]
+    #[inline]
+    pub fn order(&self, target: usize) -> Result<()> {
+        order::order(self.epochs(), self.coverage.target(target)?)
+    }
+
     /// Completes, at `target`, every operation on it that happened before this call on any thread
     /// of the process, threads that have ended included.
     #[doc(alias = "MPI_Win_flush")]
@@ -138,6 +150,19 @@ impl<'w, T: Element> Epoch<'w, T> {
         self.coverage
             .only()
             .map_or_else(|| flush::flush_all(self.epochs()), |only| self.flush(only))
+    }
+
+    /// [`flush`](Self::flush), as a future. It starts when that is first polled.
+    pub async fn flush_async(&self, target: usize) -> Result<()> {
+        flush::flush_async(self.epochs(), self.coverage.target(target)?).await
+    }
+
+    /// [`flush_all`](Self::flush_all), likewise.
+    pub async fn flush_all_async(&self) -> Result<()> {
+        match self.coverage.only() {
+            Some(only) => self.flush_async(only).await,
+            None => flush::flush_all_async(self.epochs()).await,
+        }
     }
 
     /// Waits until all threads' requests on `target` are done with their buffers.

@@ -1,4 +1,4 @@
-//! Groups of ranks, and their collectives.
+//! Groups of ranks, and what they make together.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,12 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::element::describe;
-use super::{Element, Number, Window, WindowBuilder};
+use super::{Element, Window, WindowBuilder};
 use crate::collective::{Call, Kind, Team, Turn};
 use crate::error::error;
 use crate::protocol::pools::Pools;
-use crate::{Op, Refused, Result, wire};
+use crate::{Refused, Result, wire};
 
 /// Some of the job's ranks, numbered from 0, who make collective calls and windows together.
 ///
@@ -56,43 +55,6 @@ impl Group {
     #[doc(alias = "MPI_Group_translate_ranks")]
     pub fn members(&self) -> &[usize] {
         &self.team.members
-    }
-
-    /// Returns once all members have called it. It completes no operation.
-    #[doc(alias = "MPI_Barrier")]
-    pub fn barrier(&self) -> Result<()> {
-        self.team.barrier(&Call::new(Kind::Barrier, 0, &|| "a barrier".into()))
-    }
-
-    /// Gives `data`, which is equally long on all members, the value that it has at `root`.
-    #[doc(alias = "MPI_Bcast")]
-    pub fn broadcast<T: Element>(&self, data: &mut [T], root: usize) -> Result<()> {
-        let what = format!("a broadcast of {} x {} from rank {root}", data.len(), describe::<T>());
-        self.with_call(Kind::Broadcast, &what, self.team.world_rank(root), |mut turn, _| {
-            turn.broadcast(root, bytemuck::cast_slice_mut(data))
-        })
-    }
-
-    /// All members' `data`, one after another in rank order. Their lengths may differ.
-    #[doc(alias = "MPI_Allgather", alias = "MPI_Allgatherv")]
-    pub fn all_gather<T: Element>(&self, data: &[T]) -> Result<Vec<T>> {
-        let what = format!("an all-gather of {}", describe::<T>());
-        let sized = size_of::<T>()
-            .checked_sub(1)
-            .ok_or_else(|| error!(Argument, "{what} has nothing to gather"));
-        self.with_call(Kind::AllGather, &what, sized, |mut turn, _| {
-            let all = turn.all_gather(bytemuck::cast_slice(data))?;
-            Ok(bytemuck::pod_collect_to_vec(&Vec::from_iter(all.iter()).concat()))
-        })
-    }
-
-    /// Replaces each element of `data` by `op` of all members' values of it. All get the same bits.
-    #[doc(alias = "MPI_Allreduce")]
-    pub fn all_reduce<T: Number>(&self, op: Op, data: &mut [T]) -> Result<()> {
-        let what = format!("an all-reduce of {} x {} by {op:?}", data.len(), describe::<T>());
-        self.with_call(Kind::AllReduce, &what, T::kernel(op), |mut turn, kernel| {
-            turn.all_reduce(kernel, bytemuck::cast_slice_mut(data))
-        })
     }
 
     /// Divides the members into one group per `color`, ordered by `key` and then by rank here. One
@@ -158,6 +120,16 @@ impl Group {
         self.window().allocate(len)
     }
 
+    /// As [`allocate`](Self::allocate), and has `init` give this rank's elements their first values.
+    /// It returns once all ranks' have theirs.
+    pub fn allocate_with<T: Element>(
+        &self,
+        len: usize,
+        init: impl FnOnce(&mut [T]),
+    ) -> Result<Window<T>> {
+        self.window().allocate_with(len, init)
+    }
+
     /// As [`allocate`](Self::allocate), with each rank's elements right after those of the rank
     /// before it on its node.
     #[doc(alias = "MPI_Win_allocate_shared")]
@@ -178,23 +150,6 @@ impl Group {
     #[doc(alias = "MPI_Win_create_dynamic")]
     pub fn dynamic<T: Element>(&self) -> Result<Window<T>> {
         self.window().dynamic()
-    }
-
-    /// Makes the collective call that `what` describes. A rank whose argument is bad still meets
-    /// the others, so that they learn of it and do not wait.
-    fn with_call<A, R>(
-        &self,
-        kind: Kind,
-        what: &str,
-        argument: Result<A>,
-        run: impl FnOnce(Turn<'_>, A) -> Result<R>,
-    ) -> Result<R> {
-        let describe = || what.to_owned();
-        let call = Call::new(kind, wire::digest(what), &describe);
-        match argument {
-            Ok(argument) => run(Turn::take(&self.team, &call)?, argument),
-            Err(error) => self.team.barrier(&call).and(Err(error)),
-        }
     }
 
     fn split_all(&self, color: u64) -> Result<Self> {

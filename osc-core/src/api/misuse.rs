@@ -76,6 +76,26 @@
 //! # Ok(()) }
 //! ```
 //!
+//! A slice that a read-only epoch has lent cannot outlive it, and nothing else can use the window meanwhile:
+//!
+//! ```compile_fail,E0505
+//! # use osc_core::*;
+//! # fn misuse(parts: ReadOnly<u64>) -> Result<u64> {
+//! let part = parts.part(1)?;
+//! parts.end()?;
+//! Ok(part[0])
+//! # }
+//! ```
+//!
+//! ```compile_fail,E0502
+//! # use osc_core::*;
+//! # fn misuse(mut window: Window<u64>) -> Result<()> {
+//! let view = window.local();
+//! let parts = window.read_only()?;
+//! view.store(0, 1)?;
+//! # Ok(()) }
+//! ```
+//!
 //! A view of a peer cannot outlive its epoch:
 //!
 //! ```compile_fail,E0505

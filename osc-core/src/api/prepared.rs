@@ -6,9 +6,11 @@ use std::marker::PhantomData;
 
 use super::{Destination, Element, Epoch, Number, Source};
 use crate::error::ensure;
+use crate::memory::list::ListDescriptor;
+use crate::memory::transfer::Action;
 use crate::raw::{Layouts, Operation, Shape};
-use crate::window::issue;
 use crate::window::unfinished::Until;
+use crate::window::{issue, list};
 use crate::{Layout, Op, Result};
 
 /// It uses some buffers until it completes, which are borrowed for `'b`. Its operands and layouts
@@ -39,12 +41,24 @@ impl<'b, 'i, T: Element> Prepared<'b, 'i, T> {
         Self::new(B::mark(Operation::get(elements.cast())), elements.len())
     }
 
+    /// # Safety
+    ///
+    /// For `'b`, `into` is valid and is used by nothing but other gets.
+    pub unsafe fn get_raw(into: *mut [T]) -> Self {
+        Self::new(Operation::get(into.cast()), into.len())
+    }
+
     /// Makes it cover `origin` of its buffers, if that lies within them, and `target` of the window.
     pub fn with_layouts(self, origin: &'i Layout, target: &'i Layout) -> Result<Self> {
         let (bounds, len) = (origin.bounds(1), self.len);
         let is_within = bounds.start >= 0 && bounds.end <= len as i128;
         ensure!(is_within, Range, "elements {bounds:?} are outside a buffer of {len}");
         Ok(Self { layouts: Some(Layouts::new(origin, target).in_units_of(size_of::<T>())), ..self })
+    }
+
+    /// Whether its source, if it has one, is borrowed for `'b`.
+    pub fn lends_source(&self) -> bool {
+        !self.operation.action.fetches()
     }
 
     /// Issues it, and returns once it is done with its buffers.
@@ -102,4 +116,65 @@ impl<'b, 'i, T: Number> Prepared<'b, 'i, T> {
         let (source, result) = (operands.as_ptr().cast(), std::ptr::from_mut(old).cast());
         Self::new(Operation::get_accumulate(T::compare_swap_kernel(), source, result), 1)
     }
+}
+
+/// The same for an index list. Its indices and operands are read when it is issued.
+pub(super) struct PreparedList<'b, 'i, T> {
+    list: ListDescriptor<'i, usize>,
+    buffers: PhantomData<(&'b mut [T], &'i [T])>,
+}
+
+impl<'b, 'i, T: Element> PreparedList<'b, 'i, T> {
+    /// `data` and `results` are looked at only if the action uses them.
+    pub fn new(
+        action: Action,
+        data: &'i [T],
+        results: &'b mut [T],
+        indices: &'i [usize],
+    ) -> Result<Self> {
+        check_list(action, (data.len(), results.len()), indices.len())?;
+        let (size, source, result) =
+            (size_of::<T>(), data.as_ptr().cast(), results.as_mut_ptr().cast());
+        let source_stride = if data.len() == indices.len() { size } else { 0 };
+        let list = ListDescriptor { action, size, indices, source, source_stride, result };
+        Ok(Self { list, buffers: PhantomData })
+    }
+
+    pub fn execute(self, epoch: &Epoch<'_, T>, target: usize) -> Result<()> {
+        // SAFETY: the buffers are borrowed until this returns.
+        unsafe { self.issue(epoch, target, Until::Return) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Prepared::issue`].
+    pub unsafe fn issue<'w>(
+        self,
+        epoch: &Epoch<'w, T>,
+        target: usize,
+        until: Until<'_, 'w>,
+    ) -> Result<()> {
+        // SAFETY: `new` has checked the lengths of the buffers, for which the caller vouches.
+        unsafe { list::issue(epoch.epochs(), self.list, epoch.coverage.target(target)?, until) }
+    }
+}
+
+/// Checks that a list of `count` indices has the operands and the room for results that it needs.
+pub(super) fn check_list(
+    action: Action,
+    (operands, results): (usize, usize),
+    count: usize,
+) -> Result<()> {
+    let has_operands = action.operands() == 0 || operands == count || operands == 1;
+    ensure!(
+        has_operands,
+        Argument,
+        "{operands} values are neither one for each of {count} indices nor one for all"
+    );
+    ensure!(
+        !action.fetches() || results == count,
+        Argument,
+        "{count} indices cannot fill {results} elements"
+    );
+    Ok(())
 }

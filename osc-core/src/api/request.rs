@@ -1,26 +1,41 @@
-//! Operations that overlap, on buffers that they own.
+//! Work that has been started, and that owns its buffer until it is over.
 
-#![allow(unsafe_code)]
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::{fmt, mem};
 
-use super::prepared::Prepared;
-use super::{Element, Epoch, Number, OwnedBuffer};
-use crate::window::unfinished::Unfinished;
-use crate::{Layout, Op, Refused, Result, raw};
+use crate::completion::Pending;
+use crate::{Refused, Result, raw};
 
-/// An operation that has been sent and owns its buffer until it is done with it.
+/// Among up to this many requests, `wait_any` takes the oldest that is done.
+const FEW: usize = 64;
+
+/// An operation, or a barrier, that has been started and owns its buffer until it is done with it.
 ///
 /// It may outlive its epoch and move to another thread. That it is done says, for an update, only
-/// that the buffer is free: a flush says that it has reached the target. Dropping it waits.
+/// that the buffer is free: a flush says that it has reached the target.
+///
+/// It is also a future, which gives what [`wait`](Self::wait) would under any executor. Dropping it
+/// never waits and cancels nothing: the buffer is dropped once the operation is done with it.
 #[doc(alias = "MPI_Request")]
-#[derive(Debug)]
-#[must_use = "dropping a request waits for it and drops its buffer"]
+#[must_use = "dropping a request drops its buffer, and any error"]
 pub struct Request<B> {
-    /// Declared first, so that it has waited before the buffer is dropped.
     raw: raw::Request,
-    buffer: B,
+    /// `None` once the future has given it back.
+    buffer: Option<B>,
+    /// [`Pending::detach`], which needs bounds that `Drop` cannot have.
+    detach: fn(Pending, B),
 }
 
 impl<B> Request<B> {
+    /// `buffer` keeps whatever `pending` uses, wherever it is moved to.
+    pub(super) fn new(pending: Pending, buffer: B) -> Self
+    where
+        B: Send + 'static,
+    {
+        Self { raw: raw::Request(pending), buffer: Some(buffer), detach: Pending::detach }
+    }
+
     /// Whether [`wait`](Self::wait) would give the buffer back at once.
     #[doc(alias = "MPI_Test")]
     pub fn test(&mut self) -> Result<bool> {
@@ -28,20 +43,37 @@ impl<B> Request<B> {
     }
 
     /// Waits for the operation and gives its buffer back.
+    ///
+    /// # Panics
+    ///
+    /// If it has done so already, as a future.
     #[doc(alias = "MPI_Wait")]
     pub fn wait(mut self) -> Result<B, Refused<B>> {
-        match self.raw.wait() {
-            Ok(()) => Ok(self.buffer),
-            Err(error) => Err(Refused::new(error, self.buffer)),
-        }
+        let outcome = self.raw.wait();
+        self.finish(outcome)
     }
 
     /// Waits for one of `requests`, removes it, and returns the index that it had and its buffer.
     /// Returns `None` if there is none.
+    ///
+    /// Among many it prefers the last, whose removal moves no other. Draining them thus takes linear
+    /// time, unless many that are held up for long come after many that are not.
     #[doc(alias = "MPI_Waitany")]
     pub fn wait_any(requests: &mut Vec<Self>) -> Result<Option<(usize, B)>, Refused<B>> {
-        let index = raw::Request::wait_any(requests.iter().map(|request| &request.raw));
+        let index = match requests.len() {
+            0..=FEW => raw::Request::wait_any(requests.iter().map(|request| &request.raw)),
+            _ => Self::wait_for_late_one(requests),
+        };
         index.map(|index| Ok((index, requests.remove(index).wait()?))).transpose()
+    }
+
+    /// Where finding and removing one would be long, it spends about as long on the last. That work
+    /// then adds up to no more than the time that the last takes to complete.
+    fn wait_for_late_one(requests: &mut [Self]) -> Option<usize> {
+        let behind = raw::Request::wait_any(requests.iter().rev().map(|request| &request.raw))?;
+        let last = requests.len() - 1;
+        let is_done = (0..behind / FEW).any(|_| requests[last].test().unwrap_or(true));
+        Some(if is_done { last } else { last - behind })
     }
 
     /// Waits for all `requests` and gives their buffers back in order, with the first error if any.
@@ -64,158 +96,39 @@ impl<B> Request<B> {
             Some(error) => Err(Refused::new(error, buffers)),
         }
     }
-}
 
-/// What starting a request gives: the request, or the buffer back with the reason why not.
-type Started<B> = Result<Request<B>, Refused<B>>;
-
-/// Requests. Each is the operation of the same name without `request_`.
-impl<T: Element> Epoch<'_, T> {
-    /// Starts a [`put`](Self::put).
-    #[doc(alias = "MPI_Rput")]
-    pub fn request_put<B: OwnedBuffer<T>>(
-        &self,
-        data: B,
-        target: usize,
-        offset: usize,
-    ) -> Started<B> {
-        self.request(data, target, offset, |data| Ok(Prepared::put(data)))
-    }
-
-    /// Starts a [`get`](Self::get).
-    #[doc(alias = "MPI_Rget")]
-    pub fn request_get<B: OwnedBuffer<T>>(
-        &self,
-        into: B,
-        target: usize,
-        offset: usize,
-    ) -> Started<B> {
-        self.request(into, target, offset, |into| Ok(Prepared::get(into)))
-    }
-
-    /// Starts a [`put_layout`](Self::put_layout).
-    pub fn request_put_layout<B: OwnedBuffer<T>>(
-        &self,
-        data: B,
-        origin: &Layout,
-        target: usize,
-        offset: usize,
-        layout: &Layout,
-    ) -> Started<B> {
-        self.request(data, target, offset, |data| Prepared::put(data).with_layouts(origin, layout))
-    }
-
-    /// Starts a [`get_layout`](Self::get_layout).
-    pub fn request_get_layout<B: OwnedBuffer<T>>(
-        &self,
-        into: B,
-        origin: &Layout,
-        target: usize,
-        offset: usize,
-        layout: &Layout,
-    ) -> Started<B> {
-        self.request(into, target, offset, |into| Prepared::get(into).with_layouts(origin, layout))
-    }
-
-    /// Starts the operation that `prepare` makes of `buffer`, and gives its request the buffer.
-    fn request<'i, B: OwnedBuffer<T>>(
-        &self,
-        mut buffer: B,
-        target: usize,
-        offset: usize,
-        prepare: impl for<'b> FnOnce(&'b mut B) -> Result<Prepared<'b, 'i, T>>,
-    ) -> Started<B> {
-        let started = Unfinished::request(&self.epochs().targets, |until| {
-            // SAFETY: the buffer's contents stay where they are when it moves, and a `Request`
-            // drops it only after waiting, or leaks it.
-            unsafe { prepare(&mut buffer)?.issue(self, target, offset, until) }
-        });
-        match started {
-            Ok(pending) => Ok(Request { raw: raw::Request(pending), buffer }),
+    fn finish(&mut self, outcome: Result<()>) -> Result<B, Refused<B>> {
+        let buffer =
+            self.buffer.take().expect("a future is not used after it has given its output");
+        match outcome {
+            Ok(()) => Ok(buffer),
             Err(error) => Err(Refused::new(error, buffer)),
         }
     }
 }
 
-impl<T: Number> Epoch<'_, T> {
-    /// Starts an [`accumulate`](Self::accumulate).
-    #[doc(alias = "MPI_Raccumulate")]
-    pub fn request_accumulate(
-        &self,
-        op: Op,
-        data: Vec<T>,
-        target: usize,
-        offset: usize,
-    ) -> Started<Vec<T>> {
-        self.request(data, target, offset, |data| Prepared::accumulate(op, data))
-    }
+/// The operation uses the buffer's contents, which do not move with it.
+impl<B> Unpin for Request<B> {}
 
-    /// Starts an [`accumulate_layout`](Self::accumulate_layout).
-    pub fn request_accumulate_layout(
-        &self,
-        op: Op,
-        data: Vec<T>,
-        origin: &Layout,
-        target: usize,
-        offset: usize,
-        layout: &Layout,
-    ) -> Started<Vec<T>> {
-        self.request(data, target, offset, |data| {
-            Prepared::accumulate(op, data)?.with_layouts(origin, layout)
-        })
-    }
+impl<B> Future for Request<B> {
+    type Output = Result<B, Refused<B>>;
 
-    /// Starts a [`get_accumulate`](Self::get_accumulate). `data` is read at once.
-    #[doc(alias = "MPI_Rget_accumulate")]
-    pub fn request_get_accumulate(
-        &self,
-        op: Op,
-        data: &[T],
-        old: Vec<T>,
-        target: usize,
-        offset: usize,
-    ) -> Started<Vec<T>> {
-        self.request(old, target, offset, |old| Prepared::get_accumulate(op, data, old))
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let outcome = ready!(Pin::new(&mut self.raw).poll(context));
+        Poll::Ready(self.finish(outcome))
     }
+}
 
-    /// Starts a [`get_accumulate_layout`](Self::get_accumulate_layout). `data` is read at once.
-    pub fn request_get_accumulate_layout(
-        &self,
-        op: Op,
-        data: &[T],
-        old: Vec<T>,
-        target: usize,
-        offset: usize,
-        layout: &Layout,
-    ) -> Started<Vec<T>> {
-        let row = Layout::contiguous(old.len());
-        self.request(old, target, offset, |old| {
-            Prepared::get_accumulate(op, data, old)?.with_layouts(&row, layout)
-        })
+impl<B> Drop for Request<B> {
+    fn drop(&mut self) {
+        if let Some(buffer) = self.buffer.take() {
+            (self.detach)(mem::take(&mut self.raw.0), buffer);
+        }
     }
+}
 
-    /// Starts a [`fetch_op`](Self::fetch_op). The buffer holds the one old value.
-    pub fn request_fetch_op(
-        &self,
-        op: Op,
-        value: T,
-        target: usize,
-        offset: usize,
-    ) -> Result<Request<Vec<T>>> {
-        Ok(self.request_get_accumulate(op, &[value], vec![T::zeroed()], target, offset)?)
-    }
-
-    /// Starts a [`compare_swap`](Self::compare_swap). The buffer holds the one old value.
-    pub fn request_compare_swap(
-        &self,
-        expected: T,
-        new: T,
-        target: usize,
-        offset: usize,
-    ) -> Result<Request<Vec<T>>> {
-        let (operands, old) = ([expected, new], vec![T::zeroed()]);
-        Ok(self.request(old, target, offset, |old| {
-            Ok(Prepared::compare_swap(&operands, &mut old[0]))
-        })?)
+impl<B: fmt::Debug> fmt::Debug for Request<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("raw", &self.raw).field("buffer", &self.buffer).finish()
     }
 }

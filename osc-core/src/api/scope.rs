@@ -2,11 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
+use std::{fmt, ptr};
 
-use super::prepared::Prepared;
+use super::prepared::{Prepared, PreparedList};
 use super::{Destination, Element, Epoch, Number, Source};
+use crate::memory::transfer::Action;
 use crate::window::unfinished::{Unfinished, Until};
 use crate::{Layout, Op, Result};
 
@@ -96,6 +98,21 @@ impl<'s, T: Element> Scope<'s, T> {
         self.issue(Prepared::get(into).with_layouts(origin, layout)?, target, offset)
     }
 
+    /// See [`Epoch::gather`].
+    pub fn gather(&self, into: &'s mut [T], target: usize, indices: &[usize]) -> Result<()> {
+        self.issue_list(PreparedList::new(Action::Get, &[], into, indices)?, target)
+    }
+
+    /// See [`Epoch::scatter`].
+    pub fn scatter(&self, data: &[T], target: usize, indices: &[usize]) -> Result<()> {
+        self.epoch.scatter(data, target, indices)
+    }
+
+    pub(super) fn issue_list(&self, list: PreparedList<'s, '_, T>, target: usize) -> Result<()> {
+        // SAFETY: its results are borrowed for longer than the scope lives, whose end waits.
+        unsafe { list.issue(&self.epoch, target, Until::Waited(&self.unfinished)) }
+    }
+
     #[inline(always)]
     fn issue(&self, operation: Prepared<'s, '_, T>, target: usize, offset: usize) -> Result<()> {
         // SAFETY: its buffers are borrowed for longer than the scope lives, whose end waits.
@@ -154,6 +171,32 @@ impl<'s, T: Number> Scope<'s, T> {
         )
     }
 
+    /// See [`Epoch::scatter_accumulate`].
+    pub fn scatter_accumulate(
+        &self,
+        op: Op,
+        data: &[T],
+        target: usize,
+        indices: &[usize],
+    ) -> Result<()> {
+        self.epoch.scatter_accumulate(op, data, target, indices)
+    }
+
+    /// See [`Epoch::scatter_get_accumulate`].
+    pub fn scatter_get_accumulate(
+        &self,
+        op: Op,
+        data: &[T],
+        old: &'s mut [T],
+        target: usize,
+        indices: &[usize],
+    ) -> Result<()> {
+        self.issue_list(
+            PreparedList::new(Action::Fetch(T::kernel(op)?), data, old, indices)?,
+            target,
+        )
+    }
+
     /// See [`Epoch::fetch_op`].
     #[inline(always)]
     pub fn fetch_op(
@@ -182,6 +225,39 @@ impl<'s, T: Number> Scope<'s, T> {
         offset: usize,
     ) -> Result<()> {
         self.issue(Prepared::compare_swap(&[expected, new], old), target, offset)
+    }
+}
+
+/// A buffer that several of a scope's gets fill between them. Nothing can read it meanwhile.
+pub(super) struct SharedBuffer<'a, 's, T: Element> {
+    scope: &'a Scope<'s, T>,
+    elements: *mut [T],
+}
+
+impl<'s, T: Element> Scope<'s, T> {
+    pub(super) fn share(&self, buffer: &'s mut [T]) -> SharedBuffer<'_, 's, T> {
+        SharedBuffer { scope: self, elements: buffer }
+    }
+}
+
+impl<T: Element> SharedBuffer<'_, '_, T> {
+    pub fn get(&self, elements: Range<usize>, target: usize, offset: usize) -> Result<()> {
+        assert!(elements.start <= elements.end && elements.end <= self.elements.len());
+        let part = ptr::slice_from_raw_parts_mut(
+            self.elements.cast::<T>().wrapping_add(elements.start),
+            elements.len(),
+        );
+        // SAFETY: these elements are in the buffer, which is borrowed for the scope.
+        self.scope.issue(unsafe { Prepared::get_raw(part) }, target, offset)
+    }
+
+    pub fn get_layout(&self, origin: &Layout, target: usize, layout: &Layout) -> Result<()> {
+        // SAFETY: the buffer is borrowed for the scope.
+        self.scope.issue(
+            unsafe { Prepared::get_raw(self.elements) }.with_layouts(origin, layout)?,
+            target,
+            0,
+        )
     }
 }
 

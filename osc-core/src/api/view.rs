@@ -20,6 +20,8 @@ use crate::{Error, Result, raw};
 pub struct View<'a, T> {
     base: NonNull<T>,
     len: usize,
+    /// `len`, or 0 in a read-only epoch.
+    writable: usize,
     window: PhantomData<&'a raw::Window>,
 }
 
@@ -36,8 +38,12 @@ impl<'a, T: Element> View<'a, T> {
         })?;
         match target.len / size_of::<T>() {
             0 => Ok(Self::default()),
-            len => Ok(Self { base: base.cast(), len, window: PhantomData }),
+            len => Ok(Self { base: base.cast(), len, writable: len, window: PhantomData }),
         }
+    }
+
+    pub(super) fn read_only(self) -> Self {
+        Self { writable: 0, ..self }
     }
 
     /// The number of elements.
@@ -71,7 +77,7 @@ impl<'a, T: Element> View<'a, T> {
     /// Fills `into` from the elements at `offset`.
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [T]) -> Result<()> {
-        let from = self.place(offset, into.len())?;
+        let from = self.place(offset, into.len(), self.len)?;
         // SAFETY: both ranges are valid, and any bytes are a `T`.
         unsafe { racy::load(from, into.as_mut_ptr().cast(), size_of_val(into)) };
         Ok(())
@@ -80,7 +86,7 @@ impl<'a, T: Element> View<'a, T> {
     /// Copies `data` to the elements at `offset`.
     #[inline]
     pub fn write(&self, offset: usize, data: &[T]) -> Result<()> {
-        let to = self.place(offset, data.len())?;
+        let to = self.place(offset, data.len(), self.writable)?;
         // SAFETY: both ranges are valid.
         unsafe { racy::store(data.as_ptr().cast(), to, size_of_val(data)) };
         Ok(())
@@ -94,18 +100,20 @@ impl<'a, T: Element> View<'a, T> {
     }
 
     #[inline]
-    fn place(&self, offset: usize, len: usize) -> Result<*mut u8> {
+    fn place(&self, offset: usize, len: usize, limit: usize) -> Result<*mut u8> {
         #[cold]
-        fn outside(offset: usize, len: usize, all: usize) -> Error {
-            error!(
-                Range,
-                "elements {offset}..{} are outside a view of {all}",
-                offset as u128 + len as u128
-            )
+        fn refusal(offset: usize, len: usize, limit: usize, all: usize) -> Error {
+            let end = offset as u128 + len as u128;
+            match limit == all {
+                true => error!(Range, "elements {offset}..{end} are outside a view of {all}"),
+                false => {
+                    error!(Sync, "a view cannot write until the read-only epoch has been ended")
+                }
+            }
         }
-        match self.len.checked_sub(len) {
+        match limit.checked_sub(len) {
             Some(last) if offset <= last => Ok(self.as_ptr().wrapping_add(offset).cast()),
-            _ => Err(outside(offset, len, self.len)),
+            _ => Err(refusal(offset, len, limit, self.len)),
         }
     }
 }
@@ -113,7 +121,7 @@ impl<'a, T: Element> View<'a, T> {
 /// A view of no elements.
 impl<T> Default for View<'_, T> {
     fn default() -> Self {
-        Self { base: NonNull::dangling(), len: 0, window: PhantomData }
+        Self { base: NonNull::dangling(), len: 0, writable: 0, window: PhantomData }
     }
 }
 

@@ -3,16 +3,18 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
-
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{fmt, slice};
 
+use super::element::describe;
 use super::{Element, Group, View};
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::memory::regions::MemoryOwner;
+use crate::runtime::wait;
 use crate::sync::epochs::Epochs;
+use crate::sync::notify;
 use crate::{LockKind, Path, Refused, Result, raw};
 
 /// Memory of each rank of a [`Group`] that all of them can reach, in elements of `T`.
@@ -60,16 +62,21 @@ impl<T: Element> Window<T> {
 
     /// This rank's elements, at any time, whoever else is using them.
     pub fn local(&self) -> View<'_, T> {
-        View::of(self.epochs().targets.at(self.raw.rank())).unwrap_or_default()
+        let view = View::of(self.epochs().targets.at(self.raw.rank())).unwrap_or_default();
+        if self.epochs().is_read_only.load(Relaxed) { view.read_only() } else { view }
     }
 
     /// Gives `work` this rank's elements as a slice, under an exclusive lock that keeps all others
     /// out. It is refused while an epoch is open.
+    ///
+    /// It waits for every other rank's [`lock_all`](Self::lock_all) to end, so it needs a barrier
+    /// before the next of those. [`Group::allocate_with`] initialises a window with no such trap.
     pub fn with_local<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
         let state = self.epochs().settled_state()?;
         state.check_unexposed("with_local").and_then(|()| state.check_closed("with_local"))?;
         drop(state);
-        let lock = self.lock(self.raw.rank(), LockKind::Exclusive)?;
+        const ADVICE: &str = "; this is with_local, which waits for every rank's lock_all to end";
+        let lock = wait::with_advice(ADVICE, || self.lock(self.raw.rank(), LockKind::Exclusive))?;
         let local = self.local();
         // SAFETY: the elements are valid and aligned. Nothing here can reach them, since `self` is
         // borrowed mutably and no other epoch is open. Another rank would need a lock, a post or a
@@ -95,6 +102,52 @@ impl<T: Element> Window<T> {
         timeout: Option<Duration>,
     ) -> Result<bool> {
         self.raw.wait_notify(counter, count, timeout)
+    }
+
+    /// [`wait_notify`](Self::wait_notify), as a future. Dropping that takes no notification.
+    pub async fn wait_notify_async(&self, counter: usize, count: u64) -> Result<()> {
+        notify::wait_async(self.epochs(), counter, count).await
+    }
+
+    /// Waits until any of `counters` has a notification, takes one from the first that has, and
+    /// returns that counter. Returns `None` if `timeout` passes first.
+    pub fn wait_any_notify(
+        &self,
+        counters: &[usize],
+        timeout: Option<Duration>,
+    ) -> Result<Option<usize>> {
+        notify::wait_any(self.epochs(), counters, timeout)
+    }
+
+    /// Waits until `condition` holds for this rank's element at `index`, and returns that value, or
+    /// `None` if `timeout` passes first. What was flushed, or [ordered](crate::Epoch::order), before
+    /// the value was written is then in [`local`](Self::local).
+    ///
+    /// The element is one aligned word of up to 8 bytes. A plain store wakes nobody, so after a
+    /// millisecond the thread sleeps and looks twice a millisecond. A notification is seen sooner.
+    #[doc(alias = "shmem_wait_until")]
+    pub fn wait_until(
+        &self,
+        index: usize,
+        timeout: Option<Duration>,
+        mut condition: impl FnMut(T) -> bool,
+    ) -> Result<Option<T>> {
+        let (local, mut found) = (self.local(), None);
+        local.load(index)?;
+        let is_word = [1, 2, 4, 8].contains(&size_of::<T>())
+            && local.as_ptr().addr().is_multiple_of(size_of::<T>());
+        ensure!(
+            is_word,
+            Argument,
+            "only an aligned word can be waited for, not {}",
+            describe::<T>()
+        );
+        let wait = notify::wait_for_peers(self.epochs(), "a value in its own window", timeout);
+        wait.without_doorbell().until(|| {
+            found = local.load(index).ok().filter(|&value| condition(value));
+            found.is_some()
+        })?;
+        Ok(found)
     }
 
     /// [`wait_notify`](Self::wait_notify) without waiting.

@@ -1,4 +1,4 @@
-//! The pattern of messages that every collective follows: in round `k` each rank sends to the one
+//! The pattern of messages that every collective starts with: in round `k` each rank sends to the one
 //! `2^k` after it and hears from the one `2^k` before.
 //!
 //! After the last round each rank has heard, indirectly, from every other, so a pass is a barrier.
@@ -23,13 +23,13 @@ pub(crate) trait Transport {
 
 /// What a collective puts in the messages and does with them.
 pub(crate) trait Payload {
-    fn outgoing(&self, distance: usize) -> &[u8];
+    fn outgoing(&mut self, distance: usize) -> &[u8];
     fn incoming(&mut self, distance: usize, bytes: Vec<u8>);
 }
 
 /// The payload of a barrier.
 impl Payload for () {
-    fn outgoing(&self, _: usize) -> &[u8] {
+    fn outgoing(&mut self, _: usize) -> &[u8] {
         &[]
     }
 

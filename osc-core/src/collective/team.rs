@@ -1,22 +1,31 @@
 //! A group of ranks, and how the messages of its collectives get from one to another.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::algorithms::{Call, Kind, Turn};
+use super::barrier::Barriers;
 use super::dissemination::{self, Message, Transport};
+use super::stream::Inbox;
+use super::turn::{Call, Kind, Turn};
 use crate::error::ensure;
 use crate::runtime::Runtime;
-use crate::runtime::mailbox::{self, Arrival, Received, Tag};
+use crate::runtime::matching::{self, Arrival, Received, Tag};
 use crate::runtime::shared::Shared;
 use crate::runtime::shutdown;
 use crate::runtime::slots::{self, SLOT_BYTES, Slots};
 use crate::runtime::start::{self, Started};
 use crate::runtime::wait::Wait;
 use crate::{Result, wire};
+
+/// The most bytes that a rank should send in the messages of a pass, within a node and between nodes.
+/// Beyond that, their copies cost more than the latency of a stream does.
+const SHORT_ON_NODE: usize = 2 << 10;
+const SHORT: usize = 64 << 10;
+/// A block of up to this many bytes is short in a group of any size.
+const ALWAYS_SHORT: usize = 256;
 
 pub(crate) struct Team {
     pub runtime: Arc<Runtime>,
@@ -29,6 +38,11 @@ pub(crate) struct Team {
     slots: Box<[Option<u32>]>,
     /// Held throughout a collective, all its passes included, so that threads take turns.
     pub(super) counts: Mutex<Counts>,
+    /// Whether all members are direct peers. They all say the same.
+    is_on_node: bool,
+    /// Added to the main receive worker before the first pass that streams may follow.
+    pub(super) streams: OnceLock<Arc<Inbox>>,
+    pub(super) barriers: Barriers,
     /// Counts this rank's splits, to make their groups' ids differ.
     pub splits: AtomicU64,
     /// How often each choice of members has been picked, for the same purpose.
@@ -82,8 +96,11 @@ impl Team {
     }
 
     fn new(runtime: Arc<Runtime>, id: u64, rank: usize, members: Arc<[usize]>) -> Self {
-        let (counts, splits, picks) = Default::default();
+        let (counts, streams, barriers, splits, picks) = Default::default();
         Self {
+            is_on_node: members.iter().all(|&member| runtime.is_direct(member)),
+            streams,
+            barriers,
             runtime,
             id,
             rank,
@@ -98,6 +115,18 @@ impl Team {
     #[inline]
     pub fn size(&self) -> usize {
         self.members.len()
+    }
+
+    /// The most bytes in a buffer that a pass carries whole.
+    #[inline]
+    pub(super) fn short(&self) -> usize {
+        if self.is_on_node { SHORT_ON_NODE } else { SHORT }
+    }
+
+    /// The same for a block, of which a rank may have to carry one for each of the others.
+    #[inline]
+    pub(super) fn short_block(&self) -> usize {
+        (self.short() / (self.size() - 1).max(1)).max(ALWAYS_SHORT)
     }
 
     #[inline]
@@ -136,7 +165,13 @@ impl Team {
 
 impl Drop for Team {
     fn drop(&mut self) {
-        if let Some(index) = self.slots[self.rank].filter(|_| !self.runtime.health.is_inherited()) {
+        if self.runtime.health.is_inherited() {
+            return;
+        }
+        if self.streams.get().is_some() {
+            self.runtime.workers.receiver().with_state(|it| it.handlers.remove_keyed(self.id));
+        }
+        if let Some(index) = self.slots[self.rank] {
             self.runtime.node.own().slots[index as usize].release();
             self.runtime.node.return_slots(index);
         }
@@ -160,6 +195,24 @@ impl Pass<'_> {
     fn tag(&self, round: usize) -> Tag {
         Tag { group: self.team.id, collective: self.number, round: round as u64 }
     }
+
+    /// The message of `round`, if it has come.
+    #[inline]
+    pub fn try_receive(&self, round: usize, from: usize) -> Option<Message<Vec<u8>>> {
+        let message = |[signature, flags]: [u64; 2], bytes| {
+            Some(Message { signature, mismatch: flags & 1 != 0, bytes })
+        };
+        if let Some((slots, _)) = self.team.slots(round, from, self.team.rank) {
+            let slot = slots.slot(round, self.number);
+            let head = slot.head(self.number)?;
+            let len = (head[1] >> 1) as usize;
+            if len <= SLOT_BYTES {
+                return message(head, slot.bytes(len));
+            }
+        }
+        let Received { head, bytes } = self.team.runtime.matching.take(&self.tag(round))?;
+        message(head, bytes)
+    }
 }
 
 impl Transport for Pass<'_> {
@@ -178,7 +231,7 @@ impl Transport for Pass<'_> {
             shared.doorbell.ring();
         }
         if slots.is_none() || !fits {
-            mailbox::send(&team.runtime, team.members[to], self.tag(round), head, bytes);
+            matching::send(&team.runtime, team.members[to], self.tag(round), head, bytes);
         }
         Ok(())
     }
@@ -188,21 +241,10 @@ impl Transport for Pass<'_> {
         let (team, runtime) = (self.team, &self.team.runtime);
         let peers = || vec![team.members[from]];
         let wait = Wait::new(runtime, self.kind.awaited(), &peers);
-        let message = |head: [u64; 2], bytes| Message {
-            signature: head[0],
-            mismatch: head[1] & 1 != 0,
-            bytes,
-        };
         if let Some((slots, _)) = team.slots(round, from, team.rank) {
             let slot = slots.slot(round, self.number);
-            let head = wait.until_some(|| slot.head(self.number))?;
-            let len = (head[1] >> 1) as usize;
-            if len <= SLOT_BYTES {
-                return Ok(message(head, slot.bytes(len)));
-            }
+            wait.until(|| slot.head(self.number).is_some())?;
         }
-        let (wait, tag) = (wait.on(runtime.workers.receiver()), self.tag(round));
-        let Received { head, bytes } = wait.until_some(|| runtime.mailbox.take(&tag))?;
-        Ok(message(head, bytes))
+        wait.on(runtime.workers.receiver()).until_some(|| self.try_receive(round, from))
     }
 }

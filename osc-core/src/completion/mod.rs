@@ -2,32 +2,36 @@
 
 pub(crate) mod tracker;
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll, Waker};
-
-use parking_lot::Mutex;
+use std::task::{Context, Poll};
 
 use crate::runtime::Runtime;
 use crate::runtime::wait::{self, Wait};
+use crate::runtime::watchers::{self, Wakeup};
 use crate::runtime::worker::Worker;
 use crate::{Error, Result};
 
-/// A point in a [`Source`]'s work: how many of its batches and of its requests must be complete.
+/// A point in a [`Source`]'s work: how many of its batches, of its requests and of its sends from
+/// the program's buffers must be complete.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Mark {
     pub batches: u64,
     pub requests: u64,
+    pub sends: u64,
 }
 
 /// Something whose work completes in order.
 pub(crate) trait Source: Send + Sync {
-    fn runtime(&self) -> &Runtime;
+    fn runtime(&self) -> &Arc<Runtime>;
 
     /// The worker whose progress completes the work, and the rank that it depends on, if any.
     fn peer(&self) -> Option<(&Worker, usize)>;
 
-    /// It neither waits nor makes progress.
+    /// Sends whatever of the work up to `mark` has been kept back to be aggregated.
+    fn send(&self, _mark: Mark) {}
+
+    /// It neither waits nor polls.
     fn has_reached(&self, mark: Mark) -> Result<bool>;
 
     /// On return, of an error too, the work up to `mark` no longer uses any buffer.
@@ -38,13 +42,12 @@ pub(crate) trait Source: Send + Sync {
 pub(crate) struct Token {
     source: Arc<dyn Source>,
     mark: Mark,
-    /// The waker of the latest [`poll`](Self::poll), shared with the progress thread.
-    waker: Option<Arc<Mutex<Waker>>>,
+    wakeup: Wakeup,
 }
 
 impl Token {
     pub fn new(source: Arc<dyn Source>, mark: Mark) -> Self {
-        Self { source, mark, waker: None }
+        Self { source, mark, wakeup: Wakeup::default() }
     }
 
     pub fn is_complete(&self) -> Result<bool> {
@@ -54,45 +57,48 @@ impl Token {
     /// As [`is_complete`](Self::is_complete), after making progress once.
     pub fn test(&self) -> Result<bool> {
         if !self.is_complete()? {
+            self.send();
             wait::poll_once(self.source.runtime(), self.source.peer().map(|(worker, _)| worker))?;
         }
         self.is_complete()
     }
 
     pub fn wait(&self) -> Result<()> {
+        self.send();
         self.source.wait(self.mark)
     }
 
-    /// Gives what [`wait`](Self::wait) would, or else has the progress thread wake the task then.
-    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
-        if !is_ready(&*self.source, self.mark) {
-            match &self.waker {
-                Some(waker) => waker.lock().clone_from(context.waker()),
-                None => self.waker = Some(self.watch(context.waker())),
-            }
-        }
-        // The progress thread may have woken an earlier waker meanwhile.
-        if is_ready(&*self.source, self.mark) { Poll::Ready(self.wait()) } else { Poll::Pending }
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_ready(&self) -> bool {
+        self.source.runtime().check().is_err() || self.is_complete().unwrap_or(true)
     }
 
-    fn watch(&self, waker: &Waker) -> Arc<Mutex<Waker>> {
-        let (source, mark, runtime) = (self.source.clone(), self.mark, self.source.runtime());
-        let shared = Arc::new(Mutex::new(waker.clone()));
-        let waker = shared.clone();
-        source.peer().inspect(|(worker, _)| _ = worker.sleepers.fetch_add(1, SeqCst));
-        runtime.progress.watch(Box::new(move || {
-            let is_ready = is_ready(&*source, mark);
-            if is_ready {
-                source.peer().inspect(|(worker, _)| _ = worker.sleepers.fetch_sub(1, SeqCst));
-                let waker = waker.lock().clone();
-                wait::without_unwinding(|| waker.wake());
-            }
-            is_ready
-        }));
-        if runtime.check().is_err() {
-            runtime.progress.notify_watchers();
+    /// Lets the work go on to its end with nobody waiting, and then drops `kept`.
+    pub fn detach(&self, kept: impl Send + 'static) {
+        let is_ready = self.watcher();
+        watchers::watch(self.source.runtime(), self.worker(), move || {
+            let _kept = &kept;
+            is_ready()
+        });
+    }
+
+    fn send(&self) {
+        if self.source.runtime().check().is_ok() {
+            self.source.send(self.mark);
         }
-        shared
+    }
+
+    fn worker(&self) -> Option<usize> {
+        self.source.peer().map(|(worker, _)| worker.index)
+    }
+
+    /// Leaving the send to it lets what is started in the meantime share the batch.
+    fn watcher(&self) -> impl Fn() -> bool + Send + 'static {
+        let copy = Self::new(self.source.clone(), self.mark);
+        move || {
+            copy.send();
+            copy.is_ready()
+        }
     }
 
     /// Waits until `look` finds something, making progress for all `tokens`. It gives `None` if
@@ -101,6 +107,7 @@ impl Token {
         tokens: impl Iterator<Item = &'a Self> + Clone,
         look: impl Fn() -> Option<T>,
     ) -> Option<T> {
+        tokens.clone().for_each(Self::send);
         let peers = || tokens.clone().filter_map(|token| token.source.peer());
         let (runtime, ranks) =
             (tokens.clone().next()?.source.runtime(), || peers().map(|it| it.1).collect());
@@ -117,6 +124,21 @@ impl Token {
             look()
         };
         wait.without_doorbell().until_some(poll_and_look).ok()
+    }
+}
+
+/// Gives what [`wait`](Token::wait) would.
+impl Future for Token {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        if self.is_ready() {
+            return Poll::Ready(self.wait());
+        }
+        let (task, is_ready) = ((context.waker(), self.worker()), self.watcher());
+        let Self { source, wakeup, .. } = &mut *self;
+        wakeup.set(source.runtime(), task, is_ready);
+        Poll::Pending
     }
 }
 
@@ -137,15 +159,17 @@ impl Pending {
         self.token = None;
         self.outcome.as_ref().and_then(|outcome| outcome.get().cloned()).map_or(Ok(()), Err)
     }
+
+    /// Drops it and `buffers` once it is done with those, without waiting for that.
+    pub fn detach(mut self, buffers: impl Send + 'static) {
+        if let Some(token) = self.token.take().filter(|token| !token.is_ready()) {
+            token.detach((self, buffers));
+        }
+    }
 }
 
 impl Drop for Pending {
     fn drop(&mut self) {
         let _ = self.wait();
     }
-}
-
-/// Whether the work has completed or failed.
-fn is_ready(source: &dyn Source, mark: Mark) -> bool {
-    source.runtime().check().is_err() || source.has_reached(mark).unwrap_or(true)
 }

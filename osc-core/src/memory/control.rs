@@ -201,6 +201,12 @@ impl Control {
         self.block().notified[counter].0.fetch_add(1, SeqCst);
     }
 
+    /// How many notifications a counter has, or has had a moment ago.
+    pub fn notifications(&self, counter: usize) -> u64 {
+        let taken = self.block().consumed[counter].load(Acquire);
+        self.block().notified[counter].0.load(Acquire) - taken
+    }
+
     /// Takes `count` notifications from a counter, if it has that many.
     #[inline]
     pub fn consume(&self, counter: usize, count: u64) -> bool {

@@ -293,6 +293,24 @@ impl Layout {
         scaled(self.bounds.start)..scaled(self.bounds.end)
     }
 
+    /// The same for each of the pieces that it was built from. Two blocks that were merged into a
+    /// run only because any two are evenly spaced count as two again.
+    pub(crate) fn bounds_of_parts(&self, scale: usize) -> impl Iterator<Item = Range<i128>> {
+        self.parts.iter().flat_map(move |part| {
+            let (offset, each, count, stride) = part.copies();
+            let (inner, pieces) = match part {
+                Part::Run(_) => (0..each as i128, if count == 2 { 2 } else { 1 }),
+                Part::Repeat(it) => (it.item.bounds(1), 1),
+            };
+            (0..pieces).map(move |piece| {
+                let first = self.shift + offset as i128 + piece as i128 * stride as i128;
+                let last = first + (count - pieces) as i128 * stride as i128;
+                let scaled = |bound: i128| bound.saturating_mul(scale as i128);
+                scaled(first.min(last) + inner.start)..scaled(first.max(last) + inner.end)
+            })
+        })
+    }
+
     pub(crate) fn granule(&self) -> usize {
         self.granule
     }

@@ -3,6 +3,7 @@
 pub(crate) mod control;
 pub(crate) mod kind;
 pub(crate) mod layout;
+pub(crate) mod list;
 pub(crate) mod lock_free;
 pub(crate) mod node_bias;
 pub(crate) mod racy;

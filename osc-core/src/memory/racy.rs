@@ -163,14 +163,19 @@ pub(crate) unsafe fn write<T: Copy>(to: *mut T, value: T) {
 /// Starts fetching the cache lines of `bytes`, in order to read them.
 #[inline(always)]
 pub(crate) fn prefetch_all(bytes: &[u8]) {
+    bytes.rchunks(64).for_each(|line| prefetch_to_read(line.as_ptr().wrapping_add(line.len() - 1)));
+}
+
+/// Starts fetching the cache line of `address`, which need not be valid, in order to read it.
+#[inline(always)]
+pub(crate) fn prefetch_to_read(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    for line in bytes.rchunks(64) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: every x86-64 processor has the instruction.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_add(line.len() - 1).cast()) };
+    // SAFETY: every x86-64 processor has the instruction, which never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = bytes;
+    let _ = address;
 }
 
 /// Starts fetching the cache line of `address`, which need not be valid, in order to write it.

@@ -9,7 +9,7 @@
 //! 2. a channel's open batch
 //! 3. the runtime's list of deferred work, or the pool of buffers
 //! 4. a worker
-//! 5. what its handlers own: a channel's RDMA queue and batches in flight, a receiver, a lock bias
+//! 5. what its handlers own: a channel's RDMA queue, backlog and batches in flight, a receiver, a lock bias
 //! 6. a window's list of outstanding channels
 
 use std::sync::atomic::AtomicBool;
@@ -36,6 +36,25 @@ use crate::runtime::worker::{Worker, WorkerState};
 #[repr(align(128))]
 pub(crate) struct Channel {
     pub sender: Sender,
+}
+
+/// The kind of call that issues an operation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Issuer {
+    /// It waits for flow-control credit, and for its messages to have left its source.
+    Blocking,
+    /// It waits for neither. Its source is copied, unless it lends that until its completion.
+    Request { lends_source: bool },
+}
+
+/// What has become of a transfer's source, in the order of precedence for a whole operation.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Issued {
+    Copied,
+    /// Messages are still to be sent from it.
+    Lent,
+    /// UCX may still be using it.
+    ByRdma,
 }
 
 /// The two ends of a channel, which all its protocols share.
@@ -136,13 +155,20 @@ impl Channel {
         &self.sender.link
     }
 
-    /// Starts one transfer, which is not empty, of an operation that goes `via`. Returns whether it
-    /// went by RDMA, in which case a put still uses its source.
+    /// Starts one transfer, which is not empty, of an operation that goes `via`.
     #[inline(always)]
-    pub fn issue(&self, via: Via, transfer: &Transfer, whole: Option<&Whole>) -> Result<bool> {
-        match select::for_transfer(via, self.link(), transfer) {
-            Protocol::Aggregated => self.sender.append(transfer, whole).map(|()| false),
-            protocol => self.issue_alone(protocol, transfer, whole),
+    pub fn issue(
+        &self,
+        via: Via,
+        transfer: &Transfer,
+        whole: Option<&Whole>,
+        issuer: Issuer,
+    ) -> Result<Issued> {
+        match select::for_transfer(via, &self.sender, transfer, issuer) {
+            Protocol::Aggregated => {
+                self.sender.append(transfer, whole, issuer).map(|()| Issued::Copied)
+            }
+            protocol => self.issue_alone(protocol, transfer, whole, issuer),
         }
     }
 
@@ -152,27 +178,31 @@ impl Channel {
         protocol: Protocol,
         transfer: &Transfer,
         whole: Option<&Whole>,
-    ) -> Result<bool> {
-        let link = self.link();
+        issuer: Issuer,
+    ) -> Result<Issued> {
+        let (link, sender) = (self.link(), &self.sender);
         let accepted = match protocol {
             Protocol::Rdma => match transfer.action.kernel() {
                 Some(kernel) => rdma::atomics::issue(link, kernel, transfer).map(|()| true)?,
-                None => link.rdma.issue(link, transfer)?,
+                None => link.rdma.issue(link, transfer, issuer)?,
             },
             Protocol::Cma => cma::copy(link, transfer),
-            Protocol::SharedCma => cma::share_put(&self.sender, transfer)?,
-            Protocol::AttachedCma => cma::copy_attached(&self.sender, transfer)?,
+            Protocol::SharedCma => cma::share_put(sender, transfer)?,
+            Protocol::AttachedCma => cma::copy_attached(sender, transfer)?,
             Protocol::GpuCopy => {
                 link.route.gpu.as_ref().is_some_and(|it| it.copy(&link.pools, transfer))
             }
-            Protocol::ZeroCopy => zero_copy::send(&self.sender, transfer, whole).map(|()| true)?,
-            Protocol::Aggregated => self.sender.append(transfer, whole).map(|()| true)?,
+            Protocol::ZeroCopy => return zero_copy::send(sender, transfer, whole, issuer),
+            Protocol::Aggregated => sender.append(transfer, whole, issuer).map(|()| true)?,
             Protocol::Mapped => false,
         };
         match accepted {
-            true => Ok(protocol == Protocol::Rdma),
+            true if protocol == Protocol::Rdma => Ok(Issued::ByRdma),
+            true => Ok(Issued::Copied),
             // This repeats any parts that were copied already, which does no harm.
-            false => self.issue_alone(select::by_message(transfer), transfer, whole),
+            false => {
+                self.issue_alone(select::by_message(transfer, issuer), transfer, whole, issuer)
+            }
         }
     }
 
@@ -180,18 +210,30 @@ impl Channel {
     /// when that will be.
     #[inline]
     pub fn flush(&self) -> Mark {
-        Mark { batches: self.sender.flush(), requests: self.link().rdma.flush(self.link()) }
+        let (batches, link) = (self.sender.flush(), self.link());
+        Mark { batches, requests: link.rdma.flush(link), sends: self.sender.backlog.lent() }
     }
 
     /// Starts whatever it takes to be done with the origin's buffers, and returns when that will be.
     #[inline]
     pub fn flush_local(&self) -> Mark {
-        Mark { batches: self.sender.flush_local(), requests: self.link().rdma.queued() }
+        let mark = self.local_mark();
+        Source::send(self, mark);
+        mark
+    }
+
+    /// When all that has been issued will be done with the origin's buffers, once it has been sent.
+    #[inline]
+    pub fn local_mark(&self) -> Mark {
+        let (batches, requests) = (self.sender.last_fetch(), self.link().rdma.queued());
+        Mark { batches, requests, sends: self.sender.backlog.lent() }
     }
 
     #[inline]
     pub fn is_complete(&self, mark: Mark) -> bool {
-        self.sender.is_complete(mark.batches) && self.link().rdma.is_complete(mark.requests)
+        self.sender.is_complete(mark.batches)
+            && self.link().rdma.is_complete(mark.requests)
+            && self.sender.backlog.has_returned(mark.sends)
     }
 
     /// Notes that the channel is no longer listed as outstanding, if it has no work and can get none
@@ -204,12 +246,17 @@ impl Channel {
 }
 
 impl Source for Channel {
-    fn runtime(&self) -> &Runtime {
+    fn runtime(&self) -> &Arc<Runtime> {
         &self.link().runtime
     }
 
     fn peer(&self) -> Option<(&Worker, usize)> {
         Some((self.link().worker(), self.link().route.rank))
+    }
+
+    #[inline]
+    fn send(&self, mark: Mark) {
+        self.sender.send_through(mark.batches);
     }
 
     fn has_reached(&self, mark: Mark) -> Result<bool> {
@@ -228,7 +275,9 @@ impl Handler for Channel {
     }
 
     fn resume(&self, worker: &WorkerState) -> Resumed {
-        self.link().rdma.reap(&self.sender, worker)
+        let rdma = self.link().rdma.reap(&self.sender, worker);
+        let (is_empty, advanced) = self.sender.backlog.advance(&self.sender, worker);
+        Resumed::new(is_empty && rdma.0, advanced || rdma.1)
     }
 
     fn close(&self) {

@@ -117,6 +117,7 @@ impl Directory {
             len,
             rank,
             via,
+            part,
         }
     }
 }

@@ -111,10 +111,7 @@ pub(crate) unsafe fn try_at_once<'a>(
 #[inline(never)]
 pub(crate) fn issue(runtime: &Runtime, target: &Target, transfer: Transfer) -> Result<()> {
     const WHAT: &str = "the end of an atomic update";
-    let control = target.control.as_ref().filter(|_| !target.memory.0.is_null());
-    let control = control.ok_or_else(|| error!(Flavor, "the target is not mapped"))?;
-    let updater =
-        Updater { control, rank: target.origin, node: Some(&runtime.node), most_words: 1 };
+    let updater = Updater::of(runtime, target)?;
     let (mut progress, mut claim_from) = (Progress::default(), None);
     // SAFETY: the transfer is in the target's memory, which is mapped.
     while let Err(obstacle) = unsafe { apply(&transfer, target.memory.0, updater, &mut progress) } {
@@ -128,7 +125,7 @@ pub(crate) fn issue(runtime: &Runtime, target: &Target, transfer: Transfer) -> R
             }
         };
         if !progress.has_claim && stripe.claimant().is_some() {
-            receiver::retry_parked(runtime, target.route.rank, control);
+            receiver::retry_parked(runtime, target.route.rank, updater.control);
         }
         let holder = || stripe.holder().or(stripe.claimant()).into_iter().collect();
         let wait = Wait::new(runtime, WHAT, &holder).without_doorbell();
@@ -223,7 +220,15 @@ pub(crate) unsafe fn apply<'a>(
     Ok(())
 }
 
-impl Updater<'_> {
+impl<'a> Updater<'a> {
+    /// An origin's thread, which works on `target`'s memory itself.
+    #[inline]
+    pub(super) fn of(runtime: &'a Runtime, target: &'a Target) -> Result<Self> {
+        let control = target.control.as_ref().filter(|_| !target.memory.0.is_null());
+        let control = control.ok_or_else(|| error!(Flavor, "the target is not mapped"))?;
+        Ok(Self { control, rank: target.origin, node: Some(&runtime.node), most_words: 1 })
+    }
+
     /// Settles the mode for an update that may be of some `words`, and says whether others may be
     /// updating without a lock.
     #[inline]

@@ -11,6 +11,7 @@ pub(crate) mod directory;
 #[cfg_attr(not(feature = "device"), path = "gpu/absent.rs")]
 pub(crate) mod gpu;
 pub(crate) mod mapped;
+pub(crate) mod mapped_list;
 mod outstanding;
 pub(crate) mod pools;
 mod rdma;

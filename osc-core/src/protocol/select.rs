@@ -12,15 +12,21 @@
 //! | any but mapped | any | whatever is left, in blocks of 32 KiB or more | `ZeroCopy` |
 //! | | | whatever is left | `Aggregated` |
 //!
-//! A protocol that the system refuses falls back to the last two rows. A finished batch then goes
+//! A request never takes a protocol that waits for its target. One that comes before its lock or post
+//! takes the last two rows, as does whatever follows an `order` that is still on its way.
+//!
+//! A protocol that the system refuses falls back to those too. A finished batch then goes
 //! [by RDMA](is_for_rdma) or by one of three [`Carrier`]s.
 //! A buffer on a GPU is copied [by the GPU](for_gpu_buffer) where it
 //! can be, and is otherwise staged through the host and takes the rows above.
 //!
 //! docs/performance.md has the method of the figures below.
 
-use super::channel::Link;
+use super::aggregated::list::LONGEST_ELEMENT;
+use super::aggregated::sender::Sender;
+use super::channel::{Channel, Issuer, Link};
 use super::target::Target;
+use super::targets::Targets;
 use crate::memory::transfer::{Action, Transfer};
 use crate::runtime::Runtime;
 use crate::runtime::topology::Medium;
@@ -32,6 +38,8 @@ const CMA_FROM: usize = 16 << 10;
 pub(super) const SHARED_CMA_FROM: usize = 128 << 10;
 /// From this many bytes on, a message of its own costs a block less than a copy does.
 const ZERO_COPY_FROM: usize = 32 << 10;
+/// A request of up to this many bytes may wait for others to share its batch.
+const SHORT_REQUEST: usize = 4 << 10;
 /// Up to this many bytes, every `Via` but `Mapping` aggregates, unless the user has asked for RDMA.
 /// The entry points of an operation rely on that to skip this module.
 pub(crate) const ALWAYS_AGGREGATED: usize = 256;
@@ -139,12 +147,11 @@ pub(crate) fn for_operation(
     target: &Target,
     worker: usize,
     plain: Option<usize>,
-    is_request: bool,
+    issuer: Issuer,
 ) -> Via {
     match target.via {
         Via::Rdma | Via::Attached if plain.is_none() => Via::Messages,
-        // Starting a request should not wait for the target.
-        Via::Attached if is_request => Via::Messages,
+        Via::Attached if issuer != Issuer::Blocking => Via::Messages,
         Via::Rdma
             if runtime.settings.path.is_none()
                 && (plain <= Some(ALWAYS_AGGREGATED)
@@ -156,28 +163,53 @@ pub(crate) fn for_operation(
     }
 }
 
+/// Whether an index list of elements of `size` bytes can go to `target` whole, as loads and stores
+/// or as a record. Otherwise each element is a transfer.
+pub(crate) fn takes_list(targets: &Targets, target: &Target, action: Action, size: usize) -> bool {
+    let by_card = action.kernel().is_some() && targets.atomics == Atomics::Rdma;
+    !by_card && matches!(target.part, Part::Library | Part::Program) && size <= LONGEST_ELEMENT
+}
+
 /// For one transfer of an operation that goes `via`.
 #[inline(always)]
-pub(super) fn for_transfer(via: Via, link: &Link, transfer: &Transfer) -> Protocol {
+pub(super) fn for_transfer(
+    via: Via,
+    sender: &Sender,
+    transfer: &Transfer,
+    issuer: Issuer,
+) -> Protocol {
+    let link = &sender.link;
     let (action, len) = (transfer.action, transfer.target.block);
     let is_bulk = len >= CMA_FROM && transfer.target.count == 1 && action.kernel().is_none();
     match via {
         Via::Mapping => Protocol::Mapped,
+        _ if sender.keeps_order() => by_message(transfer, issuer),
         Via::Rdma => Protocol::Rdma,
         Via::Attached if is_bulk && len >= ZERO_COPY_FROM => Protocol::AttachedCma,
         Via::Ipc if is_bulk => Protocol::GpuCopy,
         Via::Cma if is_bulk && !link.is_peer_polling() => Protocol::Cma,
         // A get is never shared: after a failure, nothing could stop the target writing to its buffer.
         Via::Cma if is_bulk && len >= SHARED_CMA_FROM && matches!(action, Action::Put) => {
-            Protocol::SharedCma
+            if issuer == Issuer::Blocking { Protocol::SharedCma } else { Protocol::Cma }
         }
-        _ => by_message(transfer),
+        _ => by_message(transfer, issuer),
     }
 }
 
 #[inline(always)]
-pub(super) fn by_message(transfer: &Transfer) -> Protocol {
-    if transfer.target.block >= ZERO_COPY_FROM { Protocol::ZeroCopy } else { Protocol::Aggregated }
+pub(super) fn by_message(transfer: &Transfer, issuer: Issuer) -> Protocol {
+    let must_copy = issuer == Issuer::Request { lends_source: false };
+    match transfer.target.block >= ZERO_COPY_FROM && !must_copy {
+        true => Protocol::ZeroCopy,
+        false => Protocol::Aggregated,
+    }
+}
+
+/// Whether a request of `len` bytes is sent when it is started. A short one that follows others
+/// stays in the open batch until somebody waits for it, and later ones join it there.
+#[inline]
+pub(crate) fn sends_request_at_once(channel: &Channel, len: usize) -> bool {
+    len > SHORT_REQUEST || !channel.sender.has_flight()
 }
 
 /// Whether the origin should try to carry out a batch by RDMA, which needs no processor at the
@@ -193,7 +225,9 @@ pub(super) fn is_for_rdma(link: &Link, is_intact: bool, follows_message: bool) -
 pub(super) fn for_batch(link: &Link, is_intact: bool, is_awaited: bool, is_alone: bool) -> Carrier {
     match is_intact && link.route.is_local {
         // A system call costs more than a message to a target that polls, but less than waking one.
-        true if is_awaited && link.route.via == Via::Cma && !link.is_peer_polling() => Carrier::Cma,
+        true if is_awaited && is_alone && link.route.via == Via::Cma && !link.is_peer_polling() => {
+            Carrier::Cma
+        }
         // Behind others, a batch would gain nothing by a fastbox, and might overtake them.
         true if is_alone && link.to.worker == 0 => Carrier::Fastbox,
         _ => Carrier::Ucx,

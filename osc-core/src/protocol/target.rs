@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::channel::Channel;
 use super::gpu::Remote;
-use super::select::Via;
+use super::select::{Part, Via};
 use crate::error::error;
 use crate::memory::control::Control;
 use crate::memory::segment::Base;
@@ -76,6 +76,7 @@ pub(crate) struct Target {
     /// In the window's group.
     pub rank: usize,
     pub via: Via,
+    pub part: Part,
     /// A word at a displacement below this is in bounds, and goes into a batch as it is.
     pub word_limit: usize,
     pub route: Arc<Route>,
@@ -147,6 +148,11 @@ impl Target {
     #[inline]
     pub fn has_channels(&self) -> bool {
         self.channels.get().is_some()
+    }
+
+    /// Whether some channel has an operation that is not yet acknowledged.
+    pub fn has_batches(&self) -> bool {
+        self.channels().any(|channel| channel.sender.has_batches())
     }
 
     /// The channels that have been used.

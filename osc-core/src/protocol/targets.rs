@@ -15,7 +15,7 @@ use super::outstanding::Outstanding;
 use super::pools::Pools;
 use super::select::{Atomics, Part, Via};
 use super::target::{Channels, Target};
-use crate::completion::{Mark, Source};
+use crate::completion::{Mark, Source, Token};
 use crate::error::error;
 use crate::runtime::Runtime;
 use crate::runtime::stats::Count;
@@ -165,6 +165,15 @@ impl Targets {
     pub fn complete<'a>(&self, channels: impl Iterator<Item = &'a Arc<Channel>>) -> Result<()> {
         self.runtime.check()?;
         start_and_wait(channels, Channel::flush)?;
+        self.sync()
+    }
+
+    /// [`complete`](Self::complete), for a task to wait for.
+    pub async fn complete_async(&self, channels: Vec<Arc<Channel>>) -> Result<()> {
+        self.runtime.check()?;
+        for token in Vec::from_iter(channels.iter().map(|it| Token::new(it.clone(), it.flush()))) {
+            token.await?;
+        }
         self.sync()
     }
 

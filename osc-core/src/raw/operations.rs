@@ -67,8 +67,8 @@ impl Window {
         }
     }
 
-    /// Issues an operation, sends it at once, and returns a request that says when it is done with
-    /// the buffers. As ever, only a flush says that an update has reached the target.
+    /// Issues an operation, without waiting for its target, and returns a request that says when it
+    /// is done with the buffers. As ever, only a flush says that an update has reached the target.
     ///
     /// # Safety
     ///
@@ -88,8 +88,9 @@ impl Window {
         displacement: usize,
     ) -> Result<Request> {
         let (epochs, target) = (&*self.0.epochs, self.target(target)?);
+        let lends_source = operation.lends_source || operation.action.kernel().is_none();
         // SAFETY: the caller's promise.
-        let request = Unfinished::request(&epochs.targets, |until| unsafe {
+        let request = Unfinished::request(&epochs.targets, lends_source, |until| unsafe {
             issue(epochs, operation, shape, target, (displacement, target.unit), until)
         });
         request.map(Request)

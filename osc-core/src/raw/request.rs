@@ -10,7 +10,7 @@ use crate::completion::{Pending, Token};
 /// An operation that may still be using the origin's buffers. It may outlive its epoch and window.
 ///
 /// Dropping it waits for that to end. It is also a future, which gives what [`wait`](Self::wait)
-/// would and needs no runtime: the library's progress thread wakes its task.
+/// would and needs no runtime: a thread of the library's wakes its task.
 #[doc(alias = "MPI_Request")]
 #[must_use = "dropping a request waits for it"]
 pub struct Request(pub(crate) Pending);
@@ -49,7 +49,7 @@ impl Future for Request {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         if let Some(token) = &mut self.0.token {
-            ready!(token.poll(context))?;
+            ready!(Pin::new(token).poll(context))?;
         }
         Poll::Ready(self.wait())
     }

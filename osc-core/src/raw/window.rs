@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::Assertions;
 use crate::memory::ticket::LockKind;
+use crate::protocol::channel::Issuer;
 use crate::protocol::select;
 use crate::protocol::target::Target;
 use crate::settings::Path;
@@ -51,7 +52,7 @@ impl Window {
             self.target(target)?,
             0,
             Some(usize::MAX),
-            false,
+            Issuer::Blocking,
         )
         .path())
     }

@@ -9,7 +9,7 @@ mod fastbox;
 pub(crate) mod hazard;
 mod health;
 mod liveness;
-pub(crate) mod mailbox;
+pub(crate) mod matching;
 pub(crate) mod message;
 pub(crate) mod node;
 mod pace;
@@ -26,6 +26,7 @@ mod teardown;
 pub(crate) mod topology;
 mod transport;
 pub(crate) mod wait;
+pub(crate) mod watchers;
 pub(crate) mod worker;
 
 use std::sync::Arc;
@@ -46,7 +47,7 @@ pub(crate) struct Runtime {
     pub topology: topology::Topology,
     pub node: node::Node,
     pub workers: pool::Pool,
-    pub mailbox: mailbox::Mailbox,
+    pub matching: matching::Matching,
     pub stats: stats::Counters,
     pub kernels: &'static [Kernel],
     pub launcher_name: String,
@@ -55,6 +56,7 @@ pub(crate) struct Runtime {
     pub progress: progress::Progress,
     pub shutdown: shutdown::Shutdown,
     waits: wait::Waits,
+    watchers: watchers::Watchers,
     liveness: liveness::Liveness,
 }
 

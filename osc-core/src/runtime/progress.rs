@@ -1,6 +1,5 @@
 //! What the program's threads and the progress thread share.
 
-use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -32,10 +31,6 @@ pub(crate) enum Ticked {
     Done,
 }
 
-/// What the progress thread calls whenever a worker that is slept on has advanced, and once per
-/// tick, until it returns true. No lock is held meanwhile.
-pub(crate) type Watcher = Box<dyn FnMut() -> bool + Send>;
-
 pub(crate) struct Progress {
     /// Makes the thread look at everything again.
     pub(super) kick: Event,
@@ -52,8 +47,6 @@ pub(crate) struct Progress {
     /// `None` once the thread has ended.
     deferred: Mutex<Option<Vec<Arc<dyn Deferred>>>>,
     has_deferred: AtomicBool,
-    watchers: Mutex<Vec<Watcher>>,
-    has_watchers: AtomicBool,
     pub(super) thread: Mutex<Option<JoinHandle<()>>>,
     pub(super) receive_threads: Mutex<Vec<JoinHandle<()>>>,
 }
@@ -72,7 +65,7 @@ impl Drop for Takeover<'_> {
 impl Progress {
     pub(super) fn new() -> Result<Self> {
         let (ticking, traffic, polls, takeovers, lacks_events) = Default::default();
-        let (has_deferred, watchers, has_watchers, thread, receive_threads) = Default::default();
+        let (has_deferred, thread, receive_threads) = Default::default();
         let (kick, deferred) = (Event::new()?, Mutex::new(Some(Vec::new())));
         Ok(Self {
             kick,
@@ -83,8 +76,6 @@ impl Progress {
             lacks_events,
             deferred,
             has_deferred,
-            watchers,
-            has_watchers,
             thread,
             receive_threads,
         })
@@ -157,35 +148,9 @@ impl Progress {
         self.deferred.lock().take();
     }
 
-    /// Adds a watcher. If the runtime has ended, the caller has to [notify](Self::notify_watchers) it.
-    pub fn watch(&self, watcher: Watcher) {
-        let mut watchers = self.watchers.lock();
-        watchers.push(watcher);
-        self.has_watchers.store(true, SeqCst);
-        self.kick.set();
-    }
-
-    /// Has the progress thread call the watchers, if there are any.
-    #[inline]
-    pub(super) fn alert_watchers(&self) {
-        if self.has_watchers.load(SeqCst) {
-            self.kick.set();
-        }
-    }
-
-    pub fn notify_watchers(&self) {
-        if self.has_watchers.load(SeqCst) {
-            let mut called = mem::take(&mut *self.watchers.lock());
-            called.retain_mut(|watcher| !watcher());
-            let mut watchers = self.watchers.lock();
-            watchers.append(&mut called);
-            self.has_watchers.store(!watchers.is_empty(), SeqCst);
-        }
-    }
-
-    /// Whether there is deferred work, or a watcher.
+    /// Whether there is deferred work.
     pub(super) fn has_work(&self) -> bool {
-        self.has_deferred.load(SeqCst) || self.has_watchers.load(SeqCst)
+        self.has_deferred.load(SeqCst)
     }
 
     /// Waits for the progress thread, whose end has been decided.

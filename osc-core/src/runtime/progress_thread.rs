@@ -80,7 +80,6 @@ impl<'a> ProgressThread<'a> {
             if now >= self.next_tick {
                 self.tick(now);
             }
-            progress.notify_watchers();
             if progress.traffic.swap(false, Relaxed) {
                 self.quiet_from = now + QUIET;
             }

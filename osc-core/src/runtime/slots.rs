@@ -79,6 +79,9 @@ impl Slot {
     /// The first `len` bytes of the message whose head has been seen.
     #[inline]
     pub fn bytes(&self, len: usize) -> Vec<u8> {
-        self.words.iter().flat_map(|word| word.load(Relaxed).to_ne_bytes()).take(len).collect()
+        let (mut bytes, words) = (Vec::with_capacity(len.next_multiple_of(8)), len.div_ceil(8));
+        self.words[..words].iter().for_each(|word| bytes.extend(word.load(Relaxed).to_ne_bytes()));
+        bytes.truncate(len);
+        bytes
     }
 }

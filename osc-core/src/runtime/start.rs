@@ -15,7 +15,7 @@ use super::budget::{self, Budget};
 use super::exchange::{Offer, Step, exchange};
 use super::health::{self, Health};
 use super::liveness::Liveness;
-use super::mailbox::{self, Tag};
+use super::matching::{self, Tag};
 use super::node::Node;
 use super::pool::Pool;
 use super::progress::Progress;
@@ -108,11 +108,12 @@ pub(crate) fn start(options: Options) -> Result<Started> {
 
     let runtime = Arc::new(Runtime {
         workers: Pool::new(transport.context, &settings),
-        mailbox: Default::default(),
+        matching: Default::default(),
         stats: Counters::new(settings.stats),
         budget: Budget { cgroups, transports: topology.transports.clone() },
         shutdown: Shutdown::new(launcher, job),
         waits: Waits::new(hook),
+        watchers: Default::default(),
         liveness: Liveness::new(peer_timeout),
         settings,
         topology,
@@ -333,12 +334,12 @@ fn connect_neighbours(runtime: &Runtime) -> Result<()> {
     let (neighbours, receiver) =
         (BTreeSet::from_iter(runtime.topology.neighbours()), runtime.workers.receiver());
     for &rank in &neighbours {
-        mailbox::send(runtime, rank, from(runtime.topology.rank), [0; 2], &[]);
+        matching::send(runtime, rank, from(runtime.topology.rank), [0; 2], &[]);
     }
     for rank in neighbours {
         let peers = || vec![rank];
         let wait = Wait::new(runtime, "a first message", &peers).on(receiver);
-        wait.until_some(|| runtime.mailbox.take(&from(rank)))?;
+        wait.until_some(|| runtime.matching.take(&from(rank)))?;
     }
     // It is by these connections that a death is noticed, so no child may ever have them.
     receiver.with_state(|state| state.connections.guard());

@@ -1,6 +1,7 @@
 //! The one loop in which a thread waits: it spins, then yields, then sleeps, and until it sleeps it
 //! serves its own worker and the receive worker.
 
+use std::cell::Cell;
 use std::io::Write;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
@@ -20,8 +21,18 @@ const STRIDE: u32 = 8;
 /// A wait that messages keep awake for this long takes over from the progress thread.
 const KEPT_AWAKE: Duration = Duration::from_millis(2);
 /// The longest sleep, when a doorbell will end it and when none will.
-const LONG_NAP: Duration = Duration::from_millis(100);
-const SHORT_NAP: Duration = Duration::from_micros(500);
+pub(super) const LONG_NAP: Duration = Duration::from_millis(100);
+pub(super) const SHORT_NAP: Duration = Duration::from_micros(500);
+
+thread_local!(static ADVICE: Cell<&'static str> = const { Cell::new("") });
+
+/// Has a warning of a stall in `call` end in `advice`.
+pub(crate) fn with_advice<R>(advice: &'static str, call: impl FnOnce() -> R) -> R {
+    let outer = ADVICE.replace(advice);
+    let result = call();
+    ADVICE.set(outer);
+    result
+}
 
 /// What waits call on the program's threads.
 pub(crate) type Hook = Box<dyn Fn() + Send + Sync>;
@@ -65,6 +76,12 @@ impl<'a> Wait<'a> {
     #[inline]
     pub fn on(self, worker: &'a Worker) -> Self {
         Self { worker: Some(worker), ..self }
+    }
+
+    /// A time that is too long for the clock is no limit.
+    #[inline]
+    pub fn timeout(self, timeout: Option<Duration>) -> Self {
+        self.deadline(timeout.and_then(|timeout| Instant::now().checked_add(timeout)))
     }
 
     #[inline]
@@ -225,8 +242,8 @@ impl<'a> Wait<'a> {
             [one] => format!(" from rank {one}"),
             several => format!(" from ranks {}", several.join(", ")),
         };
-        let (rank, what) = (self.runtime.topology.rank, self.what);
-        let message = format!("rank {rank} has waited {waited:.1?} for {what}{whom}");
+        let (rank, what, advice) = (self.runtime.topology.rank, self.what, ADVICE.get());
+        let message = format!("rank {rank} has waited {waited:.1?} for {what}{whom}{advice}");
         // A stuck job should explain itself even if the program has set up no logging.
         if tracing::dispatcher::get_default(|log| log.is::<tracing::subscriber::NoSubscriber>()) {
             let _ = io::stderr().write_all(format!("osc warning: {message}\n").as_bytes());
@@ -256,10 +273,10 @@ fn serve(runtime: &Runtime, worker: Option<&Worker>, receiver_too: bool) -> bool
 }
 
 /// Adds one to a count for as long as it lives.
-struct Counted<'a>(&'a AtomicU32);
+pub(super) struct Counted<'a>(&'a AtomicU32);
 
 impl<'a> Counted<'a> {
-    fn new(count: &'a AtomicU32) -> Self {
+    pub fn new(count: &'a AtomicU32) -> Self {
         count.fetch_add(1, SeqCst);
         Self(count)
     }

@@ -3,8 +3,8 @@
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Arc, Weak};
 
 use crossbeam_utils::CachePadded;
@@ -17,6 +17,7 @@ use crate::collective::Team;
 use crate::memory::control::Control;
 use crate::protocol::aggregated::applier::Applier;
 use crate::protocol::aggregated::codec::Signal;
+use crate::protocol::select::Via;
 use crate::protocol::target::{CachedAccess, Target};
 use crate::protocol::targets::Targets;
 use crate::runtime::Runtime;
@@ -42,6 +43,8 @@ pub(crate) struct Epochs {
     pub bias: Option<Arc<Bias>>,
     /// The first rank's control block in a window without that, and otherwise this rank's.
     pub(super) first_control: Control,
+    /// Whether another rank may have borrowed this one's part. See [`read_only`](super::read_only).
+    pub is_read_only: AtomicBool,
     pub(super) summary: AtomicU8,
     pub(super) state: CachePadded<BriefMutex<EpochState>>,
     pub(super) this: Weak<Self>,
@@ -89,7 +92,7 @@ impl Drop for StateGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         let summary = match self.access {
-            Access::LockAll { .. } | Access::Fence { .. } => Summary::AllTargets,
+            Access::LockAll { .. } | Access::Fence { .. } | Access::ReadOnly => Summary::AllTargets,
             Access::Locks | Access::Started => Summary::SomeTargets,
             Access::Closed | Access::Changing | Access::Freed => Summary::Closed,
         };
@@ -113,6 +116,7 @@ impl Epochs {
             bias.is_none().then(|| targets.at(0).control).flatten().unwrap_or(applier.control);
         Arc::new_cyclic(|this| Self {
             first_control,
+            is_read_only: AtomicBool::new(false),
             targets,
             team,
             number,
@@ -174,6 +178,11 @@ impl Epochs {
         self.summary.load(Acquire) == summary as u8
     }
 
+    /// Whether the open epoch gives access to every rank.
+    pub fn covers_all(&self) -> bool {
+        self.is(Summary::AllTargets)
+    }
+
     /// Does what a guard does when dropped, unless this is a forked child, whose guards are copies.
     #[inline(always)]
     pub fn on_drop<R>(&self, end: impl FnOnce(&Self) -> R) {
@@ -197,6 +206,7 @@ impl Epochs {
     #[inline(never)]
     fn admit_slowly(&self, target: &Target, need: Need) -> Result<()> {
         let own_worker = if let Need::QueuedOn(worker) = need { Some(worker) } else { None };
+        let holds_early_requests = || target.via == Via::Mapping && target.has_batches();
         loop {
             let mut state = self.state()?;
             let grant = state.admit(target.rank)?;
@@ -204,6 +214,9 @@ impl Epochs {
                 (Grant::Wanted, Some(control)) => {
                     drop(state);
                     self.wait_for_post(target, &control)?;
+                    if holds_early_requests() {
+                        self.targets.complete(target.channels())?;
+                    }
                 }
                 (Grant::Wanted, None) => {
                     self.request(&mut state, target, own_worker.unwrap_or(0));
@@ -223,12 +236,24 @@ impl Epochs {
             }
             // The hold may have been given up meanwhile, and another taken.
             let mut state = self.state()?;
-            if let Some(hold) = state.hold(target.rank).filter(|hold| hold.grant == grant) {
+            if let Some(hold) = state.hold(target.rank).filter(|hold| hold.grant == grant)
+                && !holds_early_requests()
+            {
                 hold.grant = Grant::Granted;
                 self.open(&mut state, target, need);
                 return Ok(());
             }
         }
+    }
+
+    /// Checks that an epoch gives access to `target`. If that has yet to be asked for by message,
+    /// `worker` asks.
+    pub(super) fn ask_for_grant(&self, target: &Target, worker: usize) -> Result<()> {
+        let mut state = self.state()?;
+        if state.admit(target.rank)? == Grant::Wanted && target.control.is_none() {
+            self.request(&mut state, target, worker);
+        }
+        Ok(())
     }
 
     /// Puts the request for a hold that is only wanted so far in a worker's open batch.
@@ -251,7 +276,10 @@ impl Epochs {
     /// Lets operations on `target` go ahead without the lock.
     #[inline]
     pub(super) fn open(&self, state: &mut EpochState, target: &Target, need: Need) {
-        let all_targets = matches!(state.access, Access::LockAll { .. } | Access::Fence { .. });
+        let all_targets = matches!(
+            state.access,
+            Access::LockAll { .. } | Access::Fence { .. } | Access::ReadOnly
+        );
         if all_targets && target.access() == CachedAccess::CLOSED {
             state.opened.push(target.rank);
         }

@@ -70,7 +70,7 @@ fn meet(epochs: &Epochs, kind: Kind) -> Result<()> {
     let describe = || format!("{which} fence of window {number}");
     let call = Call::new(kind, *number, &describe);
     let next = targets.at(if team.rank + 1 == team.size() { 0 } else { team.rank + 1 });
-    if next.control.is_some() || !next.channels().any(|channel| channel.sender.has_batches()) {
+    if next.control.is_some() || !next.has_batches() {
         targets.complete_all()?;
         return team.barrier(&call);
     }

@@ -41,7 +41,7 @@ pub(crate) fn flush_slowly(epochs: &Epochs, target: &Target, own_only: bool) -> 
 #[inline]
 pub(crate) fn flush_all(epochs: &Epochs) -> Result<()> {
     if !epochs.is(Summary::AllTargets) {
-        obtain_all_locks(epochs)?;
+        for_each_pending_lock(epochs, |target| epochs.admit(target, Need::Read))?;
     }
     epochs.targets.complete_all()?;
     epochs.targets.take_all_refusals()
@@ -77,8 +77,26 @@ fn check_some_epoch(epochs: &Epochs, call: &str) -> Result<()> {
     if epochs.is(Summary::Closed) { Err(epochs.state()?.forbid(call)) } else { Ok(()) }
 }
 
-/// Waits for the locks that have not been granted yet, as a flush of their targets would.
-fn obtain_all_locks(epochs: &Epochs) -> Result<()> {
+/// [`flush`] of all threads, for a task to wait for.
+pub(crate) async fn flush_async(epochs: &Epochs, target: &Target) -> Result<()> {
+    epochs.ask_for_grant(target, 0)?;
+    epochs.targets.complete_async(target.channels().cloned().collect()).await?;
+    epochs.targets.take_refusals(target.channels())
+}
+
+pub(crate) async fn flush_all_async(epochs: &Epochs) -> Result<()> {
+    let targets = &epochs.targets;
+    if !epochs.is(Summary::AllTargets) {
+        for_each_pending_lock(epochs, |target| epochs.ask_for_grant(target, 0))?;
+    }
+    epochs.runtime().check()?;
+    let channels = targets.busy_channels().into_iter().cloned().collect();
+    targets.complete_async(channels).await?;
+    targets.take_all_refusals()
+}
+
+/// Has `obtain` see to each lock that has not been granted yet, as a flush of its target would.
+fn for_each_pending_lock(epochs: &Epochs, obtain: impl Fn(&Target) -> Result<()>) -> Result<()> {
     check_some_epoch(epochs, "flush_all")?;
     let mut state = epochs.state()?;
     let mut pending = smallvec::SmallVec::<[_; 8]>::from_slice(state.held());
@@ -88,8 +106,6 @@ fn obtain_all_locks(epochs: &Epochs) -> Result<()> {
     });
     drop(state);
     // Another thread may have unlocked one meanwhile, which is no error of this call's.
-    let obtain = |rank| {
-        epochs.admit(epochs.targets.at(rank), Need::Read).or_else(|_| epochs.runtime().check())
-    };
+    let obtain = |rank| obtain(epochs.targets.at(rank)).or_else(|_| epochs.runtime().check());
     pending.into_iter().try_for_each(obtain)
 }

@@ -1,6 +1,8 @@
 //! Notifications: counters at the target that an origin raises behind its data.
 
-use std::time::{Duration, Instant};
+use std::future::poll_fn;
+use std::task::Poll;
+use std::time::Duration;
 
 use super::epochs::{Epochs, Need};
 use crate::Result;
@@ -8,8 +10,10 @@ use crate::completion::Source;
 use crate::error::ensure;
 use crate::memory::control::COUNTERS;
 use crate::protocol::aggregated::codec::Signal;
+use crate::protocol::channel::Issuer;
 use crate::protocol::target::Target;
 use crate::runtime::wait::{self, Wait};
+use crate::runtime::watchers::Wakeup;
 
 #[inline]
 pub(crate) fn notify(epochs: &Epochs, target: &Target, counter: usize) -> Result<()> {
@@ -32,7 +36,7 @@ fn notify_by_message(epochs: &Epochs, target: &Target, counter: usize) -> Result
     if let Some(atomics) = target.used_channel(0).filter(|_| targets.is_ordered && worker != 0) {
         atomics.wait(atomics.flush())?;
     }
-    drop(channel.sender.open_batch()?);
+    drop(channel.sender.open_batch(Issuer::Blocking)?);
     channel.sender.send_signal(Signal::Notify(counter), !targets.is_dynamic);
     Ok(())
 }
@@ -45,12 +49,59 @@ pub(crate) fn wait(
     timeout: Option<Duration>,
 ) -> Result<bool> {
     check_counter(counter)?;
-    epochs.runtime().progress.send_deferred();
-    let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-    let wait = Wait::new(epochs.runtime(), "a notification", &Vec::new).deadline(deadline);
-    // The notification that this one answers may still be waiting for this thread's RDMA.
-    let own = epochs.runtime().workers.busy_worker_of_thread();
-    own.map_or(wait, |worker| wait.on(worker)).until(|| epochs.control().consume(counter, count))
+    wait_for_peers(epochs, "a notification", timeout)
+        .until(|| epochs.control().consume(counter, count))
+}
+
+/// Takes one notification from the first of `counters` that has one, and returns that counter.
+pub(crate) fn wait_any(
+    epochs: &Epochs,
+    counters: &[usize],
+    timeout: Option<Duration>,
+) -> Result<Option<usize>> {
+    ensure!(!counters.is_empty(), Argument, "there is no counter to wait for");
+    counters.iter().try_for_each(|&counter| check_counter(counter))?;
+    let mut found = None;
+    wait_for_peers(epochs, "any of several notifications", timeout).until(|| {
+        found = counters.iter().copied().find(|&counter| epochs.control().consume(counter, 1));
+        found.is_some()
+    })?;
+    Ok(found)
+}
+
+/// [`wait`], for a task. It takes the notifications only as it ends.
+pub(crate) async fn wait_async(epochs: &Epochs, counter: usize, count: u64) -> Result<()> {
+    check_counter(counter)?;
+    let (runtime, mut wakeup) = (epochs.runtime(), Wakeup::default());
+    runtime.check()?;
+    runtime.progress.send_deferred();
+    poll_fn(|context| {
+        if epochs.control().consume(counter, count) {
+            return Poll::Ready(Ok(()));
+        }
+        runtime.check()?;
+        let applier = epochs.applier.clone();
+        let has_come = move || applier.control.notifications(counter) >= count;
+        wakeup.set(runtime, (context.waker(), Some(0)), has_come);
+        Poll::Pending
+    })
+    .await
+}
+
+/// A wait for other ranks to write to this one's part. They may be waiting for what this rank has
+/// buffered, or for a notification behind this thread's RDMA.
+#[inline]
+pub(crate) fn wait_for_peers<'a>(
+    epochs: &'a Epochs,
+    what: &'a str,
+    timeout: Option<Duration>,
+) -> Wait<'a> {
+    let runtime = epochs.runtime();
+    if !runtime.health.is_inherited() {
+        runtime.progress.send_deferred();
+    }
+    let wait = Wait::new(runtime, what, &Vec::new).timeout(timeout);
+    runtime.workers.busy_worker_of_thread().map_or(wait, |worker| wait.on(worker))
 }
 
 pub(crate) fn test(epochs: &Epochs, counter: usize, count: u64) -> Result<bool> {

@@ -20,7 +20,8 @@ pub(crate) fn post(epochs: &Epochs, origins: &[usize]) -> Result<()> {
     team.check_ranks(origins)?;
     let mut state = epochs.settled_state()?;
     state.check_unexposed("post")?;
-    if let Access::Fence { .. } | Access::Changing | Access::Freed = state.access {
+    if let Access::Fence { .. } | Access::ReadOnly | Access::Changing | Access::Freed = state.access
+    {
         state.check_closed("post")?;
         state.access = Access::Closed;
     }

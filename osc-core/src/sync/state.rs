@@ -24,6 +24,8 @@ pub(crate) enum Access {
         used: bool,
     },
     Started,
+    /// All ranks only read, and may borrow each other's parts.
+    ReadOnly,
     /// Some thread is in a call that opens or closes an epoch on all targets, or in finalize.
     Changing,
     Freed,
@@ -95,7 +97,7 @@ impl EpochState {
 
     /// Checks that nothing is open that would make finalizing a mistake.
     pub fn check_idle(&self) -> Result<()> {
-        self.check_only_fence("finalize")?;
+        self.check_may_end("finalize")?;
         if self.fence_guarded { Err(self.forbid("finalize")) } else { Ok(()) }
     }
 
@@ -122,6 +124,11 @@ impl EpochState {
     pub fn check_only_fence(&self, call: &str) -> Result<()> {
         self.check_unexposed(call)?;
         if let Access::Fence { .. } = self.access { Ok(()) } else { self.check_closed(call) }
+    }
+
+    /// Checks that nothing is open but an epoch that all ranks can leave by the collective `call`.
+    pub fn check_may_end(&self, call: &str) -> Result<()> {
+        if self.access == Access::ReadOnly { Ok(()) } else { self.check_only_fence(call) }
     }
 
     pub fn check_unexposed(&self, call: &str) -> Result<()> {
@@ -194,7 +201,7 @@ impl EpochState {
     /// Checks that an operation on `target` is allowed, and says how far the target agrees.
     pub fn admit(&mut self, target: usize) -> Result<Grant> {
         match (self.access, self.holds.get(&target)) {
-            (Access::LockAll { .. }, _) => Ok(Grant::Granted),
+            (Access::LockAll { .. } | Access::ReadOnly, _) => Ok(Grant::Granted),
             (Access::Fence { .. }, _) => {
                 self.access = Access::Fence { used: true };
                 Ok(Grant::Granted)
@@ -217,6 +224,7 @@ impl EpochState {
             Access::Locks => format!("this process has locks on ranks {:?}", self.held),
             Access::LockAll { .. } => "a lock_all epoch is open".into(),
             Access::Fence { .. } => "a fence epoch is open".into(),
+            Access::ReadOnly => "a read-only epoch is open".into(),
             Access::Started => format!("an epoch is started on ranks {:?}", self.held),
             Access::Changing => {
                 "another thread is opening or closing an epoch, or finalizing".into()

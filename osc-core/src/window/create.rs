@@ -52,6 +52,8 @@ pub(crate) struct Plan<'a> {
     pub ordered: bool,
     pub contiguous: bool,
     pub word_atomics: bool,
+    /// Whether each rank writes its part before any is handed the window.
+    pub is_initialised: bool,
 }
 
 /// What a rank says in the first exchange. Mostly all say the same, which then travels once.
@@ -107,15 +109,13 @@ pub(crate) unsafe fn create(
     owner: &mut Option<MemoryOwner>,
 ) -> Result<Window> {
     let (runtime, flavor) = (&team.runtime, plan.flavor);
+    let name = if plan.is_initialised { "allocate_with" } else { flavor.name() };
     let describe = || {
         let promise = if plan.word_atomics { " with word atomics" } else { "" };
-        format!("{}::<{}>{promise}", flavor.name(), plan.element.unwrap_or("bytes"))
+        format!("{name}::<{}>{promise}", plan.element.unwrap_or("bytes"))
     };
-    let call = Call::new(
-        Kind::Create,
-        wire::digest((flavor.name(), plan.element, plan.word_atomics)),
-        &describe,
-    );
+    let call =
+        Call::new(Kind::Create, wire::digest((name, plan.element, plan.word_atomics)), &describe);
     let is_local = |&rank: &usize| runtime.node.local_peer(team.members[rank]).is_some();
     let local = Vec::from_iter((0..team.size()).filter(is_local));
     let own_len = if flavor.is_in_segment() { flavor.len() } else { 0 };

@@ -5,7 +5,8 @@
 
 use std::iter;
 
-use super::issue::{self, dispatch};
+use super::dispatch::{Pieces, dispatch};
+use super::issue;
 use super::operation::{Operation, Shape, check_elements};
 use super::pieces;
 use super::unfinished::{Unfinished, Until};
@@ -63,11 +64,12 @@ pub(super) unsafe fn issue<'w>(
     // request has ended.
     unsafe {
         pipeline::run(&targets.pools, transfers, sides, |chunk| {
-            let kind = (action, action.kernel().is_none() && chunk.target.count == 1);
+            let is_block = chunk.target.count == 1;
+            let kind = (action, if is_block { Pieces::Block } else { Pieces::Layout });
             let issue = |until: Until<'_, 'w>| {
                 dispatch(epochs, kind, iter::once(*chunk), whole.clone(), target, until)
             };
-            Unfinished::request(targets, issue).map(Some)
+            Unfinished::request(targets, true, issue).map(Some)
         })
     }
 }

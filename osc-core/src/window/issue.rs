@@ -1,31 +1,30 @@
 //! An operation's way from its call to a protocol: its checks, its epoch, and its local completion.
 //!
 //! [`issue`] is inlined into the program. It carries out an operation on mapped memory itself, and
-//! has two more cases that skip [`select`]: a word, and any short operation, for an open batch.
+//! has two more cases that skip [`dispatch`]: a word, and any short operation, for an open batch.
 //!
 //! Every `unsafe fn` here shares [`issue`]'s safety contract.
 
 #![allow(unsafe_code)]
 
-use std::ops::Range;
 use std::{iter, ptr};
 
 use super::coverage::Coverage;
-use super::operation::{Layouts, Operation, Shape, check_elements, check_word};
+use super::dispatch::{Pieces, admit_nothing, dispatch, worker_for};
+use super::operation::{Layouts, Operation, Shape, check_elements};
 use super::pieces;
 use super::unfinished::Until;
 use crate::Result;
-use crate::completion::Outcome;
 use crate::memory::racy;
 use crate::memory::transfer::{Action, Descriptor, Transfer};
 use crate::protocol::aggregated::codec::{Kind, Word};
-use crate::protocol::aggregated::reply::Whole;
+use crate::protocol::channel::Issuer;
 use crate::protocol::mapped::{self, Updater};
-use crate::protocol::select::{self, ALWAYS_AGGREGATED, Atomics, Via};
+use crate::protocol::select::{ALWAYS_AGGREGATED, Atomics};
 use crate::protocol::target::{CachedAccess, Target};
 use crate::runtime::pool::Binding;
 use crate::settings::Path;
-use crate::sync::epochs::{Epochs, Need};
+use crate::sync::epochs::Epochs;
 
 /// [`issue`], to the target `rank` if `coverage` has it.
 #[inline(always)]
@@ -43,7 +42,7 @@ pub(crate) unsafe fn issue_to_rank<'w>(
             Some(target) => issue(coverage.epochs, operation, shape, target, place, until),
             None => {
                 racy::rarely();
-                let Operation { action, source, result, in_any_memory } = operation;
+                let Operation { action, source, result, in_any_memory, .. } = operation;
                 issue_lazy(
                     *coverage,
                     action,
@@ -69,8 +68,8 @@ unsafe fn issue_lazy<'w>(
     (rank, displacement): (usize, usize),
     until: Until<'_, 'w>,
 ) -> Result<()> {
-    let (operation, target) =
-        (Operation { action, source, result, in_any_memory }, coverage.target(rank)?);
+    let operation = Operation { action, source, result, in_any_memory, lends_source: false };
+    let target = coverage.target(rank)?;
     // SAFETY: the caller's promise.
     unsafe { issue(coverage.epochs, operation, shape, target, (displacement, target.unit), until) }
 }
@@ -126,7 +125,7 @@ pub(crate) unsafe fn issue<'w>(
     }
     racy::rarely();
 
-    if let Some(kind) = Kind::of_word(action, len).filter(|_| until.may_buffer())
+    if let Some(kind) = Kind::of_word(action, len).filter(|_| until.may_wait())
         // SAFETY: the caller's promise.
         && let Some(appended) = unsafe { append_word(epochs, kind, source, target, displacement) }
     {
@@ -192,13 +191,13 @@ unsafe fn append_short<'w>(
     let is_usual = target.word_limit != 0
         && target.access() == CachedAccess::OPEN
         && (1..=ALWAYS_AGGREGATED).contains(&short.target.block)
-        && until.may_buffer();
+        && until.may_wait();
     short.target.offset =
         target.offset_of(short.target.offset, short.target.block).filter(|_| is_usual)?;
     let channel = target.used_channel(worker_for(epochs, short.action))?;
     epochs.runtime().stats.count_operation(Path::Batched);
     // SAFETY: it has been checked, and the caller vouches for its buffers.
-    let appended = channel.sender.append(&unsafe { Transfer::new(short) }, None);
+    let appended = channel.sender.append(&unsafe { Transfer::new(short) }, None, Issuer::Blocking);
     Some(if short.action.fetches() && appended.is_ok() { until.track(channel) } else { appended })
 }
 
@@ -303,16 +302,7 @@ unsafe fn issue_unusual<'w>(
     }
     let only = iter::once(Descriptor::contiguous(action, buffers, offset, len));
     // SAFETY: it has been checked, and the caller vouches for its buffers.
-    unsafe {
-        dispatch(
-            epochs,
-            (action, action.kernel().is_none()),
-            only,
-            offset..offset + len,
-            target,
-            until,
-        )
-    }
+    unsafe { dispatch(epochs, (action, Pieces::Block), only, offset..offset + len, target, until) }
 }
 
 #[inline(never)]
@@ -329,75 +319,5 @@ unsafe fn issue_layouts<'w>(
     };
     let pieces = pieces::zip(operation, layouts, offset);
     // SAFETY: they have been checked, and the caller vouches for their buffers.
-    unsafe { dispatch(epochs, (operation.action, false), pieces, whole, target, until) }
-}
-
-/// An empty operation needs an epoch like any other, but no lock or post.
-#[cold]
-fn admit_nothing(epochs: &Epochs, target: &Target) -> Result<()> {
-    epochs.state()?.admit(target.rank).map(drop)
-}
-
-#[inline(always)]
-fn worker_for(epochs: &Epochs, action: Action) -> usize {
-    let is_ordered = epochs.targets.is_ordered && action.kernel().is_some();
-    if is_ordered { 0 } else { epochs.runtime().thread_worker() }
-}
-
-/// Hands the `pieces` of one operation, which have been checked and together lie in `whole`, to the
-/// protocols that [`select`] picks. The operation `is_plain` if it is a put or get without a layout.
-#[inline(always)]
-pub(super) unsafe fn dispatch<'w>(
-    epochs: &'w Epochs,
-    (action, is_plain): (Action, bool),
-    pieces: impl Iterator<Item = Descriptor>,
-    whole: Range<usize>,
-    target: &'w Target,
-    until: Until<'_, 'w>,
-) -> Result<()> {
-    // SAFETY: the caller vouches for the buffers until the completion below. A channel fails only
-    // once the runtime has ended.
-    let (runtime, mut transfers) =
-        (epochs.runtime(), pieces.map(|it| unsafe { Transfer::new(it) }));
-    let promise = action.kernel().filter(|_| epochs.targets.atomics != Atomics::Any);
-    promise.map_or(Ok(()), |kernel| check_word(kernel, target, &whole))?;
-    let by_card = promise.is_some() && epochs.targets.atomics == Atomics::Rdma;
-    if target.via == Via::Mapping && !by_card {
-        epochs.admit(target, if action.writes() { Need::Write } else { Need::Read })?;
-        runtime.stats.count_operation(Path::Direct);
-        return transfers.try_for_each(|transfer| mapped::issue(runtime, target, transfer));
-    }
-    let worker = worker_for(epochs, action);
-    let via = if by_card {
-        Via::Rdma
-    } else {
-        select::for_operation(
-            runtime,
-            target,
-            worker,
-            is_plain.then(|| whole.len()),
-            !until.may_buffer(),
-        )
-    };
-    epochs.admit(target, if via == Via::Rdma { Need::Write } else { Need::QueuedOn(worker) })?;
-    let (channel, own_outcome) = (epochs.targets.channel(target, worker), Outcome::new());
-    let outcome = match until {
-        Until::Return => Some(&own_outcome),
-        Until::Flush => None,
-        Until::Waited(unfinished) => unfinished.outcome.as_deref(),
-    };
-    // SAFETY: each of those outcomes is waited for before it is dropped.
-    let whole = epochs.targets.is_dynamic.then(|| unsafe { Whole::new(whole, outcome) });
-    let mut by_rdma = false;
-    for transfer in transfers {
-        by_rdma |= channel.issue(via, &transfer, whole.as_ref())?;
-    }
-    runtime.stats.count_operation(if by_rdma { Path::Native } else { Path::Batched });
-    if !until.may_buffer() {
-        channel.sender.send();
-    }
-    if by_rdma || action.fetches() {
-        until.track(channel)?;
-    }
-    own_outcome.into_inner().map_or(Ok(()), Err)
+    unsafe { dispatch(epochs, (operation.action, Pieces::Layout), pieces, whole, target, until) }
 }

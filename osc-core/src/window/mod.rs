@@ -2,10 +2,12 @@
 
 pub(crate) mod coverage;
 pub(crate) mod create;
+mod dispatch;
 mod exposure;
 #[cfg(feature = "device")]
 mod gpu;
 pub(crate) mod issue;
+pub(crate) mod list;
 mod mapping;
 pub(crate) mod operation;
 mod pieces;
@@ -37,7 +39,7 @@ impl Window {
     pub fn free(&self) -> Result<()> {
         let Epochs { targets, team, number, .. } = &*self.epochs;
         let mut state = self.epochs.settled_state()?;
-        state.check_only_fence("free")?;
+        state.check_may_end("free")?;
         if !state.strict {
             state.check_closed("free")?;
         }

@@ -17,12 +17,13 @@ pub struct Operation {
     pub(crate) source: *const u8,
     pub(crate) result: *mut u8,
     pub(crate) in_any_memory: bool,
+    pub(crate) lends_source: bool,
 }
 
 impl Operation {
     #[inline(always)]
     fn new(action: Action, source: *const u8, result: *mut u8) -> Self {
-        Self { action, source, result, in_any_memory: false }
+        Self { action, source, result, in_any_memory: false, lends_source: false }
     }
 
     /// Copies `source` to the target.
@@ -54,6 +55,14 @@ impl Operation {
     #[inline]
     pub fn get_accumulate(kernel: &'static Kernel, source: *const u8, result: *mut u8) -> Self {
         Self::new(Action::Fetch(kernel), source, result)
+    }
+
+    /// Lets a [request](crate::raw::Window::request) use an accumulate's source for as long as it
+    /// would a put's. Otherwise it has to copy whatever it cannot send at once.
+    #[inline]
+    #[must_use]
+    pub fn lending_source(self) -> Self {
+        Self { lends_source: true, ..self }
     }
 
     /// Lets the operation's buffers be memory of any kind, which the call that issues it finds out
@@ -139,10 +148,19 @@ impl<'a> Layouts<'a> {
             "a compare-and-swap takes one element, not a layout"
         );
         let around = self.target.bounds(scale);
-        let offset = target.locate(displacement, around.clone())?;
+        let offset = target.locate(displacement, around.clone());
+        let offset =
+            offset.map_err(|whole| self.first_outside(target, displacement).unwrap_or(whole))?;
         let whole =
             (offset as i128 + around.start) as usize..(offset as i128 + around.end) as usize;
         Ok((wanted != 0).then_some((offset, whole)))
+    }
+
+    /// The error of the first of several parts of the target's layout that is out of bounds.
+    #[cold]
+    fn first_outside(&self, target: &Target, displacement: usize) -> Option<crate::Error> {
+        let mut parts = self.target.bounds_of_parts(self.scale);
+        parts.find_map(|around| target.locate(displacement, around).err())
     }
 }
 

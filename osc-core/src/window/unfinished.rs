@@ -4,8 +4,9 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use crate::Result;
-use crate::completion::{Outcome, Pending, Source, Token};
-use crate::protocol::channel::Channel;
+use crate::completion::{Mark, Outcome, Pending, Source, Token};
+use crate::memory::transfer::Action;
+use crate::protocol::channel::{Channel, Issuer};
 use crate::protocol::targets::Targets;
 
 /// Until when an operation may use the origin's buffers.
@@ -30,10 +31,22 @@ impl<'w> Until<'_, 'w> {
         Ok(())
     }
 
-    /// Whether an operation may wait in an open batch.
+    /// Whether the call may wait for its target.
     #[inline(always)]
-    pub(super) fn may_buffer(self) -> bool {
+    pub(super) fn may_wait(self) -> bool {
         !matches!(self, Self::Waited(unfinished) if unfinished.is_request)
+    }
+
+    /// Who is issuing `action`.
+    #[inline(always)]
+    pub(super) fn issuer(self, action: Action) -> Issuer {
+        match self {
+            Self::Waited(it) if it.is_request => {
+                it.fetches.set(action.fetches());
+                Issuer::Request { lends_source: it.lends_source || action.operands() == 0 }
+            }
+            _ => Issuer::Blocking,
+        }
     }
 }
 
@@ -47,8 +60,10 @@ pub(crate) struct Unfinished<'w> {
     /// The thread's worker, if any has used it.
     worker: Cell<usize>,
     pub(super) outcome: Option<Box<Outcome>>,
-    /// Whether it is one operation, which is sent when it is issued.
+    /// Whether it is one request, whether that may keep using its source, and whether it fetches.
     is_request: bool,
+    lends_source: bool,
+    fetches: Cell<bool>,
 }
 
 impl<'w> Unfinished<'w> {
@@ -61,11 +76,16 @@ impl<'w> Unfinished<'w> {
     /// The request of the one operation that `issue` issues.
     pub fn request(
         targets: &Targets,
+        lends_source: bool,
         issue: impl FnOnce(Until<'_, 'w>) -> Result<()>,
     ) -> Result<Pending> {
-        let this = Self { is_request: true, ..Self::new(targets) };
+        let this = Self { is_request: true, lends_source, ..Self::new(targets) };
         issue(Until::Waited(&this))?;
-        let token = this.channel.get().map(|it| Token::new(it.clone(), it.flush_local()));
+        let token = this.channel.get().map(|channel| {
+            let mark = channel.local_mark();
+            let batches = if this.fetches.get() { mark.batches } else { 0 };
+            Token::new(channel.clone(), Mark { batches, ..mark })
+        });
         Ok(Pending { token, outcome: this.outcome })
     }
 

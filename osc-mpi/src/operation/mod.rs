@@ -76,8 +76,9 @@ impl Completion for Option<raw::Request> {
         shape: Shape<'_>,
         (rank, displacement): (usize, usize),
     ) -> osc_core::Result<Self> {
-        // SAFETY: the caller's promise.
-        unsafe { raw.request(memory::anywhere(operation), shape, rank, displacement) }.map(Some)
+        let operation = memory::anywhere(operation).lending_source();
+        // SAFETY: the caller's promise, and by MPI's rules a source stays until its request is complete.
+        unsafe { raw.request(operation, shape, rank, displacement) }.map(Some)
     }
 }
 

@@ -9,22 +9,26 @@ use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
 use super::codec::{self, Flaw, LONGEST_REPLY, Pull, Record, Signal};
+use super::list::Packed;
 use super::queued::{Backlog, QueuedBatches};
 use super::reply::Miss;
 use crate::memory::control::{COUNTERS, Control};
 use crate::memory::kind::Memory;
+use crate::memory::list::{Index, List};
 use crate::memory::racy;
 use crate::memory::reduction::Kernel;
 use crate::memory::regions::Regions;
-use crate::memory::segment::Segment;
+use crate::memory::segment::{Base, Segment};
 use crate::memory::ticket::{LockKind, Ticket};
 use crate::memory::transfer::{Action, Descriptor, Span, Transfer};
 use crate::protocol::mapped::{self, Obstacle, Progress, Updater};
-use crate::runtime::mailbox::Arrival;
+use crate::protocol::mapped_list;
+use crate::runtime::matching::Arrival;
 use crate::runtime::message::ENVELOPE;
 use crate::runtime::node::Node;
 use crate::shim::BriefMutex;
 use crate::sys::cma::Direction;
+use crate::sys::fence;
 use crate::sys::ucp::Borrowed;
 
 /// All receive workers of a rank share it.
@@ -61,6 +65,8 @@ pub(crate) struct Cursor {
     /// Where its first unfinished record starts, and how far that has come.
     record: usize,
     progress: Progress,
+    /// The elements that are done, if that record is an index list.
+    listed: usize,
     /// Where in the reply that record's fetched bytes go, once room has been made.
     fetch_at: Option<usize>,
     pub awaited: Awaited,
@@ -140,6 +146,14 @@ impl Applier {
                         racy::prefetch(base.0.wrapping_add(span.offset));
                     }
                 }
+                Record::List(list) => {
+                    require(
+                        matches!(self.memory, Memory::Host { .. }),
+                        "a list for memory that takes none",
+                    )?;
+                    require(list.lies_within(len), OUTSIDE)?;
+                    fetched += list.fetched();
+                }
                 Record::Signal(Signal::Lock(kind)) => {
                     require(replace_hold(Some(kind)).is_none(), "a second lock")?
                 }
@@ -163,7 +177,13 @@ impl Applier {
                     let end = pull.offset.checked_add(pull.len);
                     require(end.is_some_and(|end| end <= len), OUTSIDE)?;
                 }
-                Record::Signal(Signal::HasWriter | Signal::Arrive(_) | Signal::Locate(_)) => {}
+                Record::Signal(
+                    Signal::HasWriter
+                    | Signal::Arrive(_)
+                    | Signal::Locate(_)
+                    | Signal::AwaitLock
+                    | Signal::Order,
+                ) => {}
             }
         }
         require(fetched <= LONGEST_REPLY, "a reply would be too long")
@@ -252,6 +272,7 @@ impl Applier {
                         }
                     }
                 }
+                Ok(Record::List(list)) => self.list(list, origin.node, cursor, reply),
                 Ok(Record::Signal(signal)) => {
                     let locate = |offset: usize, len: usize| {
                         let extent = offset..offset.checked_add(len).filter(|_| len != 0)?;
@@ -309,6 +330,59 @@ impl Applier {
         false
     }
 
+    #[inline(never)]
+    fn list(
+        &self,
+        packed: Packed<'_>,
+        node: Option<&Node>,
+        cursor: &mut Cursor,
+        reply: &mut Vec<u8>,
+    ) -> bool {
+        let Memory::Host { base: Base(base), .. } = self.memory else { return true };
+        let fetch_at = cursor.fetch_at.take().unwrap_or(reply.len());
+        reply.resize(fetch_at + packed.fetched(), 0);
+        let result = reply.as_mut_ptr().wrapping_add(fetch_at);
+        // SAFETY: the list was checked against this memory, and the reply has room for its results.
+        unsafe {
+            match packed.is_wide() {
+                true => {
+                    self.listed(packed.unpack::<[u8; 8]>(result), (base, node), cursor, fetch_at)
+                }
+                false => {
+                    self.listed(packed.unpack::<[u8; 4]>(result), (base, node), cursor, fetch_at)
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `base` is that of the memory that the list is in.
+    unsafe fn listed<I: Index>(
+        &self,
+        list: List<'_, I>,
+        (base, node): (*mut u8, Option<&Node>),
+        cursor: &mut Cursor,
+        fetch_at: usize,
+    ) -> bool {
+        let updater = Updater { control: &self.control, rank: self.rank, node, most_words: 1 };
+        loop {
+            if !cursor.progress.has_claim {
+                // SAFETY: the caller's promise.
+                cursor.listed +=
+                    unsafe { mapped_list::try_at_once(list.skip(cursor.listed), base, updater) };
+            }
+            let Some(next) = list.transfers(cursor.listed).next() else { break };
+            // SAFETY: the caller's promise.
+            if !unsafe { self.transfer(&next, (base, node), cursor, fetch_at) } {
+                return false;
+            }
+            cursor.listed += 1;
+        }
+        cursor.listed = 0;
+        true
+    }
+
     fn signal(
         &self,
         signal: Signal,
@@ -355,6 +429,8 @@ impl Applier {
                 let held = self.holders.lock().remove(&origin.rank);
                 cursor.handed_over |= held.is_some_and(|kind| control.lock().release(kind));
             }
+            Signal::AwaitLock => return self.holders.lock().contains_key(&origin.rank),
+            Signal::Order => fence::before_write(),
             Signal::HasWriter => reply.push(control.lock().has_writer().into()),
             Signal::Start(rank) if !control.is_posted(rank) => {
                 cursor.awaited = Awaited::Post;

@@ -6,11 +6,12 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
 
+use super::list::{Form, Packed};
 use crate::memory::reduction::Kernel;
 use crate::memory::ticket::LockKind;
 use crate::memory::transfer::{Action, Descriptor, Span, Transfer};
 
-use crate::runtime::mailbox::Arrival;
+use crate::runtime::matching::Arrival;
 use crate::wire::take;
 
 /// No batch asks for a longer reply.
@@ -38,6 +39,9 @@ struct Head {
 const STRIDED: u8 = 1;
 /// An [`Extent`] follows: the record is part of an operation, all of which must be attached.
 const PART: u8 = 2;
+/// The record is an index list, with its count for an offset, and the higher flags are its [`Form`].
+const LIST: u8 = 4;
+const FORM_SHIFT: u32 = 3;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -63,6 +67,8 @@ mod code {
     pub const ARRIVE: u8 = 12;
     pub const PULL: u8 = 13;
     pub const LOCATE: u8 = 14;
+    pub const AWAIT_LOCK: u8 = 15;
+    pub const ORDER: u8 = 16;
 }
 
 /// A put whose `len` bytes are still at the address `from` in its origin, a rank of the same node.
@@ -84,7 +90,11 @@ impl Pull {
 pub(crate) enum Signal {
     /// Holds back what follows until the lock is granted.
     Lock(LockKind),
+    /// Holds back what follows until the lock that another channel has asked for is granted.
+    AwaitLock,
     Unlock(LockKind),
+    /// Whoever sees what follows also sees what came before.
+    Order,
     /// Answered by one byte: whether the lock was taken.
     TryLock(LockKind),
     /// Answered by one byte: whether a writer waits for the lock.
@@ -122,6 +132,7 @@ pub(crate) enum Record<'a> {
         extent: Range<usize>,
         operands: &'a [u8],
     },
+    List(Packed<'a>),
     Signal(Signal),
 }
 
@@ -155,6 +166,17 @@ pub(crate) fn push_head(batch: &mut Vec<u8>, transfer: &Transfer, whole: Option<
     if let Some(whole) = whole {
         batch.extend_from_slice(bytes_of::<Extent>(&[whole.start as u64, whole.end as u64]));
     }
+}
+
+/// Appends the head of an index list of `count` elements of `size` bytes.
+pub(super) fn push_list_head(
+    batch: &mut Vec<u8>,
+    action: Action,
+    form: Form,
+    (count, size): (usize, usize),
+) {
+    let (flags, block) = (LIST | form.bits() << FORM_SHIFT, size as u32);
+    batch.extend_from_slice(bytes_of(&Head { flags, block, ..Kind::of(action).head(count) }));
 }
 
 /// The last record of a batch, while an operation that continues it can become part of it.
@@ -275,6 +297,8 @@ pub(crate) fn push_signal(batch: &mut Vec<u8>, signal: Signal) {
         Signal::Lock(kind) => (code::LOCK, kind as usize),
         Signal::Unlock(kind) => (code::UNLOCK, kind as usize),
         Signal::TryLock(kind) => (code::TRY_LOCK, kind as usize),
+        Signal::AwaitLock => (code::AWAIT_LOCK, 0),
+        Signal::Order => (code::ORDER, 0),
         Signal::HasWriter => (code::HAS_WRITER, 0),
         Signal::Start(origin) => (code::START, origin),
         Signal::Complete(origin) => (code::COMPLETE, origin),
@@ -318,6 +342,10 @@ pub(crate) fn pop<'a>(batch: &mut &'a [u8], custom: &'static [Kernel]) -> Result
     let mut span = Span::contiguous(head.offset as usize, head.block as usize);
     let extent = match head.flags {
         0 => span.offset..span.offset.checked_add(span.block).ok_or(WRAPS)?,
+        flags if flags & (STRIDED | PART | LIST) == LIST => {
+            let form = Form::from_bits(flags >> FORM_SHIFT).ok_or("an unknown flag")?;
+            return Packed::take(batch, action, form, (span.offset, span.block)).map(Record::List);
+        }
         flags => extend(flags, &mut span, batch)?,
     };
     if span.block == 0
@@ -360,6 +388,8 @@ fn signal(head: Head) -> Result<Signal, Flaw> {
         code::LOCK => Signal::Lock(kind()?),
         code::UNLOCK => Signal::Unlock(kind()?),
         code::TRY_LOCK => Signal::TryLock(kind()?),
+        code::AWAIT_LOCK => Signal::AwaitLock,
+        code::ORDER => Signal::Order,
         code::HAS_WRITER => Signal::HasWriter,
         code::START => Signal::Start(argument),
         code::COMPLETE => Signal::Complete(argument),

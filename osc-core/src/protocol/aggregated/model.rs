@@ -82,7 +82,10 @@ pub(crate) fn check(scene: u8, batch: &[u8]) -> Result<(), Flaw> {
     assert!(lent.is_none() || applier.check(batch, SENDER).is_ok(), "a bad batch is answered");
     applier.check(batch, SENDER)?;
     // Before the applier runs, so that a range outside the window is a panic and not a wild write.
-    expected.predict(scene, batch);
+    if expected.predict(scene, batch).is_none() {
+        // It waits for a lock that only another batch could take.
+        return Ok(());
+    }
     if let Some(lent) = lent {
         let start = lent.addr() - actual.memory.as_ptr().addr();
         let memory = &actual.memory[start..][..lent.len()];
@@ -133,7 +136,7 @@ impl State {
         }
     }
 
-    fn predict(&mut self, scene: Scene, mut batch: &[u8]) {
+    fn predict(&mut self, scene: Scene, mut batch: &[u8]) -> Option<()> {
         while !batch.is_empty() {
             match codec::pop(&mut batch, &[]).expect("an accepted batch decodes") {
                 Record::Transfer { action, span, extent, operands } => {
@@ -149,9 +152,16 @@ impl State {
                         None => self.miss(action, span),
                     }
                 }
+                Record::List(list) => {
+                    for (action, span, operand) in list.elements() {
+                        self.transfer(action, span, operand, 0..LEN);
+                    }
+                }
+                Record::Signal(Signal::AwaitLock) => _ = self.holds?,
                 Record::Signal(signal) => self.signal(scene, signal),
             }
         }
+        Some(())
     }
 
     fn transfer(&mut self, action: Action, span: Span, mut operands: &[u8], allowed: Range<usize>) {
@@ -201,7 +211,7 @@ impl State {
             Signal::HasWriter => self.reply.push((self.holds == Some(LockKind::Exclusive)).into()),
             Signal::Start(origin) | Signal::Complete(origin) => assert!(origin < MEMBERS),
             Signal::Notify(counter) => self.notified[counter] += 1,
-            Signal::Arrive(_) => {}
+            Signal::Arrive(_) | Signal::AwaitLock | Signal::Order => {}
             // The sender is on another node, so nothing is found or copied.
             Signal::Locate(_) => self.reply.extend([0; 8]),
             Signal::Pull(pull) => {

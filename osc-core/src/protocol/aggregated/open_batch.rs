@@ -105,9 +105,14 @@ impl OpenBatch {
     }
 
     pub(super) fn push_signal(&mut self, signal: Signal) {
-        codec::push_signal(&mut self.bytes, signal);
-        self.tail = Tail::default();
+        codec::push_signal(self.end_record(), signal);
         self.fetched += signal.answer_len();
+    }
+
+    /// The bytes, for a record to be added that no later operation can become part of.
+    pub(super) fn end_record(&mut self) -> &mut Vec<u8> {
+        self.tail = Tail::default();
+        &mut self.bytes
     }
 }
 

@@ -152,7 +152,7 @@ impl Receiver {
         }
         stream.begun = None;
         if let Some(arrival) = cursor.arrival {
-            runtime.mailbox.accept_arrival(arrival);
+            runtime.matching.accept_arrival(arrival);
         }
         reply.extend_from_slice(bytemuck::cast_slice(&cursor.misses));
         let answer = Envelope { sequence: cursor.misses.len() as u32, ..answer };

@@ -12,6 +12,7 @@ use super::codec::Signal;
 use super::sender::Sender;
 use crate::completion::Outcome;
 use crate::error::error;
+use crate::memory::list::List;
 use crate::memory::racy;
 use crate::memory::transfer::Transfer;
 use crate::{Error, Result};
@@ -78,6 +79,11 @@ impl Fetch {
             count: span.count,
             outcome: whole.and_then(|whole| whole.outcome),
         }
+    }
+
+    pub fn of_list(list: &List<'_, usize>) -> Self {
+        let block = list.indices.len() * list.size;
+        Self { result: list.result, stride: 0, block, count: 1, outcome: None }
     }
 
     /// Takes in a contiguous transfer of the same record, if its result follows this one's.

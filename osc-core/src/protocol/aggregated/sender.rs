@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use parking_lot::Mutex;
 
+use super::backlog::Backlog;
 use super::codec::{Kind, PLAIN_HEAD, Signal, Word};
 use super::open_batch::OpenBatch;
 use super::reply::{self, Fetch, Whole};
@@ -17,7 +18,7 @@ use super::ring::Ring;
 use super::sizes::Sizes;
 use crate::completion::tracker::{self, Tracker};
 use crate::memory::transfer::{Position, Transfer};
-use crate::protocol::channel::Link;
+use crate::protocol::channel::{Issuer, Link};
 use crate::protocol::pools::{MOST_UNSENT, RING_WORDS, Rings};
 use crate::protocol::select::{self, Carrier};
 use crate::protocol::{cma, rdma};
@@ -27,11 +28,11 @@ use crate::runtime::progress::Ticked;
 use crate::runtime::stats::Count;
 use crate::runtime::topology::Medium;
 use crate::runtime::wait::Wait;
-use crate::runtime::worker::{SendId, WorkerState};
+use crate::runtime::worker::WorkerState;
 use crate::sys::ucp::Borrowed;
 use crate::{Error, Result};
 
-/// Flow control: a thread waits while this many of its channel's batches are unacknowledged.
+/// Flow control: no batch is sent while this many of its channel's are unacknowledged.
 const IN_FLIGHT: u64 = 32;
 /// A block no longer than this is never divided between batches.
 const INDIVISIBLE: usize = 512;
@@ -46,6 +47,9 @@ pub(crate) struct Sender {
     tracker: Tracker<State, Fetch>,
     /// The newest batch that fetches anything.
     last_fetch: AtomicU64,
+    /// The newest batch that has a [`Signal::Order`].
+    last_order: AtomicU64,
+    pub backlog: Backlog,
     pub(super) sizes: Sizes,
     pub link: Link,
     /// The first error that the target has answered with and no call has returned.
@@ -83,10 +87,21 @@ pub(crate) type Open<'a> = tracker::Open<'a, State, Fetch>;
 /// Adding operations.
 impl Sender {
     pub fn new(link: Link, medium: Medium) -> Self {
-        let (last_fetch, refusal, has_refusal) = Default::default();
+        let (last_fetch, last_order, backlog, refusal, has_refusal) = Default::default();
         let (rings, ring) = (link.pools.rings(link.worker), NO_RING.into());
         let (tracker, sizes) = (Tracker::new(State::default()), Sizes::of(medium));
-        Self { rings, ring, tracker, last_fetch, sizes, link, refusal, has_refusal }
+        Self {
+            rings,
+            ring,
+            tracker,
+            last_fetch,
+            last_order,
+            backlog,
+            sizes,
+            link,
+            refusal,
+            has_refusal,
+        }
     }
 
     /// Adds a word, without a lock if the channel has a ring. Only the worker's own thread calls this.
@@ -185,25 +200,30 @@ impl Sender {
 
     /// Adds a transfer that is not empty. Its source is free on return.
     #[inline(always)]
-    pub fn append(&self, transfer: &Transfer, whole: Option<&Whole>) -> Result<()> {
+    pub fn append(&self, transfer: &Transfer, whole: Option<&Whole>, issuer: Issuer) -> Result<()> {
         let mut open = self.lock();
         if transfer.target.bytes() > open.state().batch.room()
             || !(open.is_begun() || self.try_begin(&mut open))
         {
             crate::memory::racy::rarely();
             drop(open);
-            return self.append_in_parts(*transfer, whole);
+            return self.append_in_parts(*transfer, whole, issuer);
         }
         self.record(&mut open, transfer, whole);
         Ok(())
     }
 
     #[inline(never)]
-    pub(super) fn append_in_parts(&self, transfer: Transfer, whole: Option<&Whole>) -> Result<()> {
+    pub(super) fn append_in_parts(
+        &self,
+        transfer: Transfer,
+        whole: Option<&Whole>,
+        issuer: Issuer,
+    ) -> Result<()> {
         let (span, granule, mut at) =
             (transfer.target, transfer.action.granule(), Position::default());
         while at.index < span.count {
-            let (mut open, rest) = (self.open_batch()?, span.block - at.within);
+            let (mut open, rest) = (self.open_batch(issuer)?, span.block - at.within);
             let wanted = rest + span.block * (span.count - at.index - 1);
             open.state().batch.grow(&self.link.pools, wanted, self.sizes.capacity);
             let room = open.state().batch.room();
@@ -270,6 +290,25 @@ impl Sender {
         }
     }
 
+    /// Makes later operations take effect after those so far, without waiting for any of them.
+    pub fn order(&self) -> Result<()> {
+        let mut open = self.open_batch(Issuer::Blocking)?;
+        open.state().batch.push_signal(Signal::Order);
+        self.last_order.store(self.tracker.begun(), Relaxed);
+        open.state().follows_rdma = self.link.rdma.is_busy();
+        open.state().batch.grow(&self.link.pools, 1, self.sizes.capacity);
+        if open.state().follows_rdma || open.state().batch.room() == 0 {
+            self.transmit(&mut open, false);
+        }
+        Ok(())
+    }
+
+    /// Whether an [`order`](Self::order) is on its way, which only messages would stay behind.
+    #[inline]
+    pub fn keeps_order(&self) -> bool {
+        !self.tracker.is_complete(self.last_order.load(Relaxed))
+    }
+
     /// Sends a signal that is answered, at once: a try-lock must end its batch.
     pub(super) fn send_question(&self, signal: Signal, answer: Fetch) -> u64 {
         let mut open = self.push_signal(signal);
@@ -287,11 +326,15 @@ impl Sender {
         open
     }
 
-    /// Locks a batch that is open, waiting for credit if none is.
-    pub fn open_batch(&self) -> Result<Open<'_>> {
+    /// Locks a batch that is open. If none is, and there is no credit, a request begins one all the same.
+    pub fn open_batch(&self, issuer: Issuer) -> Result<Open<'_>> {
         loop {
             let mut open = self.lock();
             if open.is_begun() || self.try_begin(&mut open) {
+                return Ok(open);
+            }
+            if issuer != Issuer::Blocking {
+                self.begin(&mut open);
                 return Ok(open);
             }
             drop(open);
@@ -312,10 +355,15 @@ impl Sender {
         unsent >= MOST_UNSENT / 2 && (unsent >= MOST_UNSENT || self.has_flight())
     }
 
+    /// Whether flow control lets this batch be sent.
+    #[inline]
+    pub(super) fn has_credit(&self, batch: u64) -> bool {
+        self.tracker.is_complete(batch.saturating_sub(IN_FLIGHT))
+    }
+
     #[inline]
     fn try_begin(&self, open: &mut Open<'_>) -> bool {
-        let oldest = self.tracker.begun().saturating_sub(IN_FLIGHT - 1);
-        let has_credit = self.tracker.is_complete(oldest) && !self.is_congested();
+        let has_credit = self.has_credit(self.tracker.begun() + 1) && !self.is_congested();
         if has_credit {
             self.begin(open);
         }
@@ -354,15 +402,14 @@ impl Sender {
         self.transmit_with(open, is_awaited, None);
     }
 
-    /// As [`transmit`](Self::transmit), with `tail` as the operands of the last record. Returns an
-    /// id if UCX still needs those.
+    /// As [`transmit`](Self::transmit), with `tail` as the operands of the last record.
     pub(super) fn transmit_with(
         &self,
         open: &mut Open<'_>,
         is_awaited: bool,
         tail: Option<Borrowed>,
-    ) -> Option<SendId> {
-        let (link, mut unfinished) = (&self.link, None);
+    ) {
+        let link = &self.link;
         // Under the worker's lock the runtime cannot end, so the fetches' buffers are still valid.
         let sent = link.worker().with_state(|worker| {
             let (state, fetches) = open.parts();
@@ -395,7 +442,7 @@ impl Sender {
                         &mut state.batch.bytes,
                     ))
                 {
-                    unfinished = self.send_message(worker, state, envelope, tail);
+                    self.send_message(worker, state, envelope, tail);
                 }
             });
         });
@@ -405,7 +452,6 @@ impl Sender {
         }
         open.state().batch.clear();
         open.state().batch.sent_ahead = 0;
-        unfinished
     }
 
     /// Gives UCX what the batch holds. A message that follows RDMA has no `tail`.
@@ -416,12 +462,12 @@ impl Sender {
         state: &mut State,
         envelope: Envelope,
         tail: Option<Borrowed>,
-    ) -> Option<SendId> {
-        if !std::mem::take(&mut state.follows_rdma) {
-            return worker.connections.send(self.link.to, envelope, &mut state.batch.bytes, tail);
+    ) {
+        let (batch, message) = (self.tracker.begun(), &mut state.batch.bytes);
+        match std::mem::take(&mut state.follows_rdma) {
+            true => self.link.rdma.send_after(self, worker, envelope, message),
+            false => self.backlog.send((self, worker), (batch, envelope), message, tail),
         }
-        self.link.rdma.send_after(self, worker, envelope, &mut state.batch.bytes);
-        None
     }
 
     /// Completes a batch that the origin has carried out itself.
@@ -440,17 +486,11 @@ impl Sender {
 
     /// Sends what the batch holds so far and then `tail`, asking for no reply. None of it fetches or
     /// can be refused. The batch stays open, and counts `charge` more bytes as sent ahead.
-    pub(super) fn send_part(
-        &self,
-        state: &mut State,
-        charge: usize,
-        tail: Option<Borrowed>,
-    ) -> Option<SendId> {
+    pub(super) fn send_part(&self, state: &mut State, charge: usize, tail: Option<Borrowed>) {
         let envelope = self.envelope(state);
-        let sent = self.link.worker().with_state(|it| self.send_message(it, state, envelope, tail));
+        self.link.worker().with_state(|it| self.send_message(it, state, envelope, tail));
         state.batch.clear();
         state.batch.sent_ahead += charge;
-        sent.flatten()
     }
 
     /// Sends what is buffered, for nobody to wait for.
@@ -491,7 +531,7 @@ impl Sender {
 
     /// Whether some batch has been sent and not acknowledged.
     #[inline]
-    pub(super) fn has_flight(&self) -> bool {
+    pub fn has_flight(&self) -> bool {
         !self.tracker.is_complete(self.tracker.sent())
     }
 
@@ -502,14 +542,18 @@ impl Sender {
         self.tracker.sent()
     }
 
-    /// Sends all that fetches, and returns the number of the last batch that does.
+    /// The number of the last batch that fetches anything.
     #[inline]
-    pub fn flush_local(&self) -> u64 {
-        let batch = self.last_fetch.load(Relaxed);
+    pub fn last_fetch(&self) -> u64 {
+        self.last_fetch.load(Relaxed)
+    }
+
+    /// Sends the batches up to this one, for somebody to wait for.
+    #[inline]
+    pub fn send_through(&self, batch: u64) {
         if self.tracker.sent() < batch {
             self.send_all(true);
         }
-        batch
     }
 
     #[inline]

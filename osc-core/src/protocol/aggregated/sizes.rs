@@ -3,7 +3,7 @@
 use crate::runtime::topology::Medium;
 
 #[derive(Clone, Copy)]
-pub(super) struct Sizes {
+pub(crate) struct Sizes {
     /// The most bytes in a batch or its reply, so that the target can start on one while the next
     /// is filled.
     pub capacity: usize,

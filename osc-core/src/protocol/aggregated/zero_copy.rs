@@ -1,34 +1,33 @@
 //! Long blocks, which go out from the program's own buffer instead of being copied to a batch.
 
-use smallvec::SmallVec;
-
 use super::codec;
 use super::reply::{Fetch, Whole};
 use super::sender::Sender;
 use crate::Result;
 use crate::memory::transfer::{Position, Transfer};
+use crate::protocol::channel::{Issued, Issuer};
 use crate::runtime::stats::Count;
 use crate::runtime::wait::Wait;
-use crate::runtime::worker::SendId;
 
 /// Sends each part of `transfer` as the last record of a message. A short remainder at the end of a
-/// block is copied instead, to share a packet with whatever comes next. The source is free on return.
-pub(crate) fn send(sender: &Sender, transfer: &Transfer, whole: Option<&Whole>) -> Result<()> {
+/// block is copied instead, to share a packet with whatever comes next.
+pub(crate) fn send(
+    sender: &Sender,
+    transfer: &Transfer,
+    whole: Option<&Whole>,
+    issuer: Issuer,
+) -> Result<Issued> {
     let (action, span, mut at) = (transfer.action, transfer.target, Position::default());
     let (link, sizes) = (&sender.link, sender.sizes);
-    let mut sends = SmallVec::<[SendId; 32]>::new();
-    let forget_finished = |sends: &mut SmallVec<_>| {
-        link.worker().with_state(|it| sends.retain(|send| !it.connections.has_finished(*send)))
-    };
     while at.index < span.count {
         let rest = span.block - at.within;
         if sizes.is_remainder(rest) && !action.fetches() {
             let remainder = transfer.part(at, rest, 1);
-            sender.append_in_parts(remainder, whole)?;
+            sender.append_in_parts(remainder, whole, issuer)?;
             at.advance(&remainder.target, span.block);
             continue;
         }
-        let mut open = sender.open_batch()?;
+        let mut open = sender.open_batch(issuer)?;
         let (state, fetches) = open.parts();
         let filled = state.batch.records().len().max(state.batch.fetched);
         if !sizes.is_remainder(filled) {
@@ -50,23 +49,22 @@ pub(crate) fn send(sender: &Sender, transfer: &Transfer, whole: Option<&Whole>) 
             && !action.fetches()
             && state.batch.fetched == 0
             && state.batch.sent_ahead + filled + rest <= sizes.fragment();
-        let unfinished = match stays_open {
+        match stays_open {
             true => sender.send_part(state, filled + len, part.borrow_operands()),
             false => sender.transmit_with(&mut open, false, part.borrow_operands()),
-        };
-        drop(open);
-        sends.extend(unfinished);
-        if sends.len() == sends.capacity() {
-            forget_finished(&mut sends);
         }
         at.advance(&part.target, span.block);
     }
     // On verbs a send may end only with the target's acknowledgement, so all are waited for at once.
-    if !sends.is_empty() {
+    let lent = sender.backlog.lent();
+    if action.operands() != 0 && !sender.backlog.has_returned(lent) {
+        if issuer != Issuer::Blocking {
+            return Ok(Issued::Lent);
+        }
         link.runtime.stats.count(Count::SendWaits);
         let peers = || vec![link.route.rank];
         let wait = Wait::new(&link.runtime, "room to send", &peers).on(link.worker());
-        wait.until(|| forget_finished(&mut sends).is_some() && sends.is_empty())?;
+        wait.until(|| sender.backlog.has_returned(lent))?;
     }
-    Ok(())
+    Ok(Issued::Copied)
 }

@@ -31,7 +31,7 @@ pub(super) enum Chunk {
 struct LatestCopy(Event, Arc<Runtime>);
 
 impl Source for LatestCopy {
-    fn runtime(&self) -> &Runtime {
+    fn runtime(&self) -> &Arc<Runtime> {
         &self.1
     }
 

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::memory::racy;
 use crate::memory::reduction::{Instruction, Kernel};
 use crate::memory::transfer::{Position, Transfer};
-use crate::protocol::channel::Link;
+use crate::protocol::channel::{Issuer, Link};
 use crate::sys::ucp::Atomic;
 
 /// Starts a transfer whose blocks are each one aligned word. Its operands are free on return.
@@ -87,7 +87,7 @@ impl Queue {
         values: [u64; 2],
         result: Option<*mut u8>,
     ) -> Result<()> {
-        self.wait_for_room(link)?;
+        self.make_room(link, Issuer::Blocking)?;
         let started = link.worker().with_state(|worker| {
             let state = &mut *self.state.lock();
             link.note_work();

@@ -14,10 +14,10 @@ use parking_lot::{Mutex, MutexGuard};
 use super::aggregated::open_batch::{PlainCopy, plain_copies};
 use super::aggregated::reply::Fetch;
 use super::aggregated::sender::Sender;
-use super::channel::Link;
+use super::channel::{Issuer, Link};
 use crate::Result;
 use crate::memory::transfer::{Position, Transfer};
-use crate::runtime::message::{ENVELOPE, Envelope, Resumed};
+use crate::runtime::message::{ENVELOPE, Envelope};
 use crate::runtime::stats::Count;
 use crate::runtime::worker::WorkerState;
 use crate::sys::cma::Direction;
@@ -136,9 +136,9 @@ impl Queue {
     }
 
     /// Starts a contiguous put or get on a route that has a key, unless UCX cannot use its buffer.
-    pub fn issue(&self, link: &Link, transfer: &Transfer) -> Result<bool> {
+    pub fn issue(&self, link: &Link, transfer: &Transfer, issuer: Issuer) -> Result<bool> {
         for within in (0..transfer.target.block).step_by(LONGEST) {
-            self.wait_for_room(link)?;
+            self.make_room(link, issuer)?;
             let len = LONGEST.min(transfer.target.block - within);
             let part = transfer.part(Position { index: 0, within }, len, 1);
             let (way, buffer) = match part.action.fetches() {
@@ -159,14 +159,15 @@ impl Queue {
         Ok(true)
     }
 
+    /// A request goes ahead without room, and UCX queues it.
     #[inline]
-    fn wait_for_room(&self, link: &Link) -> Result<()> {
+    fn make_room(&self, link: &Link, issuer: Issuer) -> Result<()> {
         let awaited = match self.unflushed() >= UNFLUSHED {
             true => self.flush(link),
             false if self.is_complete(self.queued().saturating_sub(IN_FLIGHT)) => 0,
             false => self.queued(),
         };
-        link.wait(|| self.is_complete(awaited))
+        link.wait(|| issuer != Issuer::Blocking || self.is_complete(awaited))
     }
 
     /// # Safety
@@ -328,8 +329,8 @@ impl Queue {
         self.queued.store(self.queued() + 1, Release);
     }
 
-    /// Finishes the entries at the front that can be.
-    pub fn reap(&self, sender: &Sender, worker: &WorkerState) -> Resumed {
+    /// Finishes the entries at the front that can be. Says whether none is left, and whether any were.
+    pub fn reap(&self, sender: &Sender, worker: &WorkerState) -> (bool, bool) {
         let (link, state, mut advanced) = (&sender.link, &mut *self.state.lock(), false);
         link.runtime.stats.count(Count::PollVisits);
         loop {
@@ -346,6 +347,6 @@ impl Queue {
             self.complete.store(self.complete.load(Relaxed) + 1, Release);
             advanced = true;
         }
-        Resumed::new(state.requests.is_empty(), advanced)
+        (state.requests.is_empty(), advanced)
     }
 }

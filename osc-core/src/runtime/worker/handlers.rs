@@ -132,7 +132,10 @@ impl Handlers {
             let resumed = self.resume(id, worker);
             advanced |= resumed != Resumed::Stuck;
             match resumed {
-                Resumed::Done => _ = self.watched.borrow_mut().swap_remove(at),
+                Resumed::Done => {
+                    self.watched.borrow_mut().swap_remove(at);
+                    self.expecting.borrow_mut().remove(&id);
+                }
                 _ => at += 1,
             }
         }

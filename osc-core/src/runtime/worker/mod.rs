@@ -116,9 +116,6 @@ impl Worker {
             if is_slept_on || state.connections.own.receiver_number().is_some() {
                 state.runtime.node.own().doorbell.ring();
             }
-            if is_slept_on {
-                state.runtime.progress.alert_watchers();
-            }
         }
         self.publish_busy(state);
         active

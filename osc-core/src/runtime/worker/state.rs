@@ -92,7 +92,7 @@ impl ucp::Listener for WorkerState {
         // From shared memory, its start then arrives while its handler is being found.
         racy::prefetch_all(&message[..message.len().min(1024)]);
         self.arrivals.set(self.arrivals.get().wrapping_add(1));
-        let Runtime { topology, health, mailbox, liveness, .. } = &*self.runtime;
+        let Runtime { topology, health, matching, liveness, .. } = &*self.runtime;
         let Some(envelope) = wire::take::<Envelope>(&mut message) else { return };
         let rank = envelope.from.rank as usize;
         if rank >= topology.size {
@@ -106,7 +106,7 @@ impl ucp::Listener for WorkerState {
                 require(self.connections.hear_hello(envelope, message), "a malformed handshake")
             }
             system::COLLECTIVE => {
-                require(mailbox.accept(message), "a malformed part of a collective")
+                require(matching.accept(message), "a malformed part of a collective")
             }
             system::PING => self.connections.post(Address::receiver(rank), system::PONG, &[]),
             system::PONG => liveness.heard(rank),

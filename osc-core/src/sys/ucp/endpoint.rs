@@ -19,6 +19,9 @@ pub(crate) type Started = Result<Option<Request>, Status>;
 #[derive(Clone, Copy)]
 pub(crate) struct Borrowed(*const [u8]);
 
+// SAFETY: the bytes are valid from any thread, and are only read.
+unsafe impl Send for Borrowed {}
+
 impl Borrowed {
     /// # Safety
     ///

@@ -1,10 +1,12 @@
 use fastrand::Rng;
 
 use super::*;
+use crate::memory::list::{List, ListDescriptor};
 use crate::memory::reduction::Kernel;
 use crate::memory::reduction::{Op, Scalar};
 use crate::memory::transfer::{Descriptor, Transfer};
 use crate::protocol::aggregated::codec::Pull;
+use crate::protocol::aggregated::list::{self, Form};
 
 /// The scene of a fixed window on which the sender holds no lock.
 const PLAIN: u8 = 0;
@@ -45,11 +47,30 @@ fn push(batch: &mut Vec<u8>, rng: &mut Rng, action: Action, target: Span, part: 
     operands
 }
 
-/// A batch that a rank which holds `holds` may send.
-fn good_batch(rng: &mut Rng, mut holds: Option<LockKind>) -> Vec<u8> {
+/// Appends an index list of elements that are in the window, but for the last if it is `beyond`.
+fn push_list(batch: &mut Vec<u8>, rng: &mut Rng, beyond: bool) {
+    let action = std::iter::repeat_with(|| action(rng)).find(|it| it.operands() < 2).unwrap();
+    let size = action.kernel().map_or(rng.usize(1..40), Kernel::size);
+    let (most, form) = (LEN / size, Form::from_bits_truncate(rng.u8(..)));
+    let mut indices = Vec::from_iter(
+        (0..rng.usize(1..50)).map(|_| [0, most - 1, rng.usize(..most)][rng.usize(..3)]),
+    );
+    indices.extend(beyond.then_some(most));
+    let mut operands = vec![0; indices.len() * size];
+    rng.fill(&mut operands);
+    let (source, result) = (operands.as_ptr(), std::ptr::null_mut());
+    let list =
+        ListDescriptor { action, size, indices: &indices, source, source_stride: size, result };
+    // SAFETY: the operands are all there, and the list is only encoded.
+    list::push(batch, unsafe { List::new(list) }, form);
+}
+
+/// A batch that may be sent in `scene`.
+fn good_batch(rng: &mut Rng, scene: u8) -> Vec<u8> {
+    let Scene { mut holds, dynamic, .. } = Scene::from(scene);
     let mut batch = Vec::new();
     for _ in 0..rng.usize(1..8) {
-        let signal = match rng.u8(..13) {
+        let signal = match rng.u8(..16) {
             0 | 1 => holds.take().map(Signal::Unlock).unwrap_or_else(|| {
                 Signal::Lock(*holds.insert([LockKind::Shared, LockKind::Exclusive][rng.usize(..2)]))
             }),
@@ -60,6 +81,12 @@ fn good_batch(rng: &mut Rng, mut holds: Option<LockKind>) -> Vec<u8> {
             5 => {
                 let Span { offset, block, .. } = span(rng, Action::Put);
                 Signal::Pull(Pull { from: rng.u64(..), offset, len: block })
+            }
+            6 if holds.is_some() => Signal::AwaitLock,
+            6 => Signal::Order,
+            7 | 8 if !dynamic => {
+                push_list(&mut batch, rng, false);
+                continue;
             }
             kind => {
                 let action = action(rng);
@@ -95,7 +122,7 @@ fn a_transfer_decodes_to_what_was_encoded() {
 fn good_batches_are_accepted_and_do_what_the_model_does() {
     for seed in 0..3000 {
         let scene = seed as u8;
-        let batch = good_batch(&mut Rng::with_seed(seed), Scene::from(scene).holds);
+        let batch = good_batch(&mut Rng::with_seed(seed), scene);
         assert_eq!(check(scene, &batch), Ok(()), "seed {seed}");
     }
 }
@@ -105,7 +132,7 @@ fn damaged_batches_are_refused_or_do_what_the_model_does() {
     const SEEDS: u64 = 10_000;
     let refused = (0..SEEDS).filter(|&seed| {
         let (rng, scene) = (&mut Rng::with_seed(seed), seed as u8);
-        let mut batch = good_batch(rng, Scene::from(scene).holds);
+        let mut batch = good_batch(rng, scene);
         // The front of a batch is certain to be a record's head, and not its operands.
         let reach = if rng.bool() { batch.len() } else { batch.len().min(48) };
         let at = rng.usize(..reach);
@@ -125,7 +152,7 @@ fn damaged_batches_are_refused_or_do_what_the_model_does() {
 fn one_byte_beyond_either_end_refuses_the_whole_batch() {
     for seed in 0..2000 {
         let rng = &mut Rng::with_seed(seed);
-        let (mut batch, action) = (good_batch(rng, None), action(rng));
+        let (mut batch, action) = (good_batch(rng, PLAIN), action(rng));
         let mut span = span(rng, action);
         let extent = span.extent().unwrap();
         span.offset = match rng.bool() {
@@ -134,6 +161,16 @@ fn one_byte_beyond_either_end_refuses_the_whole_batch() {
         };
         push(&mut batch, rng, action, span, false);
         assert!(check(PLAIN, &batch).is_err(), "seed {seed}");
+    }
+}
+
+#[test]
+fn one_index_beyond_the_end_refuses_the_whole_batch() {
+    for seed in 0..2000 {
+        let rng = &mut Rng::with_seed(seed);
+        let mut batch = good_batch(rng, PLAIN);
+        push_list(&mut batch, rng, true);
+        assert_eq!(check(PLAIN, &batch), Err("a range lies outside the window"), "seed {seed}");
     }
 }
 

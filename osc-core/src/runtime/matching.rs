@@ -1,4 +1,4 @@
-//! The messages of collectives that travel over UCX, kept until their collective asks for them.
+//! Tag matching: the messages of collectives that travel over UCX, kept until they are asked for.
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
@@ -48,9 +48,9 @@ pub(crate) struct Received {
 
 /// Each message with the number of its bytes that have yet to come.
 #[derive(Default)]
-pub(crate) struct Mailbox(Mutex<FxHashMap<Tag, (Received, usize)>>);
+pub(crate) struct Matching(Mutex<FxHashMap<Tag, (Received, usize)>>);
 
-impl Mailbox {
+impl Matching {
     /// Files a piece of a message, unless it is malformed.
     pub(super) fn accept(&self, mut message: &[u8]) -> Option<()> {
         let Piece { tag, head, total, offset } = wire::take(&mut message)?;
@@ -59,9 +59,15 @@ impl Mailbox {
         let (whole, missing) = received.entry(tag).or_insert_with(empty);
         if whole.bytes.is_empty() {
             whole.bytes.try_reserve_exact(*missing).ok()?;
-            whole.bytes.resize(*missing, 0);
         }
-        whole.bytes.get_mut(offset as usize..)?.get_mut(..message.len())?.copy_from_slice(message);
+        let end =
+            (offset as usize).checked_add(message.len()).filter(|&end| end as u64 <= total)?;
+        if offset as usize == whole.bytes.len() {
+            whole.bytes.extend_from_slice(message);
+        } else {
+            whole.bytes.resize(end.max(whole.bytes.len()), 0);
+            whole.bytes[offset as usize..end].copy_from_slice(message);
+        }
         *missing = missing.checked_sub(message.len())?;
         Some(())
     }
@@ -79,7 +85,7 @@ impl Mailbox {
     }
 }
 
-/// Sends a message of a collective to the mailbox of `rank`.
+/// Sends a message of a collective to `rank`.
 pub(crate) fn send(runtime: &Runtime, rank: usize, tag: Tag, head: [u64; 2], bytes: &[u8]) {
     let most = if runtime.topology.has_verbs { VERBS_PIECE } else { PIECE };
     runtime.workers.receiver().with_state(|state| {

@@ -1,0 +1,152 @@
+//! Barriers that nobody waits in. Each is a pass that whoever looks at it takes a step further.
+//!
+//! A team's passes do not overlap. These take their turns in order, and a blocking collective first
+//! finishes those before it.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::dissemination::{Message, Transport, rounds};
+use super::team::{Counts, Pass, Team};
+use super::{Call, Kind, turn};
+use crate::Result;
+use crate::completion::{Mark, Source, Token};
+use crate::runtime::Runtime;
+use crate::runtime::wait::Wait;
+use crate::runtime::worker::Worker;
+
+/// Those of one team that have been started and are not over.
+#[derive(Default)]
+pub(super) struct Barriers {
+    /// Whoever holds this only tries the lock of the team's counts.
+    queue: Mutex<VecDeque<Unfinished>>,
+    has_any: AtomicBool,
+}
+
+#[derive(Default)]
+struct Unfinished {
+    outcome: Arc<OnceLock<Result<()>>>,
+    round: usize,
+    /// Whether this round's message has been sent.
+    has_sent: bool,
+    mismatch: bool,
+}
+
+struct Barrier {
+    team: Arc<Team>,
+    outcome: Arc<OnceLock<Result<()>>>,
+}
+
+impl Barriers {
+    #[inline]
+    pub fn has_any(&self) -> bool {
+        self.has_any.load(Acquire)
+    }
+}
+
+/// Enters a barrier. It advances only while its token is looked at.
+pub(crate) fn start(team: &Arc<Team>) -> Result<Token> {
+    team.runtime.check()?;
+    team.runtime.progress.send_deferred();
+    let (barrier, mut queue) = (Unfinished::default(), team.barriers.queue.lock());
+    let source = Arc::new(Barrier { team: team.clone(), outcome: barrier.outcome.clone() });
+    queue.push_back(barrier);
+    team.barriers.has_any.store(true, Release);
+    drop(queue);
+    source.is_over();
+    Ok(Token::new(source, Mark::default()))
+}
+
+/// Waits until none is left.
+#[cold]
+pub(super) fn finish_all(team: &Team, counts: &mut Counts) -> Result<()> {
+    wait(team, || {
+        advance(team, counts, &mut team.barriers.queue.lock());
+        !team.barriers.has_any()
+    })
+}
+
+fn wait(team: &Team, done: impl FnMut() -> bool) -> Result<()> {
+    let peers = || {
+        let round = team.barriers.queue.lock().front().map(|barrier| barrier.round);
+        Vec::from_iter(
+            round.map(|round| team.members[(team.rank + team.size() - (1 << round)) % team.size()]),
+        )
+    };
+    let wait = Wait::new(&team.runtime, Kind::Barrier.awaited(), &peers);
+    wait.on(team.runtime.workers.receiver()).until(done).map(drop)
+}
+
+/// Takes the barriers as far as they go without waiting for a rank to enter one.
+fn advance(team: &Team, counts: &mut Counts, queue: &mut VecDeque<Unfinished>) {
+    let call = Call::barrier();
+    while let Some(first) = queue.front_mut() {
+        let pass = Pass { team, number: counts.passes + 1, kind: Kind::Barrier, carrier: None };
+        let Some(mut outcome) = first.step(&pass, call.signature).transpose() else { break };
+        counts.passes += 1;
+        if outcome.is_ok() && first.mismatch {
+            outcome = Err(turn::explain(team, counts, &call));
+        }
+        first.outcome.get_or_init(|| outcome);
+        queue.pop_front();
+        team.barriers.has_any.store(!queue.is_empty(), Release);
+        team.runtime.node.own().doorbell.ring();
+    }
+}
+
+impl Unfinished {
+    /// Gives `None` if it has to wait for a message.
+    fn step(&mut self, pass: &Pass<'_>, signature: u64) -> Result<Option<()>> {
+        let (rank, size) = (pass.team.rank, pass.team.size());
+        while self.round < rounds(size) {
+            let (round, distance) = (self.round, 1 << self.round);
+            if !std::mem::replace(&mut self.has_sent, true) {
+                let message = Message { signature, mismatch: self.mismatch, bytes: &[][..] };
+                pass.send(round, (rank + distance) % size, message)?;
+            }
+            let Some(heard) = pass.try_receive(round, (rank + size - distance) % size) else {
+                return Ok(None);
+            };
+            self.mismatch |= heard.mismatch || heard.signature != signature;
+            (self.round, self.has_sent) = (round + 1, false);
+        }
+        Ok(Some(()))
+    }
+}
+
+impl Barrier {
+    fn is_over(&self) -> bool {
+        let team = &*self.team;
+        if self.outcome.get().is_none() && team.runtime.check().is_ok() {
+            let mut queue = team.barriers.queue.lock();
+            if let Some(mut counts) = team.counts.try_lock() {
+                advance(team, &mut counts, &mut queue);
+            }
+        }
+        self.outcome.get().is_some()
+    }
+}
+
+impl Source for Barrier {
+    fn runtime(&self) -> &Arc<Runtime> {
+        &self.team.runtime
+    }
+
+    fn peer(&self) -> Option<(&Worker, usize)> {
+        let Team { runtime, members, rank, .. } = &*self.team;
+        Some((runtime.workers.receiver(), members[(rank + members.len() - 1) % members.len()]))
+    }
+
+    fn has_reached(&self, _: Mark) -> Result<bool> {
+        Ok(self.is_over())
+    }
+
+    fn wait(&self, _: Mark) -> Result<()> {
+        wait(&self.team, || self.is_over())?;
+        self.outcome.get().cloned().unwrap_or(Ok(()))
+    }
+}

@@ -1,0 +1,214 @@
+//! One thread's use of a mailbox: it fills packets, handles those that come, and ends a round.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::{iter, mem};
+
+use bytemuck::Pod;
+
+use super::flow::Packet;
+use super::grid::{Grid, Hop};
+use super::{Mailbox, PREFIX};
+use crate::collective::barrier;
+use crate::error::{ensure, error};
+use crate::protocol::aggregated::sizes::Sizes;
+use crate::runtime::wait::Wait;
+use crate::{Error, Result, wire};
+
+/// What is given each message, with the sender that handles it.
+pub(crate) trait Handle<'m, M>: FnMut(M, &mut Sender<'m>) -> Result<()> {}
+
+impl<'m, M, H: FnMut(M, &mut Sender<'m>) -> Result<()>> Handle<'m, M> for H {}
+
+/// All its calls take the mailbox's one type of message. Dropping it submits what it has buffered.
+pub(crate) struct Sender<'m> {
+    mailbox: &'m Mailbox,
+    grid: Grid,
+    round: u32,
+    /// By link, the packet that is being filled and how long it may get, or nothing.
+    open: Box<[(Vec<u8>, usize)]>,
+    /// The packet that a handler's error has interrupted, with how far that had come.
+    interrupted: Option<(Packet, usize)>,
+}
+
+impl<'m> Sender<'m> {
+    pub fn new(mailbox: &'m Mailbox) -> Result<Self> {
+        mailbox.team.runtime.check()?;
+        let (is_added, round) = mailbox.update(|flow| (flow.add_sender(), flow.round));
+        ensure!(
+            is_added,
+            Sync,
+            "this rank's senders have finished: make them all before any calls finish"
+        );
+        let grid = Grid::new(mailbox.team.rank, mailbox.team.size());
+        Ok(Self {
+            mailbox,
+            grid,
+            round,
+            open: vec![Default::default(); grid.links()].into(),
+            interrupted: None,
+        })
+    }
+
+    /// Buffers a message without waiting, and says whether that has submitted a packet.
+    #[inline(always)]
+    pub fn push<M: Pod>(&mut self, rank: usize, message: M) -> Result<bool> {
+        if rank >= self.grid.size {
+            return Err(no_such_rank(rank, self.grid.size));
+        }
+        let (link, relays) = self.grid.route(rank);
+        let (bytes, limit) = &self.open[link];
+        let is_full = bytes.len() + size_of::<u32>() + size_of::<M>() > *limit;
+        let has_submitted = is_full && self.renew(link)?;
+        let bytes = &mut self.open[link].0;
+        if relays {
+            bytes.extend_from_slice(&(rank as u32).to_ne_bytes());
+        }
+        bytes.extend_from_slice(bytemuck::bytes_of(&message));
+        Ok(has_submitted)
+    }
+
+    /// Submits a link's packet if it has one, which it says, and begins the next.
+    #[inline(never)]
+    fn renew(&mut self, link: usize) -> Result<bool> {
+        let team = &self.mailbox.team;
+        team.runtime.check()?;
+        let has_submitted = self.submit(link);
+        let limit =
+            Sizes::of(team.runtime.medium(team.members[self.grid.link(link).0], 0)).capacity;
+        self.open[link] = (self.mailbox.shared.buffer(limit), limit);
+        Ok(has_submitted)
+    }
+
+    fn submit(&mut self, link: usize) -> bool {
+        let (bytes, _) = mem::take(&mut self.open[link]);
+        let has_messages = bytes.len() > PREFIX;
+        if has_messages {
+            let packet = Packet { link: self.grid.link(link), round: self.round, bytes };
+            self.mailbox.update(|flow| flow.submit(packet));
+        }
+        has_messages
+    }
+
+    fn submit_all(&mut self) {
+        (0..self.open.len()).for_each(|link| _ = self.submit(link));
+    }
+
+    /// Handles what comes until flow control has room for more of the program's own messages.
+    #[inline(never)]
+    pub fn wait_for_room<M: Pod>(&mut self, handle: &mut impl Handle<'m, M>) -> Result<()> {
+        let flow = &self.mailbox.shared.flow;
+        self.mailbox.team.runtime.poll();
+        loop {
+            self.handle_all(handle)?;
+            if flow.lock().has_room() {
+                return Ok(());
+            }
+            self.wait("room in a mailbox, which its receivers make by handling messages,").until(
+                || {
+                    let flow = flow.lock();
+                    flow.has_room() || flow.has_packet()
+                },
+            )?;
+        }
+    }
+
+    /// Handles what has come, and submits all that is buffered.
+    pub fn progress<M: Pod>(&mut self, handle: &mut impl Handle<'m, M>) -> Result<()> {
+        self.mailbox.team.runtime.check()?;
+        self.mailbox.team.runtime.poll();
+        self.handle_all(handle).map(|()| self.submit_all())
+    }
+
+    /// Handles what comes until the round is over on all ranks.
+    pub fn finish<M: Pod>(&mut self, handle: &mut impl Handle<'m, M>) -> Result<()> {
+        let (mailbox, round) = (self.mailbox, self.round);
+        while self.round == round {
+            self.progress(handle)?;
+            mailbox.update(|flow| flow.set_idle(round, true));
+            let woken = self.wait("the end of a mailbox's round").until_some(|| self.look());
+            self.round = mailbox.update(|flow| {
+                flow.set_idle(round, false);
+                flow.round
+            });
+            woken??;
+        }
+        Ok(())
+    }
+
+    /// Takes the round's end as far as it will go. Gives `None` while this idle sender has nothing to do.
+    fn look(&self) -> Option<Result<()>> {
+        let Mailbox { team, barrier, .. } = self.mailbox;
+        // Under this lock, a round does not end between a look at its number and what follows.
+        let mut barrier = barrier.lock();
+        let enters = self
+            .mailbox
+            .update(|flow| (flow.round == self.round && !flow.has_packet()).then(|| flow.settle()));
+        match enters.map(|enters| enters.then(|| barrier::start(team)).transpose()) {
+            None => return Some(Ok(())),
+            Some(Err(error)) => return Some(Err(error)),
+            Some(Ok(entered)) => *barrier = entered.or(barrier.take()),
+        }
+        let ended = barrier.take_if(|token| token.is_ready())?.wait();
+        self.mailbox.update(|flow| flow.begin_round());
+        team.runtime.node.own().doorbell.ring();
+        Some(ended)
+    }
+
+    fn wait(&self, what: &'static str) -> Wait<'m> {
+        let runtime = &self.mailbox.team.runtime;
+        Wait::new(runtime, what, &Vec::new).on(runtime.workers.receiver())
+    }
+
+    fn handle_all<M: Pod>(&mut self, handle: &mut impl Handle<'m, M>) -> Result<()> {
+        let (mailbox, round) = (self.mailbox, self.round);
+        let next = || Some((mailbox.shared.flow.lock().take(round)?, PREFIX));
+        while let Some((packet, from)) = self.interrupted.take().or_else(next) {
+            let mut rest = &packet.bytes[from..];
+            // Other threads may go on after a handler's panic, and would wait for this packet.
+            let handled = panic::catch_unwind(AssertUnwindSafe(|| match packet.link.1 {
+                Hop::Last => {
+                    iter::from_fn(|| wire::take(&mut rest)).try_for_each(|it| handle(it, self))
+                }
+                Hop::Relay => self.relay::<M>(&mut rest),
+            }));
+            if !matches!(handled, Ok(Ok(()))) {
+                let done = packet.bytes.len() - rest.len();
+                self.interrupted = Some((packet, done));
+                return handled.unwrap_or_else(|panic| panic::resume_unwind(panic));
+            }
+            mailbox.update(|flow| flow.handled(packet.link));
+            mailbox.shared.recycle(packet.bytes);
+        }
+        Ok(())
+    }
+
+    fn relay<M: Pod>(&mut self, rest: &mut &[u8]) -> Result<()> {
+        while let (Some(rank), Some(message)) = (wire::take::<u32>(rest), wire::take::<M>(rest)) {
+            self.push(rank as usize, message)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Sender<'_> {
+    fn drop(&mut self) {
+        let (runtime, interrupted) = (&self.mailbox.team.runtime, self.interrupted.take());
+        if runtime.check().is_err() {
+            return;
+        }
+        self.submit_all();
+        self.mailbox.update(|flow| {
+            if let Some((mut packet, done)) = interrupted {
+                packet.bytes.drain(PREFIX..done);
+                flow.arrive(packet);
+            }
+            flow.remove_sender();
+        });
+        runtime.node.own().doorbell.ring();
+    }
+}
+
+#[cold]
+fn no_such_rank(rank: usize, size: usize) -> Error {
+    error!(Rank, "rank {rank} is not in the mailbox's group of {size}")
+}

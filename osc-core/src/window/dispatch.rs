@@ -1,0 +1,138 @@
+//! Admitting an operation that has been checked, and handing it to the protocols that [`select`] picks.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::operation::check_word;
+use super::unfinished::Until;
+use crate::Result;
+use crate::completion::Outcome;
+use crate::memory::transfer::{Action, Descriptor, Transfer};
+use crate::protocol::aggregated::reply::Whole;
+use crate::protocol::channel::{Channel, Issued, Issuer};
+use crate::protocol::mapped;
+use crate::protocol::select::{self, Atomics, Via};
+use crate::protocol::target::Target;
+use crate::settings::Path;
+use crate::sync::epochs::{Epochs, Need};
+use crate::sync::requests;
+
+/// What an operation's pieces come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pieces {
+    Block,
+    Layout,
+    /// Each is one element, and has been checked against any promise of word atomics.
+    List,
+}
+
+/// An empty operation needs an epoch like any other, but no lock or post.
+#[cold]
+pub(super) fn admit_nothing(epochs: &Epochs, target: &Target) -> Result<()> {
+    epochs.state()?.admit(target.rank).map(drop)
+}
+
+#[inline(always)]
+pub(super) fn worker_for(epochs: &Epochs, action: Action) -> usize {
+    let is_ordered = epochs.targets.is_ordered && action.kernel().is_some();
+    if is_ordered { 0 } else { epochs.runtime().thread_worker() }
+}
+
+/// Issues the `pieces` of one operation, which together lie in `whole`.
+///
+/// # Safety
+///
+/// They are in the memory of `target`, which is one of this window's. Their buffers are valid for as
+/// long as `until` says.
+#[inline(always)]
+pub(super) unsafe fn dispatch<'w>(
+    epochs: &'w Epochs,
+    (action, origin): (Action, Pieces),
+    pieces: impl Iterator<Item = Descriptor>,
+    whole: Range<usize>,
+    target: &'w Target,
+    until: Until<'_, 'w>,
+) -> Result<()> {
+    // SAFETY: the caller vouches for the buffers until the completion below. A channel fails only
+    // once the runtime has ended.
+    let mut transfers = pieces.map(|it| unsafe { Transfer::new(it) });
+    let (runtime, issuer, len) = (epochs.runtime(), until.issuer(action), whole.len());
+    let promise = action.kernel().filter(|_| epochs.targets.atomics != Atomics::Any);
+    if let Some(kernel) = promise.filter(|_| origin != Pieces::List) {
+        check_word(kernel, target, &whole)?;
+    }
+    let by_card = promise.is_some() && epochs.targets.atomics == Atomics::Rdma;
+    let is_early = !by_card && comes_early(epochs, target, action, issuer)?;
+    if target.via == Via::Mapping && !by_card && !is_early {
+        admit_to_mapped(epochs, target, action)?;
+        return transfers.try_for_each(|transfer| mapped::issue(runtime, target, transfer));
+    }
+    let worker = worker_for(epochs, action);
+    let plain = (origin == Pieces::Block && action.kernel().is_none()).then_some(len);
+    let via = match (by_card, is_early) {
+        (true, _) => Via::Rdma,
+        (_, true) => Via::Messages,
+        _ => select::for_operation(runtime, target, worker, plain, issuer),
+    };
+    if !is_early {
+        epochs
+            .admit(target, if via == Via::Rdma { Need::Write } else { Need::QueuedOn(worker) })?;
+    }
+    let (channel, own_outcome) = (epochs.targets.channel(target, worker), Outcome::new());
+    let outcome = match until {
+        Until::Return => Some(&own_outcome),
+        Until::Flush => None,
+        Until::Waited(unfinished) => unfinished.outcome.as_deref(),
+    };
+    // SAFETY: each of those outcomes is waited for before it is dropped.
+    let whole = epochs.targets.is_dynamic.then(|| unsafe { Whole::new(whole, outcome) });
+    let mut issued = Issued::Copied;
+    for transfer in transfers {
+        issued = issued.max(channel.issue(via, &transfer, whole.as_ref(), issuer)?);
+    }
+    runtime.stats.count_operation(if issued == Issued::ByRdma {
+        Path::Native
+    } else {
+        Path::Batched
+    });
+    finish(epochs, (target, channel), (issuer, is_early), len)?;
+    if issued != Issued::Copied || action.fetches() {
+        until.track(channel)?;
+    }
+    own_outcome.into_inner().map_or(Ok(()), Err)
+}
+
+/// Whether it is a request that has to go by message, to wait at its target for a lock or a post.
+#[inline(always)]
+pub(super) fn comes_early(
+    epochs: &Epochs,
+    target: &Target,
+    action: Action,
+    issuer: Issuer,
+) -> Result<bool> {
+    Ok(issuer != Issuer::Blocking
+        && requests::queue(epochs, target, || worker_for(epochs, action))?)
+}
+
+#[inline(always)]
+pub(super) fn admit_to_mapped(epochs: &Epochs, target: &Target, action: Action) -> Result<()> {
+    epochs.admit(target, if action.writes() { Need::Write } else { Need::Read })?;
+    epochs.runtime().stats.count_operation(Path::Direct);
+    Ok(())
+}
+
+/// Follows the last piece of an operation of `len` bytes that has been given to `channel`.
+#[inline(always)]
+pub(super) fn finish(
+    epochs: &Epochs,
+    (target, channel): (&Target, &Arc<Channel>),
+    (issuer, is_early): (Issuer, bool),
+    len: usize,
+) -> Result<()> {
+    if issuer != Issuer::Blocking && select::sends_request_at_once(channel, len) {
+        channel.sender.send();
+    }
+    if is_early { requests::check_still_queued(epochs, target, channel) } else { Ok(()) }
+}
