@@ -13,6 +13,7 @@ from jobs import TARGET_DIR
 HERE = Path(__file__).resolve().parent
 PREFIXES = Path(os.environ.get("OSC_PEERS_DIR", Path.home() / ".cache/osc-peers"))
 BOTH = ("shm", "tcp")
+COLLECTIVES = ("all-reduce", "all-to-all", "broadcast")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def build_floor() -> Path:
 
 def compiled(binary: Path, sources: list[Path], compiler: tuple[str, ...], link: tuple[str, ...]) -> Path:
     """`binary`, compiled if it is older than its sources."""
-    newest = max(path.stat().st_mtime for path in [*sources, HERE / "program.h"])
+    newest = max(path.stat().st_mtime for path in [*sources, *HERE.glob("*.h")])
     if not binary.exists() or binary.stat().st_mtime < newest:
         binary.parent.mkdir(parents=True, exist_ok=True)
         flags = ["-O3", "-Wall", "-Wextra", "-Werror", "-pthread"]
@@ -102,7 +103,7 @@ def peers(library: Library) -> list[Peer]:
         return Peer(f"{library.name}/{label}", library, transports, env, only)
 
     ucx = {"osc": "ucx", "opal_common_ucx_tls": "any", "opal_common_ucx_devices": "any"}
-    atomic = ("crowd", "fadd-lat", "cas-lat", "gups", "hash-table", "halo-notify")
+    atomic = ("crowd", "fadd-lat", "cas-lat", "gups", "hash-table", "halo-notify", "histogram")
     # osc/rdma is no TCP peer: on one node it uses shared memory whatever the btl.
     variants = [
         variant("ucx", BOTH, (), **ucx),
@@ -113,4 +114,8 @@ def peers(library: Library) -> list[Peer]:
     ]
     if library.name == "ompi4":  # batches small operations; single-threaded only, and gone from Open MPI 5
         variants.append(variant("pt2pt", ("tcp",), osc="pt2pt", pml="ob1", btl="self,tcp", btl_tcp_if_include="lo"))
+    else:
+        two_sided = (*COLLECTIVES, "histogram", "index-gather", "bfs", "kmer", "matmul")
+        sockets = {"pml": "ob1", "btl": "self,tcp", "btl_tcp_if_include": "lo", "coll": "^sm,xhc,han"}
+        variants.append(variant("ob1", ("tcp",), two_sided, **ucx, **sockets))
     return variants

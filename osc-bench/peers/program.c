@@ -145,7 +145,7 @@ int finish(const char *name, double ops_per_thread_round, int wrong, MPI_Win *wi
                ns_per_round[TRIALS / 2] / (ops_per_thread_round * threads * ranks), wrong ? "WRONG" : "ok");
         fflush(stdout);
     }
-    MPI_Win_free(win);
+    if (win) MPI_Win_free(win);
     if (user_memory) free(window_memory);
     MPI_Finalize();
     return wrong;

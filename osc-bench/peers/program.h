@@ -1,4 +1,4 @@
-/* What gups.c, hash_table.c and halo.c share: arguments, threads, and osc-bench's timing method.
+/* What the programs share: arguments, threads, and osc-bench's timing method.
  *
  *   PROGRAM BYTES THREADS allocate|create SECONDS [METHOD]
  *
@@ -36,7 +36,7 @@ void meet_for(int thread, void (*task)(void));
  * how often. Unless rounds wait for each other, `lockstep` makes a trial wait for the slowest. */
 uint64_t time_rounds(void (*round)(int thread, uint64_t before), int lockstep);
 
-/* Prints the median trial, frees the window, ends MPI and returns the exit status. */
+/* Prints the median trial, frees the window if there is one, ends MPI and returns the exit status. */
 int finish(const char *name, double ops_per_thread_round, int wrong, MPI_Win *win);
 
 /* SplitMix64's finalizer: a bijection that scatters consecutive numbers, and keeps 0 for 0. */
@@ -49,5 +49,8 @@ static inline uint64_t mix(uint64_t x) {
 /* The rank, and the index among `len` places there, that a hash picks. */
 static inline int owner_of(uint64_t hash) { return (hash >> 32) * ranks >> 32; }
 static inline size_t index_of(uint64_t hash, size_t len) { return (hash & 0xffffffff) * len >> 32; }
+
+/* The number below `len` that a hash picks. */
+static inline size_t below(uint64_t hash, size_t len) { return (unsigned __int128)hash * len >> 64; }
 
 #endif

@@ -44,6 +44,22 @@ pub enum Workload {
     Halo,
     /// The same stencil, by put_notify
     HaloNotify,
+    /// Random increments by index lists on a distributed array; the size is a rank's table
+    Histogram,
+    /// Random reads, likewise
+    IndexGather,
+    /// Edges of a breadth-first search by a mailbox; the size is a rank's vertices
+    Bfs,
+    /// k-mers counted by a mailbox; the size is a rank's bases
+    Kmer,
+    /// Multiply-adds of a matrix product by tiles of arrays; the size is the edge
+    Matmul,
+    /// One sum of f64 over all ranks
+    AllReduce,
+    /// One all-to-all; the size is a block
+    AllToAll,
+    /// One broadcast, from each rank in turn
+    Broadcast,
 }
 
 /// The sizes that a workload takes.
@@ -58,10 +74,13 @@ impl Workload {
     pub fn sizes(self, threads: usize) -> Sizes {
         let (range, multiple_of, default) = match self {
             Self::FaddLat | Self::CasLat | Self::WinCreate => (8..=8, 8, Some(8)),
-            Self::AccRate => (8..=1 << 30, 8, None),
-            Self::Gups => (8..=16 << 30, 8, Some(8 << 20)),
+            Self::AccRate | Self::AllReduce => (8..=1 << 30, 8, None),
+            Self::Gups | Self::Histogram | Self::IndexGather => (8..=16 << 30, 8, Some(8 << 20)),
             Self::HashTable => (32 * threads..=16 << 30, 16, Some(64 << 10)),
             Self::Halo | Self::HaloNotify => (8..=32 << 10, 8, Some(1 << 10)),
+            Self::Bfs => (1..=16 << 20, 1, Some(64 << 10)),
+            Self::Kmer => (1..=64 << 20, 1, Some(256 << 10)),
+            Self::Matmul => (1..=16 << 10, 1, Some(256)),
             _ => (1..=1 << 30, 1, None),
         };
         Sizes { range, multiple_of, default }
@@ -70,16 +89,31 @@ impl Workload {
     /// Whether every rank works, however many there are, rather than rank 0 on rank 1.
     pub fn is_program(self) -> bool {
         matches!(self, Self::Gups | Self::HashTable | Self::Halo | Self::HaloNotify)
+            || !self.takes_flavor()
+    }
+
+    fn is_collective(self) -> bool {
+        matches!(self, Self::AllReduce | Self::AllToAll | Self::Broadcast)
+    }
+
+    /// Whether it makes a plain window, which can be of the program's own memory.
+    pub fn takes_flavor(self) -> bool {
+        !(self.is_collective()
+            || matches!(
+                self,
+                Self::Histogram | Self::IndexGather | Self::Bfs | Self::Kmer | Self::Matmul
+            ))
     }
 
     /// Whether operations overlap, so that no single one has a latency.
     pub fn is_rate(self) -> bool {
-        matches!(self, Self::PutRate | Self::GetRate | Self::AccRate) || self.is_program()
+        matches!(self, Self::PutRate | Self::GetRate | Self::AccRate)
+            || (self.is_program() && !self.is_collective())
     }
 
     /// Whether an operation moves the case's size, so that there is a bandwidth.
     pub fn moves_size(self) -> bool {
-        !self.is_program() && self != Self::WinCreate
+        self.is_collective() || (!self.is_program() && self != Self::WinCreate)
     }
 
     /// Whether it can run on a GPU's memory: it is operations and flushes, and nothing else.
@@ -88,7 +122,9 @@ impl Workload {
     }
 
     pub fn takes_threads(self) -> bool {
-        self.is_rate() || matches!(self, Self::PutLat | Self::GetLat | Self::FaddLat | Self::CasLat)
+        let is_serial = matches!(self, Self::Bfs | Self::Kmer | Self::Matmul);
+        (self.is_rate() && !is_serial)
+            || matches!(self, Self::PutLat | Self::GetLat | Self::FaddLat | Self::CasLat)
     }
 }
 

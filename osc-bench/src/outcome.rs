@@ -14,6 +14,11 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// For a workload that has no window, and so no path.
+    pub fn of_messages(timing: Timing, verified: bool) -> Self {
+        Self { timing, path: "none".into(), verified }
+    }
+
     /// For atomics and layouts, which go by batches where puts and gets are native.
     pub fn of_packed(self) -> Self {
         self.instead_of_native("batched")

@@ -32,8 +32,8 @@ pub fn cases(cli: &Cli) -> Result<Vec<Case>> {
         ensure!(cfg!(feature = "device"), "--memory {memory} needs a build with --features device");
         ensure!(cli.window.is_none(), "--window is for host memory, but --memory is {memory}");
     }
-    let points = if cli.workloads.is_empty() { summary(memory) } else { requested(cli) };
     let flavor = cli.window.unwrap_or(Flavor::Allocate);
+    let points = if cli.workloads.is_empty() { summary(memory, flavor) } else { requested(cli) };
     let duration = cli.seconds.unwrap_or(DEFAULT_DURATION);
     let cases: Vec<_> = points
         .into_iter()
@@ -61,7 +61,7 @@ pub fn check_job(cli: &Cli, cases: &[Case], ranks: usize) -> Result<()> {
     Ok(())
 }
 
-fn summary(memory: Memory) -> Vec<(Workload, usize, usize)> {
+fn summary(memory: Memory, flavor: Flavor) -> Vec<(Workload, usize, usize)> {
     let mut points = Vec::new();
     for &workload in Workload::value_variants() {
         points.push((workload, workload.sizes(1).default.unwrap_or(8), 1));
@@ -70,6 +70,7 @@ fn summary(memory: Memory) -> Vec<(Workload, usize, usize)> {
         }
     }
     points.retain(|(workload, ..)| memory == Memory::Host || workload.takes_gpu());
+    points.retain(|(workload, ..)| flavor == Flavor::Allocate || workload.takes_flavor());
     points
 }
 
@@ -95,7 +96,11 @@ fn requested(cli: &Cli) -> Vec<(Workload, usize, usize)> {
     points
 }
 
-fn check(&Case { workload, size, threads, memory, .. }: &Case) -> Result<()> {
+fn check(&Case { workload, size, threads, memory, flavor, .. }: &Case) -> Result<()> {
+    ensure!(
+        flavor == Flavor::Allocate || workload.takes_flavor(),
+        "{workload} has no window of the program's own, but --window is {flavor}"
+    );
     ensure!(
         memory == Memory::Host || workload.takes_gpu(),
         "{workload} runs on host memory, but --memory is {memory}"

@@ -25,6 +25,14 @@ pub fn run_case(case: &Case, world: &World) -> Result<Outcome> {
         Workload::Gups => programs::gups::run,
         Workload::HashTable => programs::hash_table::run,
         Workload::Halo | Workload::HaloNotify => programs::halo::run,
+        Workload::Histogram => programs::lists::histogram,
+        Workload::IndexGather => programs::lists::index_gather,
+        Workload::Bfs => programs::bfs::run,
+        Workload::Kmer => programs::kmer::run,
+        Workload::Matmul => programs::matmul::run,
+        Workload::AllReduce => programs::collectives::all_reduce,
+        Workload::AllToAll => programs::collectives::all_to_all,
+        Workload::Broadcast => programs::collectives::broadcast,
     };
     let outcome = run(world, case)?;
     let mut verified = [u8::from(outcome.verified)];

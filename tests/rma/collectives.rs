@@ -9,7 +9,7 @@ use osc_tests::{Arena, Flavor, Transport, on_threads, same};
 use crate::{heap, mixed, neighbours, pattern, pause, refused, sleep_until};
 
 /// Lengths that fit a collective slot, just miss one, take a tree, and take streams of each kind.
-const LENS: [usize; 7] = [0, 1, 29, 30, 500, 9001, 140_000];
+const LENS: [usize; 7] = [0, 1, 29, 30, 1100, 9001, 140_000];
 
 fn check_collectives(group: &Group, lens: &[usize]) -> Result<()> {
     let (rank, size) = (group.rank(), group.size());
@@ -256,6 +256,18 @@ fn long_collectives_need_no_memory_that_grows_with_their_buffers() {
         })?;
         assert!(growth < 2 << 20, "the heap grew by {growth} bytes");
         same(&data, &pattern(2, LEN))
+    });
+}
+
+#[test]
+fn a_barrier_behind_another_is_entered_though_its_rank_waits_for_something_else() {
+    osc_tests::Job::new(2).run(|world| {
+        let other = world.duplicate()?;
+        let open = (0..2 - 2 * world.rank()).map(|_| world.request_barrier());
+        let _open = open.collect::<Result<Vec<_>, _>>()?;
+        other.barrier()?;
+        (0..2 * world.rank()).try_for_each(|_| world.barrier())?;
+        Ok(other.barrier()?)
     });
 }
 

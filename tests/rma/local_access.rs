@@ -77,7 +77,7 @@ fn a_rank_that_drops_its_guard_cannot_write_what_another_has_borrowed() {
         }
         window.read_only()?.end()?;
         window.local().store(0, 1)?;
-        let _never_ended = window.read_only()?;
+        drop(window.read_only()?);
         Ok(window.free().map(drop).map_err(osc_core::Error::from)?)
     });
 }

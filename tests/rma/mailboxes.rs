@@ -91,7 +91,10 @@ fn a_slow_receiver_holds_its_senders_back_in_bounded_memory_and_few_messages() {
             })?;
             match world.rank() {
                 0 => (0..10).for_each(|_| pause()),
-                _ => (0..COUNT).try_for_each(|value| sender.send(0, value))?,
+                _ => (0..COUNT).try_for_each(|value| {
+                    sender.send(0, value)?;
+                    if value < 500 { sender.progress() } else { Ok(()) }
+                })?,
             }
             Ok(sender.finish()?)
         })?;

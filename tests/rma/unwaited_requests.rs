@@ -138,3 +138,21 @@ fn draining_many_requests_moves_each_only_a_few_times() {
         Ok(())
     });
 }
+
+#[test]
+fn waiting_for_each_put_keeps_a_program_to_its_targets_pace() {
+    Job::new(2).transports([Transport::Shm, Transport::Tcp]).run(|world| {
+        let window = world.allocate::<u64>(1000)?;
+        if world.rank() == 1 {
+            std::thread::sleep(Duration::from_millis(300));
+            return Ok(window.post(&[0])?.wait()?);
+        }
+        let access = window.start(&[1])?;
+        let growth = heap::growth(|| {
+            let put = |data, _| anyhow::Ok(access.request_put(data, 1, 0)?.wait()?);
+            (0..5000).try_fold(vec![1; 1000], put).map(drop)
+        })?;
+        assert!(growth < 8 << 20, "the heap grew by {growth} bytes");
+        Ok(access.complete()?)
+    });
+}

@@ -30,6 +30,15 @@ fn compare_times_osc_and_each_c_program() {
 }
 
 #[test]
+fn every_method_of_the_irregular_programs_in_c_gives_the_right_answer() {
+    let cells = "shm/histogram/ shm/index-gather/ shm/bfs/ shm/kmer/ shm/matmul/ shm/all-reduce/8/ shm/all-to-all/8/ shm/broadcast/8/";
+    let (table, times) =
+        script("compare", &format!("--quick --verbose --seconds 0.01 {cells}")).exits_with(0);
+    assert!(rows(&table).len() == 8 && !table.contains("none finished"), "{table}");
+    assert!(!times.contains("wrong") && !times.contains("failed"), "{times}");
+}
+
+#[test]
 fn the_scripts_refuse_a_filter_that_matches_nothing() {
     for (name, cause) in [("compare", "no cell of targets.csv"), ("scaling", "no table nothing")] {
         let (_, err) = script(name, "nothing").exits_with(2);

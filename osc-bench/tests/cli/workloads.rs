@@ -7,10 +7,20 @@ use crate::{Job, column, number};
 const SIZED: &str = "put-rate get-rate acc-rate put-lat get-lat notify-lat lock-put fence pscw";
 const THREADED: &str = "put-rate get-rate acc-rate put-lat get-lat fadd-lat cas-lat";
 const PROGRAMS: &str = "gups hash-table halo halo-notify";
+const ALLOCATED: [(&str, &str); 2] = [("shm", "allocate"), ("tcp", "allocate")];
 
 #[track_caller]
 fn assert_verified(args: &str, results: usize) {
-    for (transport, window) in [("shm", "allocate"), ("shm", "create"), ("tcp", "allocate")] {
+    assert_verified_on(
+        args,
+        results,
+        &[("shm", "allocate"), ("shm", "create"), ("tcp", "allocate")],
+    );
+}
+
+#[track_caller]
+fn assert_verified_on(args: &str, results: usize, settings: &[(&str, &str)]) {
+    for &(transport, window) in settings {
         let job = Job::bench(&format!("{args} --window {window} --seconds 0.006"));
         let rows = job.over(transport).json();
         assert_eq!(rows.len(), results, "{args}");
@@ -24,7 +34,8 @@ fn assert_verified(args: &str, results: usize) {
 
 #[test]
 fn the_summary_verifies_every_workload_that_the_help_lists() {
-    assert_verified("", 21);
+    assert_verified_on("", 29, &ALLOCATED);
+    assert_verified_on("", 21, &[("shm", "create")]);
     let (help, rows) = (Job::bench("--help").stdout(), Job::bench("--seconds 0.001").json());
     let (_, listed) = help.split_once("Possible values:").unwrap();
     let names = listed.lines().skip(1).map_while(|line| line.trim().strip_prefix("- "));
@@ -61,6 +72,15 @@ fn programs_verify_on_any_number_of_ranks_and_threads() {
     }
     let rows = Job::bench(&format!("{PROGRAMS} --size 64 --threads 2 -n 1 --seconds 0.006")).json();
     assert_eq!(column(&rows, "verified"), json!([true, true, true, true]));
+}
+
+#[test]
+fn irregular_programs_and_collectives_verify_on_any_number_of_ranks() {
+    assert_verified_on("histogram index-gather --size 208 --threads 1,3 -n 3", 4, &ALLOCATED);
+    assert_verified_on("bfs kmer matmul --size 2,131 -n 3", 6, &ALLOCATED);
+    assert_verified_on("all-reduce all-to-all broadcast --size 8,200K -n 3", 6, &ALLOCATED);
+    let (_, refusal) = Job::bench("kmer --window create").exits_with(2);
+    assert!(refusal.contains("kmer has no window of the program's own"), "{refusal}");
 }
 
 #[test]

@@ -30,8 +30,7 @@ impl Group {
     #[doc(alias = "MPI_Ibarrier")]
     pub fn request_barrier(&self) -> Result<Request<()>> {
         let token = barrier::start(&self.team)?;
-        // With two ranks, its one message has been sent.
-        if self.size() > 2 && !token.is_ready() {
+        if !token.is_ready() {
             token.detach(());
         }
         Ok(Request::new(Pending { token: Some(token), outcome: None }, ()))

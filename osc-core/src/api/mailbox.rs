@@ -87,7 +87,7 @@ impl<M: Element> Mailbox<M> {
 }
 
 impl<M: Element, H: FnMut(M, &mut Outbox<'_, '_, M>) -> Result<()>> Sender<'_, M, H> {
-    /// Buffers `message` for `rank`. When that fills a packet, it handles the messages that have
+    /// Buffers `message` for `rank`. When that begins a packet, it handles the messages that have
     /// come, and goes on doing so for as long as flow control holds its own packets back.
     #[inline]
     pub fn send(&mut self, rank: usize, message: M) -> Result<()> {

@@ -23,7 +23,9 @@ impl<T: Element> Window<T> {
     /// Opens a read-only epoch, together with the group's other ranks. Every rank's earlier epochs
     /// have then ended. It is refused while one of this rank's is open.
     pub fn read_only(&mut self) -> Result<ReadOnly<'_, T>> {
-        read_only::begin(self.epochs()).map(|()| ReadOnly { epoch: Epoch::on_all(self.epochs()) })
+        read_only::begin(self.epochs())?;
+        self.epochs().state()?.is_guarded = true;
+        Ok(ReadOnly { epoch: Epoch::on_all(self.epochs()) })
     }
 }
 
@@ -72,5 +74,11 @@ impl<T: Element> ReadOnly<'_, T> {
     /// Ends the epoch, on all ranks together.
     pub fn end(self) -> Result<()> {
         read_only::end(self.epoch.epochs())
+    }
+}
+
+impl<T: Element> Drop for ReadOnly<'_, T> {
+    fn drop(&mut self) {
+        self.epoch.epochs().on_drop(|epochs| epochs.state().map(|mut it| it.is_guarded = false));
     }
 }

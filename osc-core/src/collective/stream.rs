@@ -23,6 +23,7 @@ use crate::runtime::message::{Address, Envelope, Handler, Resumed, system};
 use crate::runtime::wait::Wait;
 use crate::runtime::worker::{SendId, WorkerState};
 use crate::sys::cma::Direction;
+use crate::sys::fence;
 use crate::sys::ucp::Borrowed;
 use crate::{Result, wire};
 
@@ -211,11 +212,11 @@ impl Streams<'_> {
             self.tell(to, note::OFFER, block.as_ptr().expose_provenance() as u64);
         }
         let mut awaits_offer = by_cma(from, len);
+        let buffer = Base(into.as_mut_ptr());
+        self.post(Posted { tag: from, buffer, len, kernel, missing: len });
         if !awaits_offer && len > EAGER {
             self.tell(from, note::READY, 0);
         }
-        let buffer = Base(into.as_mut_ptr());
-        self.post(Posted { tag: from, buffer, len, kernel, missing: len });
 
         let peers = || {
             Vec::from_iter(
@@ -263,6 +264,11 @@ impl Streams<'_> {
         // SAFETY: the buffer is borrowed, no piece is sent before the answer, and the kernel checks the other side.
         let is_taken = peer
             .is_some_and(|it| unsafe { it.process.copy(Direction::Read, buffer.0, address, len) });
+        // A sender that hears of a failure tells its node, and only then reuses its buffer.
+        fence::full();
+        if self.team.runtime.node.own().has_heard_of_failure() {
+            return true;
+        }
         if is_taken {
             self.inbox.0.lock().posted = None;
         }

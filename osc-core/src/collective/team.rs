@@ -15,14 +15,14 @@ use crate::runtime::Runtime;
 use crate::runtime::matching::{self, Arrival, Received, Tag};
 use crate::runtime::shared::Shared;
 use crate::runtime::shutdown;
-use crate::runtime::slots::{self, SLOT_BYTES, Slots};
+use crate::runtime::slots::{self, LONG_SLOT_BYTES, SLOT_BYTES, Slots};
 use crate::runtime::start::{self, Started};
 use crate::runtime::wait::Wait;
-use crate::{Result, wire};
+use crate::{Result, shim, wire};
 
 /// The most bytes that a rank should send in the messages of a pass, within a node and between nodes.
 /// Beyond that, their copies cost more than the latency of a stream does.
-const SHORT_ON_NODE: usize = 2 << 10;
+const SHORT_ON_NODE: usize = 6 << 10;
 const SHORT: usize = 64 << 10;
 /// A block of up to this many bytes is short in a group of any size.
 const ALWAYS_SHORT: usize = 256;
@@ -179,7 +179,7 @@ impl Drop for Team {
 }
 
 /// One pass of a team. A message goes in the receiver's slot if it has one, and else by UCX. One
-/// that is too long for a slot leaves only its head there.
+/// that is too long for a slot leaves only its head there, and goes in a long slot or by UCX.
 pub(super) struct Pass<'a> {
     pub team: &'a Team,
     pub number: u64,
@@ -196,18 +196,34 @@ impl Pass<'_> {
         Tag { group: self.team.id, collective: self.number, round: round as u64 }
     }
 
+    /// Where in the memory of `to` a message of `len` bytes goes, if its slot is too short for it.
+    #[inline]
+    fn long_slot<'s>(
+        &self,
+        (round, to): (usize, usize),
+        shared: &'s Shared,
+        len: usize,
+    ) -> Option<&'s [shim::AtomicU64]> {
+        let index =
+            self.team.slots[to].filter(|_| (SLOT_BYTES + 1..=LONG_SLOT_BYTES).contains(&len))?;
+        Some(shared.long_slots.get(index as usize)?.words(round, self.number))
+    }
+
     /// The message of `round`, if it has come.
     #[inline]
     pub fn try_receive(&self, round: usize, from: usize) -> Option<Message<Vec<u8>>> {
         let message = |[signature, flags]: [u64; 2], bytes| {
             Some(Message { signature, mismatch: flags & 1 != 0, bytes })
         };
-        if let Some((slots, _)) = self.team.slots(round, from, self.team.rank) {
+        if let Some((slots, shared)) = self.team.slots(round, from, self.team.rank) {
             let slot = slots.slot(round, self.number);
             let head = slot.head(self.number)?;
             let len = (head[1] >> 1) as usize;
             if len <= SLOT_BYTES {
                 return message(head, slot.bytes(len));
+            }
+            if let Some(words) = self.long_slot((round, self.team.rank), shared, len) {
+                return message(head, slots::load(words, len));
             }
         }
         let Received { head, bytes } = self.team.runtime.matching.take(&self.tag(round))?;
@@ -225,12 +241,14 @@ impl Transport for Pass<'_> {
         }
         let slots = team.slots(round, team.rank, to);
         let fits = bytes.len() <= SLOT_BYTES;
+        let long = slots.and_then(|(_, shared)| self.long_slot((round, to), shared, bytes.len()));
         if let Some((slots, shared)) = slots {
             ensure!(slots.belongs_to(team.id), Mismatch, "rank {to} has dropped this group");
+            long.inspect(|words| slots::store(words, bytes));
             slots.slot(round, self.number).write(self.number, head, if fits { bytes } else { &[] });
             shared.doorbell.ring();
         }
-        if slots.is_none() || !fits {
+        if slots.is_none() || !(fits || long.is_some()) {
             matching::send(&team.runtime, team.members[to], self.tag(round), head, bytes);
         }
         Ok(())

@@ -153,9 +153,12 @@ impl Progress {
         self.has_deferred.load(SeqCst)
     }
 
-    /// Waits for the progress thread, whose end has been decided.
+    /// Waits for the progress thread, whose end has been decided. Its last act is to wake tasks, and
+    /// a waker may drop the world.
     pub(super) fn join(&self) {
-        self.thread.lock().take().map(JoinHandle::join);
+        let is_other =
+            |thread: &JoinHandle<()>| thread.thread().id() != std::thread::current().id();
+        self.thread.lock().take().filter(is_other).map(JoinHandle::join);
     }
 
     pub(super) fn join_receive_threads(&self) {

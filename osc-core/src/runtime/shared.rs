@@ -9,7 +9,7 @@ use crossbeam_utils::CachePadded;
 
 use super::doorbell::Doorbell;
 use super::fastbox::Fastbox;
-use super::slots::Slots;
+use super::slots::{LongSlots, Slots};
 use crate::memory::lock_free::Hazards;
 use crate::memory::segment::Shareable;
 use crate::sys::fence;
@@ -35,6 +35,7 @@ pub(crate) struct Shared {
     fastboxes_wanted: CachePadded<AtomicU32>,
     fastboxes: [Fastbox; FASTBOXES],
     pub slots: [Slots; GROUPS],
+    pub long_slots: [LongSlots; 8],
     /// Whether it can take part in the handshake that ends lock-free updates.
     pub(super) has_heavy_fence: AtomicBool,
     pub(super) hazards: Hazards,
@@ -56,6 +57,10 @@ impl Shared {
     #[inline]
     pub(super) fn sleeping_on(&self, worker: usize) -> &AtomicU32 {
         &self.sleeping_on[worker % self.sleeping_on.len()]
+    }
+
+    pub fn has_heard_of_failure(&self) -> bool {
+        self.failure.load(SeqCst) != 0
     }
 
     /// Whether a thread of this rank is waiting in the library, and so answers messages promptly.

@@ -16,6 +16,44 @@ const WORDS: usize = 29;
 /// The most bytes that a slot holds.
 pub(crate) const SLOT_BYTES: usize = WORDS * 8;
 
+const LONG_WORDS: usize = 1024;
+/// The most bytes that one of [`LongSlots`] holds.
+pub(crate) const LONG_SLOT_BYTES: usize = LONG_WORDS * 8;
+
+/// Room for longer messages, which a rank's first few sets of slots have. It is used as the slot is.
+#[repr(C, align(128))]
+pub(crate) struct LongSlots([[[AtomicU64; LONG_WORDS]; 2]; ROUNDS]);
+
+impl LongSlots {
+    #[inline]
+    pub fn words(&self, round: usize, collective: u64) -> &[AtomicU64] {
+        &self.0[round][collective as usize % 2]
+    }
+}
+
+/// Stores `bytes`, for which `words` have room.
+#[inline]
+pub(crate) fn store(words: &[AtomicU64], bytes: &[u8]) {
+    let (whole, rest) = bytes.as_chunks();
+    words
+        .iter()
+        .zip(whole)
+        .for_each(|(word, chunk)| word.store(u64::from_le_bytes(*chunk), Relaxed));
+    if !rest.is_empty() {
+        words[whole.len()]
+            .store(rest.iter().rfold(0, |high, &byte| high << 8 | u64::from(byte)), Relaxed);
+    }
+}
+
+/// The first `len` bytes of `words`.
+#[inline]
+pub(crate) fn load(words: &[AtomicU64], len: usize) -> Vec<u8> {
+    let words = words[..len.div_ceil(8)].iter().map(|word| word.load(Relaxed).to_le_bytes());
+    let mut bytes = Vec::from_iter(words).into_flattened();
+    bytes.truncate(len);
+    bytes
+}
+
 /// One rank's slots for one group. All zeros is an unused set.
 #[cfg_attr(osc_loom, derive(Default))]
 #[repr(C)]
@@ -59,11 +97,7 @@ impl Slot {
     /// Leaves a message of at most [`SLOT_BYTES`].
     #[inline]
     pub fn write(&self, collective: u64, head: [u64; 2], bytes: &[u8]) {
-        for (word, chunk) in self.words.iter().zip(bytes.chunks(8)) {
-            let mut padded = [0; 8];
-            padded[..chunk.len()].copy_from_slice(chunk);
-            word.store(u64::from_ne_bytes(padded), Relaxed);
-        }
+        store(&self.words, bytes);
         self.head[0].store(head[0], Relaxed);
         self.head[1].store(head[1], Relaxed);
         self.stamp.store(collective, Release);
@@ -79,9 +113,6 @@ impl Slot {
     /// The first `len` bytes of the message whose head has been seen.
     #[inline]
     pub fn bytes(&self, len: usize) -> Vec<u8> {
-        let (mut bytes, words) = (Vec::with_capacity(len.next_multiple_of(8)), len.div_ceil(8));
-        self.words[..words].iter().for_each(|word| bytes.extend(word.load(Relaxed).to_ne_bytes()));
-        bytes.truncate(len);
-        bytes
+        load(&self.words, len)
     }
 }

@@ -58,7 +58,7 @@ pub(crate) fn next_phase(epochs: &Epochs) -> Result<()> {
 /// Notes whether a typed guard of the epoch is alive. There can be only one.
 pub(crate) fn set_guarded(epochs: &Epochs, guarded: bool) -> Result<()> {
     let mut state = epochs.state()?;
-    let was_guarded = mem::replace(&mut state.fence_guarded, guarded);
+    let was_guarded = mem::replace(&mut state.is_guarded, guarded);
     if guarded && was_guarded { Err(state.forbid("a second fence guard")) } else { Ok(()) }
 }
 

@@ -49,8 +49,7 @@ pub(crate) fn wait(
     timeout: Option<Duration>,
 ) -> Result<bool> {
     check_counter(counter)?;
-    wait_for_peers(epochs, "a notification", timeout)
-        .until(|| epochs.control().consume(counter, count))
+    wait_for_peers(epochs, "a notification", timeout).until(|| take(epochs, counter, count))
 }
 
 /// Takes one notification from the first of `counters` that has one, and returns that counter.
@@ -63,7 +62,7 @@ pub(crate) fn wait_any(
     counters.iter().try_for_each(|&counter| check_counter(counter))?;
     let mut found = None;
     wait_for_peers(epochs, "any of several notifications", timeout).until(|| {
-        found = counters.iter().copied().find(|&counter| epochs.control().consume(counter, 1));
+        found = counters.iter().copied().find(|&counter| take(epochs, counter, 1));
         found.is_some()
     })?;
     Ok(found)
@@ -76,7 +75,7 @@ pub(crate) async fn wait_async(epochs: &Epochs, counter: usize, count: u64) -> R
     runtime.check()?;
     runtime.progress.send_deferred();
     poll_fn(|context| {
-        if epochs.control().consume(counter, count) {
+        if take(epochs, counter, count) {
             return Poll::Ready(Ok(()));
         }
         runtime.check()?;
@@ -106,8 +105,14 @@ pub(crate) fn wait_for_peers<'a>(
 
 pub(crate) fn test(epochs: &Epochs, counter: usize, count: u64) -> Result<bool> {
     check_counter(counter)?;
-    let take = || epochs.control().consume(counter, count);
+    let take = || take(epochs, counter, count);
     Ok(take() || wait::poll_once(epochs.runtime(), None).map(|()| take())?)
+}
+
+/// A forked child shares the counters, and must leave them to its parent.
+#[inline]
+fn take(epochs: &Epochs, counter: usize, count: u64) -> bool {
+    !epochs.runtime().health.is_inherited() && epochs.control().consume(counter, count)
 }
 
 /// Wakes the sleeping threads of a target on this node, after a write to its control block.

@@ -25,9 +25,7 @@ fn queue_slowly(epochs: &Epochs, target: &Target, worker: &dyn Fn() -> usize) ->
     let sender = |worker| &epochs.targets.channel(target, worker).sender;
     let (own, grant) = (epochs.team.rank, epochs.state()?.admit(target.rank)?);
     match (grant, target.control) {
-        (Grant::Wanted, Some(control)) if control.is_posted(own) && !target.has_batches() => {
-            return Ok(false);
-        }
+        (Grant::Wanted, Some(control)) if control.is_posted(own) => return Ok(false),
         (Grant::Wanted, Some(_)) => _ = sender(worker()).signal(Signal::Start(own)),
         (Grant::Wanted, None) => {
             epochs.ask_for_grant(target, worker())?;

@@ -84,8 +84,8 @@ pub(crate) struct EpochState {
     pub exposure_abandoned: bool,
     /// Whether a fence opens an epoch even if no operation follows. MPI's does not.
     pub strict: bool,
-    /// Whether a typed guard of the fence epoch is alive, through which operations may come.
-    pub fence_guarded: bool,
+    /// Whether a typed guard of a fence or read-only epoch is alive, through which operations may come.
+    pub is_guarded: bool,
     /// While finalize keeps epochs from opening, the access that there was before.
     pub sealed: Option<Access>,
 }
@@ -98,7 +98,7 @@ impl EpochState {
     /// Checks that nothing is open that would make finalizing a mistake.
     pub fn check_idle(&self) -> Result<()> {
         self.check_may_end("finalize")?;
-        if self.fence_guarded { Err(self.forbid("finalize")) } else { Ok(()) }
+        if self.is_guarded { Err(self.forbid("finalize")) } else { Ok(()) }
     }
 
     pub fn held(&self) -> &[usize] {

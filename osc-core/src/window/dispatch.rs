@@ -71,9 +71,10 @@ pub(super) unsafe fn dispatch<'w>(
     }
     let worker = worker_for(epochs, action);
     let plain = (origin == Pieces::Block && action.kernel().is_none()).then_some(len);
-    let via = match (by_card, is_early) {
-        (true, _) => Via::Rdma,
-        (_, true) => Via::Messages,
+    let via = match by_card {
+        true => Via::Rdma,
+        // A list's repeated indices take effect in order, which different protocols would not keep.
+        _ if is_early || origin == Pieces::List => Via::Messages,
         _ => select::for_operation(runtime, target, worker, plain, issuer),
     };
     if !is_early {
@@ -98,7 +99,7 @@ pub(super) unsafe fn dispatch<'w>(
         Path::Batched
     });
     finish(epochs, (target, channel), (issuer, is_early), len)?;
-    if issued != Issued::Copied || action.fetches() {
+    if issued != Issued::Copied || action.fetches() || is_held_back(channel, issuer) {
         until.track(channel)?;
     }
     own_outcome.into_inner().map_or(Ok(()), Err)
@@ -135,4 +136,11 @@ pub(super) fn finish(
         channel.sender.send();
     }
     if is_early { requests::check_still_queued(epochs, target, channel) } else { Ok(()) }
+}
+
+/// Whether a request has gone beyond flow control. It is then not done until that has caught up, so
+/// that a program which waits for its requests is slowed to its target's pace.
+#[inline(always)]
+pub(super) fn is_held_back(channel: &Channel, issuer: Issuer) -> bool {
+    issuer != Issuer::Blocking && !channel.sender.is_complete(channel.sender.awaited_for_credit())
 }

@@ -57,6 +57,7 @@ pub(super) unsafe fn issue<'w>(
     // done with those on return.
     let (transfers, targets) = (pieces.map(|it| unsafe { Transfer::new(it) }), &epochs.targets);
     if let Some(mapping) = select::for_gpu_buffer(target, action, device) {
+        targets.complete(target.channels().filter(|channel| channel.sender.keeps_order()))?;
         targets.runtime.stats.count_operation(Path::Direct);
         return mapping.copy_on_device(&targets.pools, transfers);
     }

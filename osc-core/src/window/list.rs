@@ -55,7 +55,11 @@ pub(crate) unsafe fn issue<'w>(
     aggregated::list::append(&channel.sender, list, target.len, issuer)?;
     epochs.runtime().stats.count_operation(Path::Batched);
     dispatch::finish(epochs, (target, channel), (issuer, is_early), indices.len() * size)?;
-    if action.fetches() { until.track(channel) } else { Ok(()) }
+    if action.fetches() || dispatch::is_held_back(channel, issuer) {
+        until.track(channel)
+    } else {
+        Ok(())
+    }
 }
 
 #[cold]

@@ -83,7 +83,8 @@ impl<'w> Unfinished<'w> {
         issue(Until::Waited(&this))?;
         let token = this.channel.get().map(|channel| {
             let mark = channel.local_mark();
-            let batches = if this.fetches.get() { mark.batches } else { 0 };
+            let batches =
+                if this.fetches.get() { mark.batches } else { channel.sender.awaited_for_credit() };
             Token::new(channel.clone(), Mark { batches, ..mark })
         });
         Ok(Pending { token, outcome: this.outcome })

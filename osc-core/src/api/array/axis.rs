@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use fastdivide::DividerU64;
+
 use crate::Result;
 use crate::error::ensure;
 
@@ -23,6 +25,10 @@ pub(super) struct Axis {
     pub len: usize,
     pub ranks: usize,
     block: usize,
+    /// Whether no rank has a second block.
+    has_one_turn: bool,
+    by_block: DividerU64,
+    by_ranks: DividerU64,
 }
 
 /// `count` blocks of `block` indices, the first at `start`, a turn of the ranks apart.
@@ -39,17 +45,28 @@ impl Axis {
             _ => len.div_ceil(ranks).max(1),
         };
         ensure!(block != 0, Argument, "a cyclic distribution cannot have blocks of 0");
-        Ok(Self { len, ranks, block: block.min(len.max(1)) })
+        let block = block.min(len.max(1));
+        let [by_block, by_ranks] = [block, ranks].map(|it| DividerU64::divide_by(it as u64));
+        Ok(Self {
+            len,
+            ranks,
+            block,
+            has_one_turn: len.div_ceil(block) <= ranks,
+            by_block,
+            by_ranks,
+        })
     }
 
     /// The rank that has `index`, and its index there.
     #[inline(always)]
     pub fn locate(&self, index: usize) -> (usize, usize) {
-        let (block, within) = (index / self.block, index % self.block);
-        match block < self.ranks {
-            true => (block, within),
-            false => (block % self.ranks, block / self.ranks * self.block + within),
+        let block = self.by_block.divide(index as u64) as usize;
+        let within = index - block * self.block;
+        if block < self.ranks && self.has_one_turn {
+            return (block, within);
         }
+        let turns = self.by_ranks.divide(block as u64) as usize;
+        (block - turns * self.ranks, turns * self.block + within)
     }
 
     /// The reverse of that.

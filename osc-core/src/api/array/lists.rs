@@ -1,7 +1,5 @@
 //! An index list on an array, as one list for each rank that has some of its elements.
 
-use bytemuck::zeroed_vec;
-
 use super::{Index, Map};
 use crate::api::prepared::{PreparedList, check_list};
 use crate::memory::transfer::Action;
@@ -9,6 +7,7 @@ use crate::{Element, Epoch, Result};
 
 /// A list is sorted by rank this many indices at a time, which bounds the memory for that.
 const CHUNK: usize = 1 << 15;
+const NO_BUCKET: u32 = u32::MAX;
 
 pub(super) struct Operands<'a, T> {
     pub action: Action,
@@ -16,89 +15,115 @@ pub(super) struct Operands<'a, T> {
     pub results: &'a mut [T],
 }
 
-/// Some indices in the order of their ranks. Those of one rank keep their order.
-#[derive(Default)]
-struct Sorted {
-    offsets: Vec<usize>,
-    /// Where in `offsets` each of the indices has gone.
-    places: Vec<u32>,
-    /// Each rank, and where its offsets end.
-    ends: Vec<(usize, usize)>,
-    located: Vec<(usize, usize)>,
+/// Sorts indices by rank. A short list pays only for the ranks that it has.
+pub(super) struct Buckets<T> {
+    /// By rank, the number of its bucket.
+    numbers: Vec<u32>,
+    /// The first `used` have a rank.
+    all: Vec<Bucket<T>>,
+    used: usize,
 }
 
-/// The indices are in the array.
-pub(super) fn issue<T: Element, I: Index>(
-    epoch: &Epoch<'_, T>,
-    map: &Map,
-    operands: Operands<'_, T>,
-    indices: &[I],
-) -> Result<()> {
-    let Operands { action, data, results } = operands;
-    check_list(action, (data.len(), results.len()), indices.len())?;
-    let (has_many, room) = (action.operands() != 0 && data.len() != 1, indices.len().min(CHUNK));
-    let mut values: Vec<T> =
-        if has_many { zeroed_vec(room) } else { data.first().copied().into_iter().collect() };
-    let (mut fetched, mut sorted) =
-        (zeroed_vec(if action.fetches() { room } else { 0 }), Sorted::default());
-    for (first, indices) in (0..).step_by(CHUNK).zip(indices.chunks(CHUNK)) {
-        sorted.sort(map, indices);
-        let Sorted { offsets, places, ends, .. } = &sorted;
-        if has_many {
-            places
-                .iter()
-                .zip(&data[first..])
-                .for_each(|(&place, &value)| values[place as usize] = value);
+/// One rank's share of a list, in the list's order.
+struct Bucket<T> {
+    rank: usize,
+    offsets: Vec<usize>,
+    /// Where each is in the list, if they have values or results of their own.
+    places: Vec<u32>,
+    values: Vec<T>,
+    fetched: Vec<T>,
+}
+
+impl<T: Element> Buckets<T> {
+    pub fn new(ranks: usize) -> Self {
+        Self { numbers: vec![NO_BUCKET; ranks], all: Vec::new(), used: 0 }
+    }
+
+    /// The indices are in the array. After an error it cannot be used again.
+    pub fn issue<I: Index>(
+        &mut self,
+        epoch: &Epoch<'_, T>,
+        map: &Map,
+        operands: Operands<'_, T>,
+        indices: &[I],
+    ) -> Result<()> {
+        let Operands { action, data, results } = operands;
+        check_list(action, (data.len(), results.len()), indices.len())?;
+        let has_many = action.operands() != 0 && data.len() != 1;
+        for (first, indices) in (0..).step_by(CHUNK).zip(indices.chunks(CHUNK)) {
+            match has_many || action.fetches() {
+                true => self.fill::<I, true>(map, indices),
+                false => self.fill::<I, false>(map, indices),
+            }
+            // Each rank starts with the one after it, and does its own share while the others' travel.
+            let (buckets, own) = (&mut self.all[..self.used], epoch.epochs().team.rank);
+            buckets.sort_unstable_by_key(|bucket| bucket.rank.wrapping_sub(own + 1));
+            epoch.scope(|scope| {
+                buckets.iter_mut().try_for_each(
+                    |Bucket { rank, offsets, places, values, fetched }| {
+                        if has_many {
+                            values.extend(places.iter().map(|&place| data[first + place as usize]));
+                        }
+                        fetched
+                            .resize(if action.fetches() { offsets.len() } else { 0 }, T::zeroed());
+                        let values = if has_many { &values[..] } else { data };
+                        scope
+                            .issue_list(PreparedList::new(action, values, fetched, offsets)?, *rank)
+                    },
+                )
+            })?;
+            for Bucket { places, fetched, .. } in &self.all[..self.used] {
+                places
+                    .iter()
+                    .zip(fetched)
+                    .for_each(|(&place, &it)| results[first + place as usize] = it);
+            }
+            self.empty();
         }
-        let (mut room, mut start) = (&mut fetched[..], 0);
-        let mut lists = Vec::from_iter(ends.iter().map(|&(rank, end)| {
-            let own = std::mem::replace(&mut start, end)..end;
-            (rank, room.split_off_mut(..own.len()).unwrap_or_default(), own)
-        }));
-        // Each rank starts with the one after it, and does its own share while the others' travel.
-        let own = lists.partition_point(|list| list.0 <= epoch.epochs().team.rank);
-        lists.rotate_left(own);
-        lists.retain(|list| !list.2.is_empty());
-        epoch.scope(|scope| {
-            lists.into_iter().try_for_each(|(rank, room, own)| {
-                let values = if has_many { &values[own.clone()] } else { &values };
-                scope.issue_list(PreparedList::new(action, values, room, &offsets[own])?, rank)
-            })
-        })?;
-        if action.fetches() {
-            results[first..]
-                .iter_mut()
-                .zip(places)
-                .for_each(|(to, &place)| *to = fetched[place as usize]);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn fill<I: Index, const PLACES: bool>(&mut self, &map: &Map, indices: &[I]) {
+        for (place, &index) in indices.iter().enumerate() {
+            let (rank, offset) = map.locate(index);
+            let bucket = match self.all.get_mut(self.numbers[rank] as usize) {
+                Some(bucket) => bucket,
+                None => self.open(rank),
+            };
+            bucket.offsets.push(offset);
+            if PLACES {
+                bucket.places.push(place as u32);
+            }
         }
     }
-    Ok(())
-}
 
-impl Sorted {
-    fn sort<I: Index>(&mut self, map: &Map, indices: &[I]) {
-        let Self { offsets, places, ends, located } = self;
-        located.clear();
-        located.extend(indices.iter().map(|&index| map.locate(index)));
-        let ranks = map.rows.ranks * map.columns.ranks;
-        ends.clear();
-        if ranks <= indices.len() {
-            ends.extend((0..ranks).map(|rank| (rank, 0)));
-        } else {
-            // A short list must not pay for every rank, so those that it has are numbered instead.
-            ends.extend(located.iter().map(|&(rank, _)| (rank, 0)));
-            ends.sort_unstable();
-            ends.dedup();
-            located.iter_mut().for_each(|it| it.0 = ends.partition_point(|end| end.0 < it.0));
+    #[cold]
+    fn open(&mut self, rank: usize) -> &mut Bucket<T> {
+        if self.used == self.all.len() {
+            let (offsets, places, values, fetched) = Default::default();
+            self.all.push(Bucket { rank, offsets, places, values, fetched });
         }
-        located.iter().for_each(|&(number, _)| ends[number].1 += 1);
-        ends.iter_mut().fold(0, |start, (_, next)| start + std::mem::replace(next, start));
-        offsets.resize(indices.len(), 0);
-        places.clear();
-        places.extend(located.iter().map(|&(number, offset)| {
-            let place = ends[number].1;
-            (offsets[place], ends[number].1) = (offset, place + 1);
-            place as u32
-        }));
+        let bucket = &mut self.all[self.used];
+        (bucket.rank, self.numbers[rank]) = (rank, self.used as u32);
+        self.used += 1;
+        bucket
+    }
+
+    fn empty(&mut self) {
+        let mut room = 0;
+        for Bucket { rank, offsets, places, values, .. } in
+            &mut self.all[..std::mem::take(&mut self.used)]
+        {
+            self.numbers[*rank] = NO_BUCKET;
+            room += offsets.capacity();
+            offsets.clear();
+            places.clear();
+            values.clear();
+        }
+        // Lists that favour one rank after another would leave every bucket large.
+        if room > 8 * CHUNK {
+            self.all.clear();
+        }
     }
 }

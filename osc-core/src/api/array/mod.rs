@@ -4,13 +4,15 @@ mod axis;
 mod lists;
 mod tiles;
 
-use std::fmt::Debug;
+use std::fmt::{self, Debug};
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use parking_lot::Mutex;
+
 use self::axis::Axis;
 pub use self::axis::Distribution;
-use self::lists::Operands;
+use self::lists::{Buckets, Operands};
 use super::element::describe;
 use super::{Element, Epoch, Group, LockAll, Number, ReadOnly, Window};
 use crate::collective::Kind;
@@ -41,10 +43,11 @@ use crate::{Op, Result, wire};
 /// With two axes that are both divided, the ranks form the squarest grid that they can, row by row.
 /// A rank keeps its part row by row too.
 #[doc(alias = "Global Arrays")]
-#[derive(Debug)]
 pub struct Array<T, I = usize> {
     window: Window<T>,
     map: Map,
+    /// What earlier index lists were sorted in. Each call takes one.
+    spare: Mutex<Vec<Buckets<T>>>,
     index: PhantomData<I>,
 }
 
@@ -217,7 +220,7 @@ impl<T: Element, I: Index> Array<T, I> {
         })?;
         let window = group
             .allocate_with(map.shape_of(group.rank()).iter().product(), |part| init(map, part))?;
-        Ok(Self { window, map, index: PhantomData })
+        Ok(Self { window, map, spare: Mutex::default(), index: PhantomData })
     }
 
     /// The number of elements along each axis.
@@ -269,10 +272,10 @@ impl<T: Element, I: Index> Array<T, I> {
 
     /// Frees the array, together with the group's other ranks. See [`Window::free`].
     pub fn free(self) -> Result<(), crate::Refused<Self>> {
-        let Self { window, map, index } = self;
+        let Self { window, map, spare, index } = self;
         window.free().map(drop).map_err(|refused| {
             let (error, window) = refused.into_parts();
-            crate::Refused::new(error, Self { window, map, index })
+            crate::Refused::new(error, Self { window, map, spare, index })
         })
     }
 
@@ -329,7 +332,11 @@ impl<T: Element, I: Index> Array<T, I> {
                 "index {index:?}, at place {place} of the list, is outside an array of {shape:?}"
             ));
         }
-        lists::issue(epoch, &self.map, operands, indices)
+        let spare = self.spare.lock().pop();
+        let mut buckets = spare.unwrap_or_else(|| Buckets::new(self.window.group().size()));
+        buckets.issue(epoch, &self.map, operands, indices)?;
+        self.spare.lock().push(buckets);
+        Ok(())
     }
 }
 
@@ -368,6 +375,13 @@ impl<T: Number, I: Index> Array<T, I> {
     ) -> Result<()> {
         let action = Action::Fetch(T::kernel(op)?);
         self.list(epoch, Operands { action, data, results: old }, indices)
+    }
+}
+
+impl<T, I> Debug for Array<T, I> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shape = [self.map.rows.len, self.map.columns.len];
+        f.debug_struct("Array").field("window", &self.window).field("shape", &shape).finish()
     }
 }
 

@@ -3,9 +3,10 @@
 //! A packet is acknowledged once it has been handled, and a link has only [`CREDITS`] packets that are
 //! not. The acknowledgements also show when a round is over, by Dijkstra and Scholten's algorithm:
 //!
-//! 1. A rank is *passive* when all its senders wait in `finish` and all its packets are acknowledged.
+//! 1. A rank is *passive* when all its senders wait in `finish` with nothing to handle, and all its
+//!    packets are acknowledged.
 //! 2. The first time that it is, it enters a barrier.
-//! 3. After that, it withholds the acknowledgement of the first packet that it handles until it is
+//! 3. After that, it withholds the acknowledgement of the first packet that it takes until it is
 //!    passive again.
 //!
 //! So every rank with work left hangs, by withheld acknowledgements, on one that is not in the barrier.
@@ -30,6 +31,14 @@ pub(super) struct Packet {
     pub link: Link,
     pub round: u32,
     pub bytes: Vec<u8>,
+    /// Whether it has been taken, and is the one whose acknowledgement is withheld.
+    is_withheld: bool,
+}
+
+impl Packet {
+    pub fn new(link: Link, round: u32, bytes: Vec<u8>) -> Self {
+        Self { link, round, bytes, is_withheld: false }
+    }
 }
 
 /// What the caller has to do for the [`Flow`].
@@ -128,15 +137,24 @@ impl Flow {
 
     /// A packet for a sender that is in `round` to handle.
     pub fn take(&mut self, round: u32) -> Option<Packet> {
-        self.inbox[self.next_hop().filter(|_| round == self.round)? as usize].pop_front()
+        let mut packet =
+            self.inbox[self.next_hop().filter(|_| round == self.round)? as usize].pop_front()?;
+        if self.engagement == Engagement::None {
+            (self.engagement, packet.is_withheld) = (Engagement::Withholding(packet.link), true);
+        }
+        Some(packet)
     }
 
     /// Follows the handling of a packet. Its sender is not idle until it has submitted what that sent.
-    pub fn handled(&mut self, link: Link) {
-        match self.engagement {
-            Engagement::None => self.engagement = Engagement::Withholding(link),
-            _ => self.effects.push(Effect::Acknowledge(link)),
+    pub fn handled(&mut self, packet: &Packet) {
+        if !packet.is_withheld {
+            self.effects.push(Effect::Acknowledge(packet.link));
         }
+    }
+
+    /// The ranks that have packets of this one's to handle.
+    pub fn debtors(&self) -> impl Iterator<Item = usize> {
+        self.links.iter().filter(|it| it.1.0 != 0).map(|it| it.0.0)
     }
 
     /// Counts a sender in `finish` as idle, or no longer.
@@ -148,7 +166,7 @@ impl Flow {
 
     /// Does what is due if the rank is passive, and says whether it is to enter the barrier now.
     pub fn settle(&mut self) -> bool {
-        if self.idle != self.senders || self.unacknowledged != 0 {
+        if self.idle != self.senders || self.unacknowledged != 0 || self.has_packet() {
             return false;
         }
         let engagement = mem::replace(&mut self.engagement, Engagement::None);
@@ -167,76 +185,4 @@ impl Flow {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// A rank with one sender. A packet's byte says how many more generations it has.
-    #[derive(Default)]
-    struct Rank {
-        flow: Flow,
-        to_send: usize,
-        is_idle: bool,
-        is_in_barrier: bool,
-    }
-
-    #[test]
-    fn all_ranks_are_in_the_barrier_only_once_every_packet_is_handled_and_then_they_are() {
-        for seed in 0..500 {
-            let rng = &mut fastrand::Rng::with_seed(seed);
-            let size = rng.usize(1..6);
-            let mut ranks = Vec::from_iter(
-                (0..size).map(|_| Rank { to_send: rng.usize(..30), ..Rank::default() }),
-            );
-            assert!(ranks.iter_mut().all(|rank| rank.flow.add_sender()));
-            let (mut network, mut unhandled) = (Vec::new(), 0);
-            for step in 0.. {
-                assert!(step < 1_000_000, "seed {seed} is stuck");
-                if ranks.iter().all(|rank| rank.is_in_barrier) {
-                    break;
-                }
-                if !network.is_empty() && rng.u8(..3) == 0 {
-                    match network.swap_remove(rng.usize(..network.len())) {
-                        (from, Effect::Send(Packet { link: (to, hop), round, bytes })) => {
-                            Flow::arrive(
-                                &mut ranks[to].flow,
-                                Packet { link: (from, hop), round, bytes },
-                            )
-                        }
-                        (from, Effect::Acknowledge((to, hop))) => {
-                            ranks[to].flow.acknowledged((from, hop)).unwrap()
-                        }
-                    }
-                }
-                let (own, to) = (rng.usize(..size), rng.usize(..size));
-                let Rank { flow, to_send, is_idle, is_in_barrier } = &mut ranks[own];
-                let mut submit = |flow: &mut Flow, hop, left| {
-                    flow.submit(Packet { link: (to, hop), round: 0, bytes: vec![left] });
-                    unhandled += 1;
-                };
-                if *is_idle && flow.has_packet() {
-                    flow.set_idle(0, false);
-                    *is_idle = false;
-                } else if *is_idle {
-                    *is_in_barrier |= flow.settle();
-                } else if let Some(Packet { link, bytes, .. }) = flow.take(0) {
-                    match link.1 {
-                        Hop::Relay => submit(flow, Hop::Last, bytes[0]),
-                        Hop::Last => (0..rng.u8(..3).min(bytes[0]))
-                            .for_each(|_| submit(flow, Hop::Relay, bytes[0] - 1)),
-                    }
-                    flow.handled(link);
-                    unhandled -= 1;
-                } else if *to_send == 0 {
-                    flow.set_idle(0, true);
-                    *is_idle = true;
-                } else if flow.has_room() {
-                    submit(flow, [Hop::Last, Hop::Relay][rng.usize(..2)], rng.u8(..6));
-                    *to_send -= 1;
-                }
-                assert!(flow.inbox.iter().all(|it| it.len() <= size * CREDITS), "seed {seed}");
-                network.extend(flow.effects.drain(..).map(|effect| (own, effect)));
-            }
-            assert_eq!((unhandled, network.len()), (0, 0), "seed {seed}");
-        }
-    }
-}
+mod tests;

@@ -118,7 +118,7 @@ impl Shared {
                 Effect::Send(packet) if packet.link.0 == self.rank => {
                     self.flow.lock().arrive(packet)
                 }
-                Effect::Send(Packet { link, round, mut bytes }) => {
+                Effect::Send(Packet { link, round, mut bytes, .. }) => {
                     self.send(worker, link, round, &mut bytes);
                     self.recycle(bytes);
                 }
@@ -150,7 +150,7 @@ impl Shared {
         }
         let mut bytes = self.buffer(PREFIX + body.len());
         bytes.extend_from_slice(body);
-        self.flow.lock().arrive(Packet { link, round, bytes });
+        self.flow.lock().arrive(Packet::new(link, round, bytes));
         Some(())
     }
 }

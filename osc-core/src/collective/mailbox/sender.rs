@@ -1,7 +1,7 @@
 //! One thread's use of a mailbox: it fills packets, handles those that come, and ends a round.
 
+use std::mem;
 use std::panic::{self, AssertUnwindSafe};
-use std::{iter, mem};
 
 use bytemuck::Pod;
 
@@ -24,7 +24,7 @@ pub(crate) struct Sender<'m> {
     mailbox: &'m Mailbox,
     grid: Grid,
     round: u32,
-    /// By link, the packet that is being filled and how long it may get, or nothing.
+    /// By link, the packet that is being filled, at its full length, and how far that has come.
     open: Box<[(Vec<u8>, usize)]>,
     /// The packet that a handler's error has interrupted, with how far that had come.
     interrupted: Option<(Packet, usize)>,
@@ -49,48 +49,52 @@ impl<'m> Sender<'m> {
         })
     }
 
-    /// Buffers a message without waiting, and says whether that has submitted a packet.
+    /// Buffers a message without waiting, and says whether that has begun a packet.
     #[inline(always)]
     pub fn push<M: Pod>(&mut self, rank: usize, message: M) -> Result<bool> {
         if rank >= self.grid.size {
             return Err(no_such_rank(rank, self.grid.size));
         }
         let (link, relays) = self.grid.route(rank);
-        let (bytes, limit) = &self.open[link];
-        let is_full = bytes.len() + size_of::<u32>() + size_of::<M>() > *limit;
-        let has_submitted = is_full && self.renew(link)?;
-        let bytes = &mut self.open[link].0;
+        let len = size_of::<M>() + usize::from(relays) * size_of::<u32>();
+        let (bytes, filled) = &mut self.open[link];
+        let Some(room) = bytes.get_mut(*filled..*filled + len) else {
+            return self.push_first(link, rank, message);
+        };
+        *filled += len;
+        let (to, rest) = room.split_at_mut(len - size_of::<M>());
         if relays {
-            bytes.extend_from_slice(&(rank as u32).to_ne_bytes());
+            to.copy_from_slice(&(rank as u32).to_ne_bytes());
         }
-        bytes.extend_from_slice(bytemuck::bytes_of(&message));
-        Ok(has_submitted)
+        rest.copy_from_slice(bytemuck::bytes_of(&message));
+        Ok(false)
     }
 
-    /// Submits a link's packet if it has one, which it says, and begins the next.
+    /// Submits a link's packet if it has one, and begins the next with `message`.
+    #[cold]
     #[inline(never)]
-    fn renew(&mut self, link: usize) -> Result<bool> {
+    fn push_first<M: Pod>(&mut self, link: usize, rank: usize, message: M) -> Result<bool> {
         let team = &self.mailbox.team;
         team.runtime.check()?;
-        let has_submitted = self.submit(link);
-        let limit =
-            Sizes::of(team.runtime.medium(team.members[self.grid.link(link).0], 0)).capacity;
-        self.open[link] = (self.mailbox.shared.buffer(limit), limit);
-        Ok(has_submitted)
+        self.submit(link);
+        let len = Sizes::of(team.runtime.medium(team.members[self.grid.link(link).0], 0)).capacity;
+        let mut bytes = self.mailbox.shared.buffer(len);
+        bytes.resize(len, 0);
+        self.open[link] = (bytes, PREFIX);
+        self.push(rank, message).map(|_| true)
     }
 
-    fn submit(&mut self, link: usize) -> bool {
-        let (bytes, _) = mem::take(&mut self.open[link]);
-        let has_messages = bytes.len() > PREFIX;
-        if has_messages {
-            let packet = Packet { link: self.grid.link(link), round: self.round, bytes };
+    fn submit(&mut self, link: usize) {
+        let (mut bytes, filled) = mem::take(&mut self.open[link]);
+        if filled != 0 {
+            bytes.truncate(filled);
+            let packet = Packet::new(self.grid.link(link), self.round, bytes);
             self.mailbox.update(|flow| flow.submit(packet));
         }
-        has_messages
     }
 
     fn submit_all(&mut self) {
-        (0..self.open.len()).for_each(|link| _ = self.submit(link));
+        (0..self.open.len()).for_each(|link| self.submit(link));
     }
 
     /// Handles what comes until flow control has room for more of the program's own messages.
@@ -103,12 +107,10 @@ impl<'m> Sender<'m> {
             if flow.lock().has_room() {
                 return Ok(());
             }
-            self.wait("room in a mailbox, which its receivers make by handling messages,").until(
-                || {
-                    let flow = flow.lock();
-                    flow.has_room() || flow.has_packet()
-                },
-            )?;
+            self.wait("room in a mailbox, which its receivers make by handling messages,", || {
+                let flow = flow.lock();
+                (flow.has_room() || flow.has_packet()).then_some(())
+            })?;
         }
     }
 
@@ -125,7 +127,7 @@ impl<'m> Sender<'m> {
         while self.round == round {
             self.progress(handle)?;
             mailbox.update(|flow| flow.set_idle(round, true));
-            let woken = self.wait("the end of a mailbox's round").until_some(|| self.look());
+            let woken = self.wait("the end of a mailbox's round", || self.look());
             self.round = mailbox.update(|flow| {
                 flow.set_idle(round, false);
                 flow.round
@@ -148,15 +150,20 @@ impl<'m> Sender<'m> {
             Some(Err(error)) => return Some(Err(error)),
             Some(Ok(entered)) => *barrier = entered.or(barrier.take()),
         }
-        let ended = barrier.take_if(|token| token.is_ready())?.wait();
+        // A failure stays, for the other senders to find.
+        if let Err(error) = barrier.as_ref().filter(|token| token.is_ready())?.wait() {
+            return Some(Err(error));
+        }
+        *barrier = None;
         self.mailbox.update(|flow| flow.begin_round());
         team.runtime.node.own().doorbell.ring();
-        Some(ended)
+        Some(Ok(()))
     }
 
-    fn wait(&self, what: &'static str) -> Wait<'m> {
-        let runtime = &self.mailbox.team.runtime;
-        Wait::new(runtime, what, &Vec::new).on(runtime.workers.receiver())
+    fn wait<R>(&self, what: &str, look: impl FnMut() -> Option<R>) -> Result<R> {
+        let Mailbox { team, shared, .. } = self.mailbox;
+        let peers = || shared.flow.lock().debtors().map(|rank| team.members[rank]).collect();
+        Wait::new(&team.runtime, what, &peers).on(team.runtime.workers.receiver()).until_some(look)
     }
 
     fn handle_all<M: Pod>(&mut self, handle: &mut impl Handle<'m, M>) -> Result<()> {
@@ -166,9 +173,7 @@ impl<'m> Sender<'m> {
             let mut rest = &packet.bytes[from..];
             // Other threads may go on after a handler's panic, and would wait for this packet.
             let handled = panic::catch_unwind(AssertUnwindSafe(|| match packet.link.1 {
-                Hop::Last => {
-                    iter::from_fn(|| wire::take(&mut rest)).try_for_each(|it| handle(it, self))
-                }
+                Hop::Last => self.deliver(&mut rest, handle),
                 Hop::Relay => self.relay::<M>(&mut rest),
             }));
             if !matches!(handled, Ok(Ok(()))) {
@@ -176,8 +181,17 @@ impl<'m> Sender<'m> {
                 self.interrupted = Some((packet, done));
                 return handled.unwrap_or_else(|panic| panic::resume_unwind(panic));
             }
-            mailbox.update(|flow| flow.handled(packet.link));
+            mailbox.update(|flow| flow.handled(&packet));
             mailbox.shared.recycle(packet.bytes);
+        }
+        Ok(())
+    }
+
+    fn deliver<M: Pod>(&mut self, rest: &mut &[u8], handle: &mut impl Handle<'m, M>) -> Result<()> {
+        let mut messages = *rest;
+        while let Some(message) = wire::take(&mut messages) {
+            *rest = messages;
+            handle(message, self)?;
         }
         Ok(())
     }

@@ -355,6 +355,12 @@ impl Sender {
         unsent >= MOST_UNSENT / 2 && (unsent >= MOST_UNSENT || self.has_flight())
     }
 
+    /// The batch that has to be complete for the newest to be sent.
+    #[inline]
+    pub fn awaited_for_credit(&self) -> u64 {
+        self.tracker.begun().saturating_sub(IN_FLIGHT)
+    }
+
     /// Whether flow control lets this batch be sent.
     #[inline]
     pub(super) fn has_credit(&self, batch: u64) -> bool {
@@ -595,7 +601,9 @@ impl Sender {
     /// Keeps operations out, if all that there have been are complete and left nothing to report.
     pub fn lock_if_idle(&self) -> Option<Open<'_>> {
         let mut open = (!self.has_batches()).then(|| self.tracker.try_lock())??;
-        let is_idle = open.state().ring == RingState::Closed && !self.has_batches();
+        let is_idle = open.state().ring == RingState::Closed
+            && !self.has_batches()
+            && self.backlog.has_returned(self.backlog.lent());
         (is_idle && !self.has_refusal.load(Acquire)).then_some(open)
     }
 
