@@ -14,8 +14,9 @@ static double *a, *b, *c, *all_of_b, *panel;
 static double element(size_t matrix, size_t row, size_t column) { return (3 * row + 5 * column + matrix) % 7; }
 
 __attribute__((noinline)) static void multiply_row(double *restrict sums, const double *factors, const double *tile) {
-    for (size_t k = 0; k < ROWS; k++)
-        for (size_t j = 0; j < COLUMNS; j++) sums[j] += factors[k] * tile[k * COLUMNS + j];
+    for (const double *f = factors, *t = tile; f < factors + ROWS; f += 4, t += 4 * COLUMNS)
+        for (size_t j = 0; j < COLUMNS; j++)
+            sums[j] += f[0] * t[j] + f[1] * t[COLUMNS + j] + f[2] * t[2 * COLUMNS + j] + f[3] * t[3 * COLUMNS + j];
 }
 
 static void multiply(int thread, uint64_t round) {

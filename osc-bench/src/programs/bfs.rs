@@ -35,10 +35,11 @@ fn search(
         frontier.push(0);
     }
     for level in 1.. {
-        let mut sender = mailbox.sender(|index, _| {
+        let (levels, found) = (&mut *levels, &mut next);
+        let mut sender = mailbox.sender(move |index, _| {
             if levels[index as usize] == UNSEEN {
                 levels[index as usize] = level;
-                next.push(index);
+                found.push(index);
             }
             Ok(())
         })?;

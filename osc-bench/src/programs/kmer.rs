@@ -48,8 +48,9 @@ pub fn run(group: &Group, case: &Case) -> Result<Outcome> {
     let laps = team::alone(|member| {
         stopwatch.time(member, |_| {
             table.fill([0; 2]);
-            let mut sender = mailbox.sender(|kmer, _| {
-                count(&mut table, kmer);
+            let table = &mut table[..];
+            let mut sender = mailbox.sender(move |kmer, _| {
+                count(table, kmer);
                 Ok(())
             })?;
             kmers(&read).try_for_each(|kmer| sender.send(owner(kmer), kmer))?;

@@ -22,7 +22,14 @@ fn element(matrix: usize, [row, column]: [usize; 2]) -> f64 {
 /// Adds to `c` the product of `a` and `tile`, whose rows are as long as `c`.
 #[inline(never)]
 fn multiply_row(c: &mut [f64], a: &[f64], tile: &[f64]) {
-    for (factor, row) in a.iter().zip(tile.chunks_exact(c.len())) {
+    let (len, mut fours) = (c.len(), tile.chunks_exact(4 * c.len()));
+    for (a, rows) in a.chunks(4).zip(&mut fours) {
+        let row = |number: usize| &rows[number * len..][..len];
+        let ([a0, a1, a2, a3], [b0, b1, b2, b3]) =
+            ([a[0], a[1], a[2], a[3]], [0, 1, 2, 3].map(row));
+        (0..len).for_each(|at| c[at] += a0 * b0[at] + a1 * b1[at] + a2 * b2[at] + a3 * b3[at]);
+    }
+    for (factor, row) in a[tile.len() / len / 4 * 4..].iter().zip(fours.remainder().chunks(len)) {
         c.iter_mut().zip(row).for_each(|(sum, b)| *sum += factor * b);
     }
 }

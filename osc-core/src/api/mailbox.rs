@@ -47,7 +47,7 @@ pub struct Mailbox<M> {
 /// Dropping it sends what it has buffered, and does not wait.
 pub struct Sender<'m, M, H> {
     inner: sender::Sender<'m>,
-    handler: H,
+    handler: Handler<H>,
     message: PhantomData<M>,
 }
 
@@ -82,7 +82,11 @@ impl<M: Element> Mailbox<M> {
     where
         H: FnMut(M, &mut Outbox<'_, '_, M>) -> Result<()>,
     {
-        Ok(Sender { inner: sender::Sender::new(&self.inner)?, handler, message: PhantomData })
+        Ok(Sender {
+            inner: sender::Sender::new(&self.inner)?,
+            handler: Handler(handler),
+            message: PhantomData,
+        })
     }
 }
 
@@ -92,21 +96,21 @@ impl<M: Element, H: FnMut(M, &mut Outbox<'_, '_, M>) -> Result<()>> Sender<'_, M
     #[inline]
     pub fn send(&mut self, rank: usize, message: M) -> Result<()> {
         match self.inner.push(rank, message)? {
-            true => self.inner.wait_for_room(&mut typed(&mut self.handler)),
+            true => self.inner.wait_for_room(&mut self.handler),
             false => Ok(()),
         }
     }
 
     /// Handles the messages that have come and sends those that are buffered, without waiting.
     pub fn progress(&mut self) -> Result<()> {
-        self.inner.progress(&mut typed(&mut self.handler))
+        self.inner.progress(&mut self.handler)
     }
 
     /// Handles messages until the round is over: every sender of every rank is in this call or has
     /// been dropped, and all their messages are handled, also those that handlers sent. Each rank
     /// has at least one that calls it. Whatever is sent afterwards belongs to the next round.
     pub fn finish(&mut self) -> Result<()> {
-        self.inner.finish(&mut typed(&mut self.handler))
+        self.inner.finish(&mut self.handler)
     }
 }
 
@@ -118,12 +122,12 @@ impl<M: Element> Outbox<'_, '_, M> {
     }
 }
 
-#[inline]
-fn typed<'m, M>(
-    handler: &mut impl FnMut(M, &mut Outbox<'_, '_, M>) -> Result<()>,
-) -> impl sender::Handle<'m, M> {
-    |message, inner: &mut sender::Sender<'m>| {
-        handler(message, &mut Outbox { inner, message: PhantomData })
+struct Handler<H>(H);
+
+impl<M, H: FnMut(M, &mut Outbox<'_, '_, M>) -> Result<()>> sender::Handle<M> for Handler<H> {
+    #[inline(always)]
+    fn handle(&mut self, message: M, inner: &mut sender::Sender<'_>) -> Result<()> {
+        (self.0)(message, &mut Outbox { inner, message: PhantomData })
     }
 }
 

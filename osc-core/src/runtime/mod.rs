@@ -129,7 +129,7 @@ impl Runtime {
     pub fn poll(&self) -> bool {
         !self.health.is_inherited() && {
             self.progress.send_deferred();
-            self.progress.count_poll();
+            self.progress.count_polls(1);
             self.workers.receiver().poll()
         }
     }

@@ -96,8 +96,9 @@ impl Progress {
         }
     }
 
-    pub(super) fn count_poll(&self) {
-        self.polls.store(self.polls.load(Relaxed).saturating_add(1), Relaxed);
+    /// Counts the program's polls. While they are frequent, no message wakes the progress thread.
+    pub fn count_polls(&self, count: u32) {
+        self.polls.store(self.polls.load(Relaxed).saturating_add(count), Relaxed);
     }
 
     pub(super) fn take_over(&self) -> Takeover<'_> {

@@ -2,11 +2,14 @@
 
 use super::{Index, Map};
 use crate::api::prepared::{PreparedList, check_list};
+use crate::memory::racy;
 use crate::memory::transfer::Action;
 use crate::{Element, Epoch, Result};
 
 /// A list is sorted by rank this many indices at a time, which bounds the memory for that.
 const CHUNK: usize = 1 << 15;
+/// This many indices are located at a time.
+const BLOCK: usize = 64;
 const NO_BUCKET: u32 = u32::MAX;
 
 pub(super) struct Operands<'a, T> {
@@ -27,6 +30,8 @@ pub(super) struct Buckets<T> {
 /// One rank's share of a list, in the list's order.
 struct Bucket<T> {
     rank: usize,
+    /// How many of `offsets` and `places`, which are equally long, are in use.
+    len: usize,
     offsets: Vec<usize>,
     /// Where each is in the list, if they have values or results of their own.
     places: Vec<u32>,
@@ -49,6 +54,12 @@ impl<T: Element> Buckets<T> {
     ) -> Result<()> {
         let Operands { action, data, results } = operands;
         check_list(action, (data.len(), results.len()), indices.len())?;
+        if !action.writes()
+            && epoch.epochs().bias.is_none()
+            && indices.len() >= BLOCK.max(self.numbers.len())
+        {
+            return gather_on_node(epoch, map, results, indices);
+        }
         let has_many = action.operands() != 0 && data.len() != 1;
         for (first, indices) in (0..).step_by(CHUNK).zip(indices.chunks(CHUNK)) {
             match has_many || action.fetches() {
@@ -60,7 +71,8 @@ impl<T: Element> Buckets<T> {
             buckets.sort_unstable_by_key(|bucket| bucket.rank.wrapping_sub(own + 1));
             epoch.scope(|scope| {
                 buckets.iter_mut().try_for_each(
-                    |Bucket { rank, offsets, places, values, fetched }| {
+                    |Bucket { rank, len, offsets, places, values, fetched }| {
+                        let (offsets, places) = (&offsets[..*len], &places[..*len]);
                         if has_many {
                             values.extend(places.iter().map(|&place| data[first + place as usize]));
                         }
@@ -85,40 +97,51 @@ impl<T: Element> Buckets<T> {
 
     #[inline(never)]
     fn fill<I: Index, const PLACES: bool>(&mut self, &map: &Map, indices: &[I]) {
-        for (place, &index) in indices.iter().enumerate() {
-            let (rank, offset) = map.locate(index);
-            let bucket = match self.all.get_mut(self.numbers[rank] as usize) {
-                Some(bucket) => bucket,
-                None => self.open(rank),
-            };
-            bucket.offsets.push(offset);
-            if PLACES {
-                bucket.places.push(place as u32);
+        // Looking up a block's buckets before filling any keeps those loads from waiting for the stores.
+        let mut located = [(0, 0); BLOCK];
+        for (first, indices) in (0..).step_by(BLOCK).zip(indices.chunks(BLOCK)) {
+            for (to, &index) in located.iter_mut().zip(indices) {
+                let (rank, offset) = map.locate(index);
+                *to = (
+                    Some(self.numbers[rank])
+                        .filter(|&it| it != NO_BUCKET)
+                        .unwrap_or_else(|| self.open(rank)),
+                    offset,
+                );
+            }
+            for (place, &(number, offset)) in (first..).zip(&located[..indices.len()]) {
+                let bucket = &mut self.all[number as usize];
+                let at = bucket.len;
+                if at >= bucket.offsets.len() {
+                    bucket.grow();
+                }
+                (bucket.offsets[at], bucket.len) = (offset, at + 1);
+                if PLACES {
+                    bucket.places[at] = place;
+                }
             }
         }
     }
 
     #[cold]
-    fn open(&mut self, rank: usize) -> &mut Bucket<T> {
+    fn open(&mut self, rank: usize) -> u32 {
         if self.used == self.all.len() {
             let (offsets, places, values, fetched) = Default::default();
-            self.all.push(Bucket { rank, offsets, places, values, fetched });
+            self.all.push(Bucket { rank, len: 0, offsets, places, values, fetched });
         }
-        let bucket = &mut self.all[self.used];
-        (bucket.rank, self.numbers[rank]) = (rank, self.used as u32);
+        (self.all[self.used].rank, self.numbers[rank]) = (rank, self.used as u32);
         self.used += 1;
-        bucket
+        self.numbers[rank]
     }
 
     fn empty(&mut self) {
         let mut room = 0;
-        for Bucket { rank, offsets, places, values, .. } in
+        for Bucket { rank, len, offsets, values, .. } in
             &mut self.all[..std::mem::take(&mut self.used)]
         {
             self.numbers[*rank] = NO_BUCKET;
-            room += offsets.capacity();
-            offsets.clear();
-            places.clear();
+            room += offsets.len();
+            *len = 0;
             values.clear();
         }
         // Lists that favour one rank after another would leave every bucket large.
@@ -126,4 +149,37 @@ impl<T: Element> Buckets<T> {
             self.all.clear();
         }
     }
+}
+
+impl<T> Bucket<T> {
+    #[cold]
+    fn grow(&mut self) {
+        let room = (2 * self.len).max(16);
+        self.offsets.resize(room, 0);
+        self.places.resize(room, 0);
+    }
+}
+
+/// A gather from parts that are all mapped, which needs no sorting.
+#[inline(never)]
+fn gather_on_node<T: Element, I: Index>(
+    epoch: &Epoch<'_, T>,
+    &map: &Map,
+    results: &mut [T],
+    indices: &[I],
+) -> Result<()> {
+    let parts: Vec<_> =
+        epoch.coverage.ranks().map(|rank| epoch.view(rank)).collect::<Result<_>>()?;
+    let mut located = [(&parts[0], 0); BLOCK];
+    for (results, indices) in results.chunks_mut(BLOCK).zip(indices.chunks(BLOCK)) {
+        for (to, &index) in located.iter_mut().zip(indices) {
+            let (rank, offset) = map.locate(index);
+            racy::prefetch_to_read(parts[rank].as_ptr().wrapping_add(offset).cast());
+            *to = (&parts[rank], offset);
+        }
+        for (to, (part, offset)) in results.iter_mut().zip(located) {
+            *to = part.load(offset)?;
+        }
+    }
+    Ok(())
 }

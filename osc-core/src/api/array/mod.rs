@@ -325,7 +325,9 @@ impl<T: Element, I: Index> Array<T, I> {
 
     fn list(&self, epoch: &Epoch<'_, T>, operands: Operands<'_, T>, indices: &[I]) -> Result<()> {
         self.check_epoch(epoch)?;
-        if let Some(place) = indices.iter().position(|&index| !self.map.contains(index)) {
+        let is_outside = |&index: &I| !self.map.contains(index);
+        if indices.iter().fold(false, |any, index| any | is_outside(index)) {
+            let place = indices.iter().position(is_outside).unwrap_or(0);
             let (index, shape) = (indices[place], self.shape());
             return Err(error!(
                 Range,

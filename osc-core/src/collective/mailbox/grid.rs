@@ -20,6 +20,8 @@ pub(super) type Link = (usize, Hop);
 #[derive(Clone, Copy)]
 pub(super) struct Grid {
     pub size: usize,
+    /// `size` if the grid is one column, and otherwise 0.
+    direct: usize,
     rows: usize,
     columns: usize,
     row: usize,
@@ -31,6 +33,7 @@ impl Grid {
         let columns = if size <= DIRECT { 1 } else { size.isqrt() };
         Self {
             size,
+            direct: if columns == 1 { size } else { 0 },
             rows: size.div_ceil(columns),
             columns,
             row: rank / columns,
@@ -42,13 +45,18 @@ impl Grid {
         self.rows + self.columns
     }
 
+    /// Whether `rank` is a member, and also the number of its link.
+    #[inline(always)]
+    pub fn is_direct(&self, rank: usize) -> bool {
+        rank < self.direct
+    }
+
     /// The number of the link that a message for `rank` takes, and whether that relays it.
     #[inline(always)]
     pub fn route(&self, rank: usize) -> (usize, bool) {
-        match self.columns {
-            1 => (rank, false),
-            columns if rank % columns == self.column => (rank / columns, false),
-            columns => (self.rows + rank % columns, true),
+        match rank % self.columns {
+            column if column == self.column => (rank / self.columns, false),
+            column => (self.rows + column, true),
         }
     }
 

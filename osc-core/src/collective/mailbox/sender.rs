@@ -9,15 +9,19 @@ use super::flow::Packet;
 use super::grid::{Grid, Hop};
 use super::{Mailbox, PREFIX};
 use crate::collective::barrier;
-use crate::error::{ensure, error};
+use crate::error::ensure;
 use crate::protocol::aggregated::sizes::Sizes;
 use crate::runtime::wait::Wait;
-use crate::{Error, Result, wire};
+use crate::{Result, wire};
+
+/// A sender polls once for each packet. That counts for this many, since waking the progress thread
+/// for each of the others' packets would cost more than it saves.
+const POLLS_PER_PACKET: u32 = 32;
 
 /// What is given each message, with the sender that handles it.
-pub(crate) trait Handle<'m, M>: FnMut(M, &mut Sender<'m>) -> Result<()> {}
-
-impl<'m, M, H: FnMut(M, &mut Sender<'m>) -> Result<()>> Handle<'m, M> for H {}
+pub(crate) trait Handle<M> {
+    fn handle(&mut self, message: M, sender: &mut Sender<'_>) -> Result<()>;
+}
 
 /// All its calls take the mailbox's one type of message. Dropping it submits what it has buffered.
 pub(crate) struct Sender<'m> {
@@ -52,36 +56,42 @@ impl<'m> Sender<'m> {
     /// Buffers a message without waiting, and says whether that has begun a packet.
     #[inline(always)]
     pub fn push<M: Pod>(&mut self, rank: usize, message: M) -> Result<bool> {
-        if rank >= self.grid.size {
-            return Err(no_such_rank(rank, self.grid.size));
+        if self.grid.is_direct(rank) && self.append(rank, &[], message) {
+            return Ok(false);
         }
-        let (link, relays) = self.grid.route(rank);
-        let len = size_of::<M>() + usize::from(relays) * size_of::<u32>();
-        let (bytes, filled) = &mut self.open[link];
-        let Some(room) = bytes.get_mut(*filled..*filled + len) else {
-            return self.push_first(link, rank, message);
-        };
-        *filled += len;
-        let (to, rest) = room.split_at_mut(len - size_of::<M>());
-        if relays {
-            to.copy_from_slice(&(rank as u32).to_ne_bytes());
-        }
-        rest.copy_from_slice(bytemuck::bytes_of(&message));
-        Ok(false)
+        self.route(rank, message)
     }
 
-    /// Submits a link's packet if it has one, and begins the next with `message`.
-    #[cold]
+    /// Says whether the link's packet had room for `prefix` and `message`.
+    #[inline(always)]
+    fn append<M: Pod>(&mut self, link: usize, prefix: &[u8], message: M) -> bool {
+        let (len, (bytes, filled)) = (prefix.len() + size_of::<M>(), &mut self.open[link]);
+        let Some(room) = bytes.get_mut(*filled..filled.wrapping_add(len)) else { return false };
+        *filled += len;
+        room[..prefix.len()].copy_from_slice(prefix);
+        room[prefix.len()..].copy_from_slice(bytemuck::bytes_of(&message));
+        true
+    }
+
     #[inline(never)]
-    fn push_first<M: Pod>(&mut self, link: usize, rank: usize, message: M) -> Result<bool> {
-        let team = &self.mailbox.team;
+    fn route<M: Pod>(&mut self, rank: usize, message: M) -> Result<bool> {
+        let (team, size) = (&self.mailbox.team, self.grid.size);
+        ensure!(rank < size, Rank, "rank {rank} is not in the mailbox's group of {size}");
+        let (link, relays) = self.grid.route(rank);
+        let append = |this: &mut Self| match relays {
+            true => this.append(link, &(rank as u32).to_ne_bytes(), message),
+            false => this.append(link, &[], message),
+        };
+        if append(self) {
+            return Ok(false);
+        }
         team.runtime.check()?;
         self.submit(link);
         let len = Sizes::of(team.runtime.medium(team.members[self.grid.link(link).0], 0)).capacity;
         let mut bytes = self.mailbox.shared.buffer(len);
         bytes.resize(len, 0);
         self.open[link] = (bytes, PREFIX);
-        self.push(rank, message).map(|_| true)
+        Ok(append(self))
     }
 
     fn submit(&mut self, link: usize) {
@@ -99,9 +109,10 @@ impl<'m> Sender<'m> {
 
     /// Handles what comes until flow control has room for more of the program's own messages.
     #[inline(never)]
-    pub fn wait_for_room<M: Pod>(&mut self, handle: &mut impl Handle<'m, M>) -> Result<()> {
+    pub fn wait_for_room<M: Pod>(&mut self, handle: &mut impl Handle<M>) -> Result<()> {
         let flow = &self.mailbox.shared.flow;
         self.mailbox.team.runtime.poll();
+        self.mailbox.team.runtime.progress.count_polls(POLLS_PER_PACKET);
         loop {
             self.handle_all(handle)?;
             if flow.lock().has_room() {
@@ -115,14 +126,14 @@ impl<'m> Sender<'m> {
     }
 
     /// Handles what has come, and submits all that is buffered.
-    pub fn progress<M: Pod>(&mut self, handle: &mut impl Handle<'m, M>) -> Result<()> {
+    pub fn progress<M: Pod>(&mut self, handle: &mut impl Handle<M>) -> Result<()> {
         self.mailbox.team.runtime.check()?;
         self.mailbox.team.runtime.poll();
         self.handle_all(handle).map(|()| self.submit_all())
     }
 
     /// Handles what comes until the round is over on all ranks.
-    pub fn finish<M: Pod>(&mut self, handle: &mut impl Handle<'m, M>) -> Result<()> {
+    pub fn finish<M: Pod>(&mut self, handle: &mut impl Handle<M>) -> Result<()> {
         let (mailbox, round) = (self.mailbox, self.round);
         while self.round == round {
             self.progress(handle)?;
@@ -166,7 +177,7 @@ impl<'m> Sender<'m> {
         Wait::new(&team.runtime, what, &peers).on(team.runtime.workers.receiver()).until_some(look)
     }
 
-    fn handle_all<M: Pod>(&mut self, handle: &mut impl Handle<'m, M>) -> Result<()> {
+    fn handle_all<M: Pod>(&mut self, handle: &mut impl Handle<M>) -> Result<()> {
         let (mailbox, round) = (self.mailbox, self.round);
         let next = || Some((mailbox.shared.flow.lock().take(round)?, PREFIX));
         while let Some((packet, from)) = self.interrupted.take().or_else(next) {
@@ -187,11 +198,13 @@ impl<'m> Sender<'m> {
         Ok(())
     }
 
-    fn deliver<M: Pod>(&mut self, rest: &mut &[u8], handle: &mut impl Handle<'m, M>) -> Result<()> {
+    /// Out of line, the compiler knows that nothing else changes what the handler has captured.
+    #[inline(never)]
+    fn deliver<M: Pod>(&mut self, rest: &mut &[u8], handle: &mut impl Handle<M>) -> Result<()> {
         let mut messages = *rest;
         while let Some(message) = wire::take(&mut messages) {
             *rest = messages;
-            handle(message, self)?;
+            handle.handle(message, self)?;
         }
         Ok(())
     }
@@ -220,9 +233,4 @@ impl Drop for Sender<'_> {
         });
         runtime.node.own().doorbell.ring();
     }
-}
-
-#[cold]
-fn no_such_rank(rank: usize, size: usize) -> Error {
-    error!(Rank, "rank {rank} is not in the mailbox's group of {size}")
 }
