@@ -1,6 +1,6 @@
 //! A fixed number of one operation, for `ci/instructions` to count under callgrind.
 //!
-//! `instructions put|get|fetch-add` runs alone, as one rank that is its own target, so that no
+//! `instructions OPERATION` runs alone, as one rank that is its own target, so that no
 //! wait for another process blurs the count. It prints the path and the number of operations.
 
 use std::hint::black_box;
@@ -10,6 +10,15 @@ use osc_core::{Epoch, Op, World};
 
 const BATCH: usize = 64;
 const ROUNDS: usize = 500;
+/// Each offset once, with none next to the one before it.
+const SHUFFLED: [usize; BATCH] = {
+    let (mut offsets, mut place) = ([0; BATCH], 0);
+    while place < BATCH {
+        offsets[place] = place * 37 % BATCH;
+        place += 1;
+    }
+    offsets
+};
 
 type Round = fn(&Epoch<u64>, usize, &mut [u64]) -> osc_core::Result<()>;
 
@@ -32,6 +41,22 @@ fn fetch_add(epoch: &Epoch<u64>, target: usize, buffer: &mut [u64]) -> osc_core:
     })
 }
 
+fn add(epoch: &Epoch<u64>, target: usize, _: &mut [u64]) -> osc_core::Result<()> {
+    for &offset in black_box(&SHUFFLED) {
+        epoch.accumulate(Op::Sum, &[1], target, offset)?;
+    }
+    epoch.flush(target)
+}
+
+fn scatter_add(epoch: &Epoch<u64>, target: usize, _: &mut [u64]) -> osc_core::Result<()> {
+    epoch.scatter_accumulate(Op::Sum, &[1], target, black_box(&SHUFFLED))?;
+    epoch.flush(target)
+}
+
+fn gather(epoch: &Epoch<u64>, target: usize, buffer: &mut [u64]) -> osc_core::Result<()> {
+    epoch.gather(buffer, target, black_box(&SHUFFLED))
+}
+
 /// The function inside which callgrind counts.
 #[inline(never)]
 fn counted(round: Round, epoch: &Epoch<u64>, target: usize, buffer: &mut [u64]) -> Result<()> {
@@ -39,11 +64,15 @@ fn counted(round: Round, epoch: &Epoch<u64>, target: usize, buffer: &mut [u64]) 
 }
 
 fn main() -> Result<()> {
-    const USAGE: &str = "usage: instructions put|get|fetch-add";
+    const USAGE: &str = "usage: instructions put|get|fetch-add|add|scatter-add|gather";
+    // What the buffer and the window hold in the end.
     let (round, expected): (Round, _) = match std::env::args().nth(1).context(USAGE)?.as_str() {
-        "put" => (put, 7),
-        "get" => (get, 0),
-        "fetch-add" => (fetch_add, ROUNDS as u64),
+        "put" => (put, (7, 7)),
+        "get" => (get, (0, 0)),
+        "fetch-add" => (fetch_add, (ROUNDS, ROUNDS + 1)),
+        "add" => (add, (7, ROUNDS + 1)),
+        "scatter-add" => (scatter_add, (7, ROUNDS + 1)),
+        "gather" => (gather, (0, 0)),
         _ => bail!(USAGE),
     };
     let world = World::init()?;
@@ -55,7 +84,9 @@ fn main() -> Result<()> {
     round(&epoch, world.rank(), &mut buffer)?;
     counted(black_box(round), &epoch, world.rank(), &mut buffer)?;
     epoch.unlock()?;
-    ensure!(buffer == [expected; BATCH], "the operations gave a wrong answer");
+    let is_right = buffer == [expected.0 as u64; BATCH]
+        && window.local().load(BATCH - 1)? == expected.1 as u64;
+    ensure!(is_right, "the operations gave a wrong answer");
 
     println!("{} {}", window.path(world.rank())?, ROUNDS * BATCH);
     window.free()?;

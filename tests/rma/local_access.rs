@@ -63,6 +63,7 @@ fn a_rank_that_drops_its_guard_cannot_write_what_another_has_borrowed() {
             refused(world.barrier(), ErrorKind::Mismatch, "the end of a read-only epoch");
             world.barrier()?;
             assert_eq!(borrowed, [0]);
+            drop(parts);
         } else {
             refused(parts.end(), ErrorKind::Mismatch, "a barrier");
             refused(window.local().store(0, 1), ErrorKind::Sync, "read-only");

@@ -12,7 +12,7 @@
 //! 5. what its handlers own: a channel's RDMA queue, backlog and batches in flight, a receiver, a lock bias
 //! 6. a window's list of outstanding channels
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Weak};
 
 use super::aggregated::reply::Whole;
@@ -73,6 +73,8 @@ pub(crate) struct Link {
     pub(super) channel: Weak<Channel>,
     outstanding: Arc<Outstanding>,
     is_listed: AtomicBool,
+    /// For [`meets_peer`](Self::meets_peer).
+    misses: AtomicU32,
 }
 
 impl Link {
@@ -85,6 +87,13 @@ impl Link {
     #[inline]
     pub(super) fn is_peer_polling(&self) -> bool {
         self.runtime.node.local_peer(self.route.rank).is_some_and(|it| it.shared().is_polling())
+    }
+
+    /// The same, for a thread that is about to wait for the target. It may take microseconds.
+    #[inline]
+    pub(super) fn meets_peer(&self) -> bool {
+        let (node, misses) = (&self.runtime.node, &self.misses);
+        node.local_peer(self.route.rank).is_some_and(|it| node.own().meets(it.shared(), misses))
     }
 
     /// Makes sure that a flush of all targets finds the channel. See [`Outstanding`]'s rule 1.
@@ -124,6 +133,7 @@ impl Channel {
                     channel: channel.clone(),
                     outstanding: outstanding.clone(),
                     is_listed: AtomicBool::new(false),
+                    misses: AtomicU32::new(0),
                     may_use_rdma: route.via == Via::Rdma
                         && medium == Medium::Rdma
                         && runtime.settings.path.is_none(),

@@ -225,7 +225,7 @@ pub(super) fn is_for_rdma(link: &Link, is_intact: bool, follows_message: bool) -
 pub(super) fn for_batch(link: &Link, is_intact: bool, is_awaited: bool, is_alone: bool) -> Carrier {
     match is_intact && link.route.is_local {
         // A system call costs more than a message to a target that polls, but less than waking one.
-        true if is_awaited && is_alone && link.route.via == Via::Cma && !link.is_peer_polling() => {
+        true if is_awaited && is_alone && link.route.via == Via::Cma && !link.meets_peer() => {
             Carrier::Cma
         }
         // Behind others, a batch would gain nothing by a fastbox, and might overtake them.

@@ -271,6 +271,7 @@ impl<T: Element, I: Index> Array<T, I> {
     }
 
     /// Frees the array, together with the group's other ranks. See [`Window::free`].
+    #[expect(clippy::result_large_err, reason = "it hands the array back")]
     pub fn free(self) -> Result<(), crate::Refused<Self>> {
         let Self { window, map, spare, index } = self;
         window.free().map(drop).map_err(|refused| {
