@@ -137,6 +137,8 @@ fn a_handlers_error_or_panic_loses_no_other_message() {
         };
         let mut sender = mailbox.sender(handler)?;
         (0..100).try_for_each(|value| sender.send(1 - world.rank(), value))?;
+        // Otherwise a `send` could be the call that runs the handler.
+        world.barrier()?;
         refused(sender.finish(), ErrorKind::Argument, "the program's own");
         refused(sender.finish(), ErrorKind::Argument, "the program's own");
         assert!(panic::catch_unwind(AssertUnwindSafe(move || sender.finish())).is_err());
