@@ -53,14 +53,21 @@ pub enum ErrorKind {
     Resource,
     /// UCX failed.
     Transport,
-    /// A rank died, left without finalizing or stopped answering. The job cannot go on.
+    /// A rank died, left without finalizing or stopped answering, and the job cannot go on. For an
+    /// [`Agent`](crate::Agent), only its transfers with that peer have failed.
     PeerFailed,
     /// A rank sent what this one cannot accept.
     Protocol,
-    /// The [`World`](crate::World) was finalized or dropped.
+    /// The [`World`](crate::World) was finalized or dropped, or the agent closed.
     Finalized,
     /// A GPU driver is missing or failed.
     Device,
+    /// Some bytes are not a region's token, or that region has been revoked.
+    Token,
+    /// The region is read-only.
+    ReadOnly,
+    /// The transfer was cancelled.
+    Cancelled,
 }
 
 impl Error {

@@ -11,3 +11,9 @@ pub fn batch(input: &[u8]) {
         let _verdict = crate::protocol::aggregated::model::check(scene, batch);
     }
 }
+
+/// Decodes `input` as a token, and as what an agent is sent.
+pub fn agent(input: &[u8]) {
+    crate::agent::model::check_token(input);
+    let _served = crate::agent::model::serve(input);
+}

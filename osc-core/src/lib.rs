@@ -22,9 +22,10 @@
 //! A [`World`] is the job, a [`Group`] makes a [`Window`], and an [`Epoch`] on that window has the
 //! operations. Searching these pages for an MPI name, such as `MPI_Put`, finds its equivalent.
 //! An [`Array`] gives a window one global index, and a [`Mailbox`] carries messages.
+//! Between processes that start and end on their own, an [`Agent`] moves arrays without a job.
 //! [`raw`] is for bindings to other languages, and the cargo feature `device` adds GPU memory.
 
-// The layers, from the top: api and raw, window, sync, collective, protocol, completion, runtime,
+// The layers, from the top: api and raw, window and agent, sync, collective, protocol, completion, runtime,
 // memory, sys. Each imports only those after it, and `ci/layers` checks that. All may import error,
 // settings, shim and wire. docs/architecture.md says what each is for.
 //
@@ -34,6 +35,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("osc runs on 64-bit Linux only");
 
+mod agent;
 mod api;
 mod collective;
 mod completion;
@@ -53,6 +55,8 @@ mod sys;
 mod window;
 mod wire;
 
+pub use agent::{Notification, Piece};
+pub use api::agent::{Agent, AgentBuilder, Region, Remote, Transfer};
 #[cfg(feature = "device")]
 pub use api::device;
 pub use api::{

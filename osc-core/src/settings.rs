@@ -44,6 +44,7 @@ pub(crate) struct Settings {
     pub stats: bool,
     pub stall_warn: Option<Duration>,
     pub peer_timeout: Option<Duration>,
+    pub agent_network: bool,
 }
 
 impl Default for Settings {
@@ -56,6 +57,7 @@ impl Default for Settings {
             stats: false,
             stall_warn: Some(Duration::from_secs(60)),
             peer_timeout: Some(Duration::from_secs(30)),
+            agent_network: false,
         }
     }
 }
@@ -72,6 +74,7 @@ impl Settings {
 
     /// Takes one variable. Others' variables, and empty ones, change nothing.
     fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        const SWITCH: &str = "1, on, yes, true, 0, off, no or false";
         const TIME: &str = "a time above zero such as 90, 1.5, 500ms or 2min, or off";
         let word = value.trim().to_ascii_lowercase();
         let bad = |good: &str| error!(Setting, "{name}={value} is not valid: use {good}");
@@ -86,13 +89,8 @@ impl Settings {
                     _ => return Err(bad("auto, direct, batched or native")),
                 }
             }
-            "OSC_STATS" => {
-                self.stats = match word.as_str() {
-                    "1" | "on" | "yes" | "true" => true,
-                    "0" | "off" | "no" | "false" => false,
-                    _ => return Err(bad("1, on, yes, true, 0, off, no or false")),
-                }
-            }
+            "OSC_STATS" => self.stats = switch(&word).ok_or_else(|| bad(SWITCH))?,
+            "OSC_AGENT_NETWORK" => self.agent_network = switch(&word).ok_or_else(|| bad(SWITCH))?,
             "OSC_MAX_WORKERS" => {
                 let good = format!("a whole number from 1 to {WORKER_LIMIT}");
                 self.max_workers = count(WORKER_LIMIT).ok_or_else(|| bad(&good))?;
@@ -110,6 +108,14 @@ impl Settings {
             _ => {}
         }
         Ok(())
+    }
+}
+
+fn switch(word: &str) -> Option<bool> {
+    match word {
+        "1" | "on" | "yes" | "true" => Some(true),
+        "0" | "off" | "no" | "false" => Some(false),
+        _ => None,
     }
 }
 

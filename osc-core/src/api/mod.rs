@@ -1,6 +1,7 @@
 //! The typed API: safe, and thin over the raw window.
 
 mod active;
+pub(crate) mod agent;
 mod array;
 mod buffer;
 mod builder;

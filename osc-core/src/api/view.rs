@@ -12,7 +12,7 @@ use crate::memory::racy;
 use crate::protocol::target::Target;
 use crate::{Error, Result, raw};
 
-/// One rank's elements, mapped in this process, which other threads and ranks may be writing.
+/// One rank's elements, mapped in this process, or a region's, which others may be writing.
 ///
 /// So it copies and never lends. A copy that races with a write gets some mixture of the two
 /// values, unless the element is an aligned 4 or 8 bytes. A thread that loads a flag sees what was
@@ -40,6 +40,13 @@ impl<'a, T: Element> View<'a, T> {
             0 => Ok(Self::default()),
             len => Ok(Self { base: base.cast(), len, writable: len, window: PhantomData }),
         }
+    }
+
+    /// # Safety
+    ///
+    /// The elements are valid for `'a`, and meanwhile nothing has a reference to them.
+    pub(super) unsafe fn new(base: NonNull<T>, len: usize) -> Self {
+        Self { base, len, writable: len, window: PhantomData }
     }
 
     pub(super) fn read_only(self) -> Self {

@@ -92,7 +92,13 @@ impl WorldBuilder {
         // A program that brings its own bootstrap may still have children that would use PMIx.
         launcher::claim_rank();
         let launcher = bootstrap.map_or_else(Launcher::detect, |it| Ok(Launcher::Custom(it)))?;
-        let team = Team::world(start::start(Options { settings, launcher, hook, kernels })?)?;
+        let team = Team::world(start::start(Options {
+            settings,
+            launcher,
+            hook,
+            kernels,
+            is_agent: false,
+        })?)?;
         let pools = Arc::new(Pools::new(team.runtime.clone()));
         Ok(World { group: Group { team: Arc::new(team), pools } })
     }

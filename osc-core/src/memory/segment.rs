@@ -8,12 +8,12 @@
 use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::ptr::{self, NonNull};
 
 use bytemuck::{Pod, Zeroable};
-use rustix::fs::{FlockOperation, MemfdFlags, Mode, OFlags};
+use rustix::fs::{FlockOperation, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::process::{Flock, FlockType, Resource};
 
 use crate::Result;
@@ -48,6 +48,26 @@ impl SharedFile {
             Ok((Self(file), FileId { pid, descriptor, device: facts.dev(), inode: facts.ino() }))
         };
         create().map_err(|why| error!(Resource, "cannot make shared memory: {why}"))
+    }
+
+    /// One to hand to a process that need not trust this one. It can never shrink.
+    pub fn sealed() -> Result<Self> {
+        let file = rustix::fs::memfd_create("osc", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+            .and_then(|file| rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK).map(|()| file));
+        file.map(|it| Self(it.into()))
+            .map_err(|why| error!(Resource, "cannot make shared memory: {why}"))
+    }
+
+    /// Takes such a file, and no other: one that shrank would be the end of whoever has mapped it.
+    pub fn from_sealed(file: OwnedFd) -> Option<Self> {
+        rustix::fs::fcntl_get_seals(&file)
+            .ok()?
+            .contains(SealFlags::SHRINK)
+            .then(|| Self(file.into()))
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 
     /// Opens another process's file. In a container, `/proc` may give that process's id to a

@@ -69,7 +69,7 @@ fn per_worker(tcp_peers: usize) -> usize {
     WORKER_DESCRIPTORS + PAIR_DESCRIPTORS * tcp_peers
 }
 
-pub(super) fn has_descriptors(count: usize) -> bool {
+pub(crate) fn has_descriptors(count: usize) -> bool {
     limits::free_descriptors(count) == count
 }
 

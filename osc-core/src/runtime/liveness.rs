@@ -91,7 +91,7 @@ impl<'a> Watchdog<'a> {
         health.hear_failure(node.own().failure.load(Acquire));
         health.review_suspicion(now);
         departed.inspect(|&rank| health.fail(rank, Cause::Died, ""));
-        if launcher::has_lost_launcher() {
+        if launcher::has_lost_launcher() && !self.runtime.is_agent {
             health.fail(topology.rank, Cause::Orphaned, "");
         }
         // A child that held this rank's connections would keep them open after its death.

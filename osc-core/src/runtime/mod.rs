@@ -1,5 +1,5 @@
 //! The workers, progress, liveness and shutdown: what a process has once per
-//! [`World`](crate::World). It carries messages for the layers above without knowing what they mean.
+//! [`World`](crate::World) or agent. It carries messages for the layers above without knowing what they mean.
 
 pub(crate) mod budget;
 mod crowding;
@@ -50,6 +50,8 @@ pub(crate) struct Runtime {
     pub matching: matching::Matching,
     pub stats: stats::Counters,
     pub kernels: &'static [Kernel],
+    /// Whether it is a job of one rank whose workers serve an [`Agent`](crate::Agent).
+    is_agent: bool,
     pub launcher_name: String,
     pub budget: budget::Budget,
     pub health: health::Health,

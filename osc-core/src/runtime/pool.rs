@@ -52,8 +52,9 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    /// A pool whose receive workers have yet to be opened. The calling thread gets the main one.
-    pub(super) fn new(context: Arc<ucp::Context>, settings: &Settings) -> Self {
+    /// A pool whose receive workers have yet to be opened. The calling thread gets the main one, if
+    /// it `binds_caller`.
+    pub(super) fn new(context: Arc<ucp::Context>, settings: &Settings, binds_caller: bool) -> Self {
         let receiver =
             |number| Worker::new(Address::nth_receiver(0, number).worker as usize).into();
         let pool = Self {
@@ -67,7 +68,7 @@ impl Pool {
             context: Mutex::new(Some(context)),
             spare: Mutex::new(Event::new().ok()),
         };
-        if !thread_is_ending() {
+        if binds_caller && !thread_is_ending() {
             pool.bindings.get_or(|| CachePadded::new(Binding { worker: 0, is_owner: true }));
         }
         pool

@@ -81,6 +81,11 @@ impl Progress {
         })
     }
 
+    /// Has the thread look at every worker again.
+    pub fn wake(&self) {
+        self.kick.set();
+    }
+
     /// Makes sure that the thread sees, within a tick, work that was just published with `SeqCst`.
     #[inline]
     pub(super) fn start_ticking(&self) {

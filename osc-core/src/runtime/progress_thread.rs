@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::liveness::Watchdog;
+use super::pace::SPIN;
 use super::worker::{Armed, Worker};
 use super::{Runtime, teardown};
 use crate::Result;
@@ -73,7 +74,7 @@ impl<'a> ProgressThread<'a> {
     }
 
     fn run(&mut self) {
-        let Runtime { health, progress, node, .. } = self.runtime;
+        let Runtime { health, progress, .. } = self.runtime;
         while !health.is_ending() {
             let now = Instant::now();
             self.watchdog.check(now);
@@ -83,10 +84,27 @@ impl<'a> ProgressThread<'a> {
             if progress.traffic.swap(false, Relaxed) {
                 self.quiet_from = now + QUIET;
             }
-            let waiter_polls = node.own().waiting.load(SeqCst) > node.own().doorbell.sleepers();
-            let unattended = now >= self.quiet_from || !(self.program_polls || waiter_polls);
-            if let Some(must_tick) = self.serve_and_arm(unattended) {
-                self.sleep(now, must_tick, unattended);
+            let unattended = now >= self.quiet_from || !(self.program_polls || self.waiter_polls());
+            match self.serve_and_arm(unattended) {
+                Some(must_tick) => self.sleep(now, must_tick, unattended),
+                None if self.runtime.is_agent => self.linger(),
+                None => {}
+            }
+        }
+    }
+
+    fn waiter_polls(&self) -> bool {
+        let own = self.runtime.node.own();
+        own.waiting.load(SeqCst) > own.doorbell.sleepers()
+    }
+
+    /// Polls while messages keep coming, or a long transfer would have to wake it for each.
+    fn linger(&self) {
+        let mut until = Instant::now() + SPIN;
+        while Instant::now() < until.min(self.next_tick) && !self.waiter_polls() {
+            match slept_on(self.runtime, true).filter(|worker| worker.poll()).count() {
+                0 => std::thread::yield_now(),
+                _ => until = Instant::now() + SPIN,
             }
         }
     }
@@ -118,7 +136,7 @@ impl<'a> ProgressThread<'a> {
         let mut active = false;
         for worker in slept_on(self.runtime, unattended) {
             match worker.drain_and_arm() {
-                Armed::On(descriptor) => self.descriptors.add(descriptor),
+                Armed::On(events) => events.into_iter().for_each(|it| self.descriptors.add(it)),
                 Armed::Active => active = true,
                 Armed::Later => must_tick = true,
             }
@@ -160,8 +178,10 @@ impl<'a> ProgressThread<'a> {
     }
 }
 
-/// The workers whose events the progress thread waits for.
+/// The workers whose events the progress thread waits for. An agent's transfers go on, and its
+/// peers' deaths are noticed, on all of them.
 fn slept_on(runtime: &Runtime, receiver_too: bool) -> impl Iterator<Item = &Worker> {
-    let others = runtime.workers.others().filter(|worker| worker.sleepers.load(SeqCst) != 0);
+    let all = receiver_too && runtime.is_agent;
+    let others = runtime.workers.others().filter(move |it| all || it.sleepers.load(SeqCst) != 0);
     receiver_too.then(|| runtime.workers.receiver()).into_iter().chain(others)
 }

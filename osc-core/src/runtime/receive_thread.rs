@@ -46,7 +46,7 @@ fn serve(runtime: &Runtime, worker: &Worker) {
             Armed::Later => std::thread::yield_now(),
             Armed::On(events) => {
                 descriptors.clear();
-                descriptors.add(events);
+                events.into_iter().for_each(|it| descriptors.add(it));
                 descriptors.add(runtime.health.ending.as_raw_fd());
                 let must_tick = worker.is_busy() || runtime.progress.lacks_events.load(Relaxed);
                 descriptors.sleep(if must_tick { TICK } else { LONGEST_SLEEP });

@@ -151,6 +151,14 @@ pub(crate) fn leave(runtime: &Runtime) {
     }
 }
 
+/// Ends an agent's runtime, which has nobody to meet.
+pub(crate) fn close(runtime: &Runtime) {
+    if !runtime.health.is_inherited() {
+        runtime.health.decide_finalized();
+        runtime.progress.join();
+    }
+}
+
 /// Ends the runtime if the process exits first. A thread that is inside UCX then would crash in
 /// its destructors, and the other ranks should learn why this one is gone.
 pub(super) fn end_at_exit(runtime: &Arc<Runtime>) {

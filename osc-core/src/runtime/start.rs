@@ -41,6 +41,7 @@ pub(crate) struct Options {
     pub launcher: Launcher,
     pub hook: Option<Hook>,
     pub kernels: &'static [Kernel],
+    pub is_agent: bool,
 }
 
 /// What a rank tells those that may be on its node.
@@ -80,7 +81,7 @@ pub(crate) struct Started {
 }
 
 pub(crate) fn start(options: Options) -> Result<Started> {
-    let Options { settings, mut launcher, hook, kernels } = options;
+    let Options { settings, mut launcher, hook, kernels, is_agent } = options;
     let (rank, size, name) = launcher.identity();
     let launcher_name = name.to_owned();
     ensure!(rank < size, Launcher, "the bootstrap says that this is rank {rank} of {size}");
@@ -91,8 +92,17 @@ pub(crate) fn start(options: Options) -> Result<Started> {
     let (segments, workers) = map_node(&mut launcher, job, &mut node, &local)?;
     let (one_node, peer_timeout) = (local.len() == size, settings.peer_timeout);
     let receivers = settings.receive_workers;
-    let needs =
-        Needs { ranks: size, one_node, workers, most_workers, receivers, segments, peer_timeout };
+    let agent_network = is_agent.then_some(settings.agent_network);
+    let needs = Needs {
+        ranks: size,
+        one_node,
+        workers,
+        most_workers,
+        receivers,
+        segments,
+        peer_timeout,
+        agent_network,
+    };
 
     let wanted = Vec::from_iter(local.keys().copied().chain(topology::neighbours(rank, size)));
     let opened = Transport::open(needs).and_then(|transport| introduce(transport, needs));
@@ -107,7 +117,7 @@ pub(crate) fn start(options: Options) -> Result<Started> {
         .store(topology.transports.iter().any(|it| it.starts_with("srd/")), Relaxed);
 
     let runtime = Arc::new(Runtime {
-        workers: Pool::new(transport.context, &settings),
+        workers: Pool::new(transport.context, &settings, !is_agent),
         matching: Default::default(),
         stats: Counters::new(settings.stats),
         budget: Budget { cgroups, transports: topology.transports.clone() },
@@ -119,6 +129,7 @@ pub(crate) fn start(options: Options) -> Result<Started> {
         topology,
         node,
         kernels,
+        is_agent,
         launcher_name,
         health,
         progress,

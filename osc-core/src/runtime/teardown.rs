@@ -15,7 +15,7 @@ use crate::sys::launcher;
 pub(super) fn run(runtime: &Runtime) {
     runtime.progress.join_receive_threads();
     let failure = runtime.health.failure();
-    if let Some(failure) = failure {
+    if let Some(failure) = failure.filter(|_| !runtime.is_agent) {
         launcher::abandon();
         announce(runtime, failure);
         // UCX may abort on destroying a worker whose exchanges are unfinished, so they are leaked.

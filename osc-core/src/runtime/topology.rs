@@ -108,7 +108,7 @@ impl Abilities {
 
 impl Medium {
     /// The medium of an endpoint that uses `transports`, the first of them for messages.
-    pub(super) fn of_endpoint(transports: &[String]) -> Option<Self> {
+    pub fn of_endpoint(transports: &[String]) -> Option<Self> {
         let of = |transports| Abilities::of(transports).medium_to(Abilities(u32::MAX), true);
         Some(match of(transports.get(..1)?) {
             Self::Memory => Self::Memory,
@@ -125,6 +125,12 @@ pub(super) fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize
 }
 
 impl Topology {
+    /// Whether UCX has opened a network here, and whether shared memory.
+    pub fn has_network_and_memory(&self) -> (bool, bool) {
+        let Abilities(bits) = Abilities::of(&self.transports);
+        (bits & Abilities::NETWORK != 0, bits & Abilities::MEMORY != 0)
+    }
+
     pub(super) fn neighbours(&self) -> impl Iterator<Item = usize> {
         neighbours(self.rank, self.size)
     }

@@ -36,6 +36,8 @@ pub(super) struct Needs {
     pub receivers: usize,
     pub segments: Segments,
     pub peer_timeout: Option<Duration>,
+    /// For an agent, whether its settings ask for a network.
+    pub agent_network: Option<bool>,
 }
 
 /// This rank's UCX, before the others are known.
@@ -98,6 +100,9 @@ fn defaults(needs: Needs) -> Vec<Setting> {
     ];
     // TCP listens for anyone, so one node does without it.
     defaults.push(match (needs.segments, needs.one_node) {
+        // All senders share a worker's queue in shared memory, and one that dies can block it.
+        _ if needs.agent_network == Some(true) => ("TLS", "^sm"),
+        _ if needs.agent_network == Some(false) => ("TLS", "self"),
         (Segments::Nameless, true) => ("TLS", "posix,cma,self"),
         (Segments::Nameless, false) => ("TLS", "^sysv"),
         (Segments::Named, true) => ("TLS", "posix,self"),

@@ -256,6 +256,11 @@ impl Connections {
 
     pub(super) fn open_link(&self, to: Address, endpoint: Endpoint) {
         self.links.borrow_mut().insert(to, Link::Open(endpoint));
+        self.note_new_link();
+    }
+
+    /// Has children kept from the worker's new sockets soon.
+    pub fn note_new_link(&self) {
         self.has_new_links.set(true);
         self.runtime.workers.has_new_connections.store(true, Relaxed);
     }

@@ -7,6 +7,7 @@ mod connections;
 mod fastboxes;
 mod handlers;
 mod handshake;
+mod service;
 mod state;
 
 use std::os::fd::RawFd;
@@ -17,6 +18,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use parking_lot::Mutex;
 
 pub(crate) use self::connections::SendId;
+pub(crate) use self::service::Service;
 use self::state::OwnedState;
 pub(crate) use self::state::WorkerState;
 use super::Runtime;
@@ -108,7 +110,7 @@ impl Worker {
     fn progress(&self, owned: &mut OwnedState) -> bool {
         let active = owned.progress();
         let state = owned.get();
-        if active && self.index == 0 {
+        if active && (self.index == 0 || state.runtime.is_agent) {
             state.runtime.progress.note_traffic();
         }
         if active {
@@ -135,7 +137,7 @@ impl Worker {
 
 /// What came of [`Worker::drain_and_arm`].
 pub(super) enum Armed {
-    On(RawFd),
+    On([RawFd; 2]),
     /// Something happened, so more may.
     Active,
     Later,

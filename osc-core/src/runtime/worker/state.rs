@@ -2,15 +2,19 @@
 
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
+use std::any::Any;
+use std::cell::{Cell, OnceCell};
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use super::connections::Connections;
 use super::fastboxes::Fastboxes;
 use super::handlers::Handlers;
+use super::service::Service;
 use crate::memory::racy;
 use crate::runtime::message::{Address, Envelope, system};
 use crate::runtime::{Cause, Runtime};
@@ -20,6 +24,7 @@ use crate::{Result, wire};
 pub(crate) struct WorkerState {
     /// Declared first: the handlers' requests and keys go before UCX's worker.
     pub handlers: Handlers,
+    pub service: OnceCell<Box<dyn Service>>,
     pub fastboxes: Fastboxes,
     pub connections: Connections,
     /// Counts the messages that have arrived.
@@ -36,9 +41,10 @@ unsafe impl Send for OwnedState {}
 impl OwnedState {
     pub fn new(runtime: Arc<Runtime>, index: usize, ucp: ucp::Worker) -> Result<Self> {
         let own = Address { rank: runtime.topology.rank as u32, worker: index as u32 };
-        let (handlers, fastboxes, arrivals) = Default::default();
+        let (handlers, service, fastboxes, arrivals) = Default::default();
         let connections = Connections::new(runtime.clone(), own, ucp);
-        let state = Rc::new(WorkerState { handlers, fastboxes, connections, arrivals, runtime });
+        let state =
+            Rc::new(WorkerState { handlers, service, fastboxes, connections, arrivals, runtime });
         // SAFETY: the state owns the worker and never moves. Destroying a worker makes no callback.
         unsafe { state.connections.ucp.listen(NonNull::from(&*state)) }?;
         Ok(Self(state))
@@ -53,6 +59,11 @@ impl OwnedState {
     #[inline]
     pub fn progress(&mut self) -> bool {
         let state = self.get();
+        if let Some(service) = state.service.get() {
+            // SAFETY: a callback has only the `WorkerState`, so it cannot get here.
+            let progress = || unsafe { state.connections.ucp.progress() };
+            return ucp::log::quietly(|| progress() | service.poll(state));
+        }
         // A request in a fastbox is older than whatever its sender has sent through UCX since.
         let mut active = state.fastboxes.deliver_requests(state);
         // SAFETY: a callback has only the `WorkerState`, so it cannot get here.
@@ -61,8 +72,23 @@ impl OwnedState {
         if state.is_busy() { state.follow_up() | active } else { active }
     }
 
-    pub fn arm(&mut self) -> Option<RawFd> {
-        self.get().connections.ucp.arm()
+    /// UCX's descriptor, and the service's or -1.
+    pub fn arm(&mut self) -> Option<[RawFd; 2]> {
+        let state = self.get();
+        let service = state.service.get().map_or(Some(-1), |it| it.arm(state))?;
+        Some([state.connections.ucp.arm()?, service])
+    }
+}
+
+impl Drop for OwnedState {
+    fn drop(&mut self) {
+        const PATIENCE: Duration = Duration::from_secs(1);
+        if self.get().service.get().inspect(|it| it.close()).is_some() {
+            let began = Instant::now();
+            while (self.progress() || self.get().is_busy()) && began.elapsed() < PATIENCE {
+                thread::yield_now();
+            }
+        }
     }
 }
 
@@ -70,7 +96,14 @@ impl WorkerState {
     /// Whether there is work that only further progress will finish.
     #[inline]
     pub fn is_busy(&self) -> bool {
-        self.connections.is_busy() || self.handlers.is_busy()
+        self.connections.is_busy()
+            || self.handlers.is_busy()
+            || self.service.get().is_some_and(|it| it.is_busy())
+    }
+
+    /// The worker's service, if it has one and that is an `S`.
+    pub fn service<S: Service>(&self) -> Option<&S> {
+        <dyn Any>::downcast_ref(&**self.service.get()?)
     }
 
     /// Goes on with whatever UCX has reported a completion for, and with what has to be polled.
@@ -92,6 +125,9 @@ impl ucp::Listener for WorkerState {
         // From shared memory, its start then arrives while its handler is being found.
         racy::prefetch_all(&message[..message.len().min(1024)]);
         self.arrivals.set(self.arrivals.get().wrapping_add(1));
+        if let Some(service) = self.service.get() {
+            return service.received(message);
+        }
         let Runtime { topology, health, matching, liveness, .. } = &*self.runtime;
         let Some(envelope) = wire::take::<Envelope>(&mut message) else { return };
         let rank = envelope.from.rank as usize;
@@ -121,6 +157,9 @@ impl ucp::Listener for WorkerState {
     }
 
     fn disconnected(&self, endpoint: Endpoint, status: Status) {
-        self.connections.disconnected(endpoint, status);
+        match self.service.get() {
+            Some(service) => service.disconnected(endpoint, status),
+            None => self.connections.disconnected(endpoint, status),
+        }
     }
 }

@@ -87,7 +87,11 @@ pub(crate) enum Launcher {
 impl Launcher {
     /// Connects to the launcher that started this process, if one did.
     pub fn detect() -> Result<Self> {
-        Ok(Launched::connect()?.map_or_else(|| Self::Custom(Box::new(Alone)), Self::Detected))
+        Ok(Launched::connect()?.map_or_else(Self::alone, Self::Detected))
+    }
+
+    pub fn alone() -> Self {
+        Self::Custom(Box::new(Alone))
     }
 
     /// This process's rank, the number of ranks, and what to call the launcher in reports.

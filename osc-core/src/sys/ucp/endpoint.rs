@@ -197,6 +197,21 @@ impl Endpoint {
         started(unsafe { sys::ucp_ep_flush_nbx(self.0, &alert.params()) })
     }
 
+    /// Closes it at once. Its requests then complete, with an error if they had not.
+    ///
+    /// # Safety
+    ///
+    /// See the module. It was made closable, is not used again, and this is no callback of its worker.
+    pub unsafe fn close(self) -> Started {
+        let params = sys::ucp_request_param_t {
+            op_attr_mask: ucp_op_attr_t::UCP_OP_ATTR_FIELD_FLAGS.0,
+            flags: sys::ucp_ep_close_flags_t::UCP_EP_CLOSE_FLAG_FORCE.0,
+            ..Default::default()
+        };
+        // SAFETY: the caller's promise.
+        started(unsafe { sys::ucp_ep_close_nbx(self.0, &params) })
+    }
+
     /// # Safety
     ///
     /// See the module. `packed` is the key of a live [`Registration`](super::Registration) at

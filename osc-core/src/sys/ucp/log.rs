@@ -3,8 +3,8 @@
 //! UCX gives the reason for a failure only in its log. And when it cannot grow a pool of buffers or
 //! accept a connection, it tells no caller at all: it prints, and often tries again without end.
 //!
-//! So a handler takes two kinds of message: the errors of a call that [`capture`] makes, and, while
-//! a [`Watch`] lives, those that report a shortage. It prints nothing, unless the user has set
+//! So a handler takes the errors of a call that [`capture`] or [`quietly`] makes, and, while a
+//! [`Watch`] lives, those that report a shortage. It prints nothing, unless the user has set
 //! `UCX_LOG_LEVEL` or `UCX_LOG_FILE`. Other messages go on to UCX's own handler.
 
 use std::cell::Cell;
@@ -76,6 +76,7 @@ impl fmt::Display for Complaint {
 
 thread_local! {
     static IS_CAPTURING: Cell<bool> = const { Cell::new(false) };
+    static IS_QUIET: Cell<bool> = const { Cell::new(false) };
     static CAPTURED: Cell<Option<Complaint>> = const { Cell::new(None) };
 }
 
@@ -99,6 +100,15 @@ pub(super) fn capture<R>(call: impl FnOnce() -> R) -> (R, Option<Complaint>) {
     let result = call();
     IS_CAPTURING.set(false);
     (result, CAPTURED.take())
+}
+
+/// Makes `call`, for which a peer's death is no error, and gives what UCX says of that to `tracing`.
+#[inline]
+pub(crate) fn quietly<R>(call: impl FnOnce() -> R) -> R {
+    IS_QUIET.set(true);
+    let result = call();
+    IS_QUIET.set(false);
+    result
 }
 
 /// While one lives, UCX's reports of a shortage on any thread are kept for [`shortage`].
@@ -144,7 +154,14 @@ unsafe extern "C" fn on_message(
     let mut complaint = Complaint([0; _]);
     // SAFETY: UCX passes a format with its arguments, which it starts anew for each handler.
     unsafe { vsnprintf(complaint.0.as_mut_ptr(), complaint.0.len(), format, arguments) };
-    if take(complaint) && !USER_WANTS_ALL.load(Relaxed) { STOP } else { CONTINUE }
+    if IS_QUIET.get() {
+        tracing::info!("UCX: {complaint}");
+    }
+    if (take(complaint) || IS_QUIET.get()) && !USER_WANTS_ALL.load(Relaxed) {
+        STOP
+    } else {
+        CONTINUE
+    }
 }
 
 /// Older UCX warns of each fork, even where the kernel has made that safe.

@@ -99,15 +99,40 @@ impl Worker {
     ///
     /// `address` came from [`address`](Self::address).
     pub unsafe fn connect(&self, address: &[u8]) -> Result<Endpoint, Status> {
+        // `PEER` would move same-node messages from shared memory to TCP, and a broken connection
+        // is reported to the handler in either mode.
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.connect_in(sys::ucp_err_handling_mode_t::UCP_ERR_HANDLING_MODE_NONE, address)
+        }
+    }
+
+    /// Makes an endpoint that can be [closed](Endpoint::close) whatever has become of its peer.
+    ///
+    /// # Safety
+    ///
+    /// As for [`connect`](Self::connect).
+    pub unsafe fn connect_closable(&self, address: &[u8]) -> Result<Endpoint, Status> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.connect_in(sys::ucp_err_handling_mode_t::UCP_ERR_HANDLING_MODE_PEER, address)
+        }
+    }
+
+    unsafe fn connect_in(
+        &self,
+        err_mode: sys::ucp_err_handling_mode_t,
+        address: &[u8],
+    ) -> Result<Endpoint, Status> {
         use sys::ucp_ep_params_field as field;
-        // The error mode stays `NONE`: `PEER` would move same-node messages from shared memory to
-        // TCP, and a broken connection is reported to the handler in either mode.
-        let fields =
-            field::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | field::UCP_EP_PARAM_FIELD_ERR_HANDLER;
+        let fields = field::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+            | field::UCP_EP_PARAM_FIELD_ERR_HANDLER
+            | field::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE;
         let params = sys::ucp_ep_params_t {
             field_mask: fields.0.into(),
             address: address.as_ptr().cast(),
             err_handler: self.on_failure.get(),
+            err_mode,
             ..Default::default()
         };
         let mut handle = ptr::null_mut();

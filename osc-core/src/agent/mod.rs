@@ -1,0 +1,132 @@
+//! Agents: transfers between processes that are no job, and that may stop or die at any time.
+//!
+//! An agent runs on the runtime of a job of one rank. Its receive worker has a [link] from each worker
+//! that has opened one of its regions, and each of its threads' workers has a link to each peer in use.
+//! An [`origin`] turns transfers into [`frame`]s, a [`ring`] or the [`network`] carries those, and the
+//! [`owner`] checks and applies them.
+//!
+//! One rule keeps the promises of revocation and cancellation: only this process's own threads ever
+//! touch a [`region`], and only to copy between it and a message. CMA, RDMA on the region and sending
+//! from it are all left out, since each lets a peer that was stopped go on later.
+
+mod cursor;
+mod frame;
+mod link;
+mod links;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod model;
+mod network;
+mod notification;
+mod origin;
+mod owner;
+pub(crate) mod region;
+mod ring;
+mod socket;
+pub(crate) mod ticket;
+pub(crate) mod token;
+
+use std::sync::Arc;
+
+pub use self::cursor::Piece;
+pub(crate) use self::frame::{LONGEST_PAYLOAD, MOST_PIECES};
+use self::links::Links;
+pub use self::notification::Notification;
+pub(crate) use self::origin::{Action, Request};
+use self::owner::Exposed;
+use self::region::Region;
+use self::ticket::Ticket;
+use self::token::{Contact, Secret, Token};
+use crate::error::{ensure, error};
+use crate::runtime::start::{self, Options};
+use crate::runtime::{Runtime, shutdown};
+use crate::settings::Settings;
+use crate::sys::launcher::Launcher;
+use crate::sys::ucp::{Reach, log};
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) struct Agent {
+    pub runtime: Arc<Runtime>,
+    pub contact: Contact,
+    pub exposed: Arc<Exposed>,
+}
+
+impl Agent {
+    pub fn start(settings: Settings) -> Result<Self> {
+        // The receive worker starts no transfer, so that each link has its pair of workers to itself.
+        let max_workers = settings.max_workers.max(2);
+        let settings = Ok(Settings { receive_workers: 1, max_workers, ..settings });
+        let (launcher, hook, kernels) = (Launcher::alone(), None, &[]);
+        let runtime =
+            start::start(Options { settings, launcher, hook, kernels, is_agent: true })?.runtime;
+        Self::listen(runtime.clone()).inspect_err(|_| shutdown::close(&runtime))
+    }
+
+    fn listen(runtime: Arc<Runtime>) -> Result<Self> {
+        let (has_network, has_memory) = runtime.topology.has_network_and_memory();
+        ensure!(
+            has_network || !runtime.settings.agent_network,
+            Transport,
+            "an agent's settings ask for a network, but UCX opened only {}",
+            runtime.topology.transports.join(", ")
+        );
+        // As for a job, a `UCX_TLS` that has a network and no shared memory holds within a node too.
+        let is_chosen = std::env::var_os("UCX_TLS").is_some();
+        let is_local = has_memory || !(has_network && is_chosen);
+        let (exposed, Secret([id, _])) = (Arc::<Exposed>::default(), Secret::new()?);
+        let listening = runtime.workers.receiver().with_state(|worker| {
+            let address = has_network.then(|| worker.connections.ucp.address(Reach::Network));
+            let contact = Contact::new(id, is_local, address.transpose()?.unwrap_or_default())?;
+            let links = Links::of_owner(&contact, exposed.clone())?;
+            worker.service.get_or_init(|| Box::new(links));
+            Ok(contact)
+        });
+        let contact = listening.unwrap_or_else(|| Err(ended(&runtime)))?;
+        runtime.progress.wake();
+        ensure!(runtime.thread_worker() != 0, Resource, "there is no room for an agent's workers");
+        Ok(Self { runtime, contact, exposed })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.runtime.check().map_err(|_| ended(&self.runtime))
+    }
+
+    pub fn token(&self, region: &Region) -> Vec<u8> {
+        Token::encode(&self.contact, &region.key)
+    }
+
+    /// Starts a transfer that has been checked, on the calling thread's worker.
+    pub fn start_transfer(
+        &self,
+        token: &Token,
+        request: Request,
+        local: Option<Arc<Region>>,
+    ) -> Result<Arc<Ticket>> {
+        self.check()?;
+        let index = self.runtime.thread_worker().max(1);
+        let ticket = Arc::new(Ticket::new(self.runtime.clone(), index, local));
+        let started = self.runtime.workers.get(index).with_state(|worker| {
+            if worker.service.get().is_none() {
+                let links = Links::of_origin(&self.contact)?;
+                worker.service.get_or_init(|| Box::new(links));
+            }
+            let links = worker.service::<Links>();
+            log::quietly(|| {
+                links.map_or(Ok(()), |it| it.start(worker, token, request, ticket.clone()))
+            })
+        });
+        started.unwrap_or_else(|| Err(ended(&self.runtime))).map(|()| ticket)
+    }
+}
+
+/// The error of an agent whose runtime has ended, or is about to.
+#[cold]
+pub(crate) fn ended(runtime: &Runtime) -> Error {
+    let error = runtime.health.final_error();
+    match error.kind() {
+        _ if runtime.health.is_inherited() => {
+            error!(Finalized, "the agent belongs to the process that this one was forked from")
+        }
+        ErrorKind::Finalized => error!(Finalized, "the agent is closed"),
+        _ => error!(Resource, "the agent{}", error.to_string().trim_start_matches("rank 0")),
+    }
+}

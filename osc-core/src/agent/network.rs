@@ -1,0 +1,297 @@
+//! A link's messages over UCX, with flow control and in order.
+//!
+//! Each end makes an endpoint and waits until that works before it sends anything, for the reason in
+//! `runtime/worker/handshake.rs`. The origin then greets the owner, whose first message opens the link.
+//!
+//! All of it runs under its worker's lock, and is dropped before that worker.
+
+#![allow(unsafe_code)]
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+use std::time::{Duration, Instant};
+
+use bytemuck::{Pod, Zeroable};
+
+use super::frame::{Writer, garbled};
+use crate::error::{ensure, error};
+use crate::protocol::aggregated::sizes::Sizes;
+use crate::runtime::budget;
+use crate::runtime::topology::Medium;
+use crate::runtime::worker::WorkerState;
+use crate::sys::limits::Limit;
+use crate::sys::ucp::{Alert, Alerts, Endpoint, Request, Started, Status};
+use crate::{Error, Result, wire};
+
+/// The bytes that an end may have unacknowledged, in no more messages than this.
+const WINDOW: (usize, u32) = (2 << 20, 64);
+/// An acknowledgement has a message of its own once it would cover this many.
+const ACKNOWLEDGE_EVERY: u32 = 4;
+const SPARE_BUFFERS: usize = 8;
+/// How long an endpoint that is being closed has to deliver what it was given.
+const LINGER: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Head {
+    /// The link's id, which its origin drew at random.
+    pub link: u64,
+    /// From 1 for messages with frames. An acknowledgement has 0, and a greeting [`GREETING`].
+    pub number: u64,
+    taken: u64,
+}
+
+pub(super) const GREETING: u64 = u64::MAX;
+const HEAD: usize = size_of::<Head>();
+
+/// What one worker's connections share.
+pub(super) struct Network {
+    /// The endpoints that are no longer any link's.
+    closing: Vec<Closing>,
+    spare: Vec<Vec<u8>>,
+    /// Requests are polled, so nobody looks at it.
+    alert: Box<Alert>,
+}
+
+struct Closing {
+    /// With the end of its time to linger, until it is closed.
+    endpoint: Option<(Endpoint, Instant)>,
+    requests: Requests,
+}
+
+/// Requests in the order started, each with the bytes that it may use.
+#[derive(Default)]
+struct Requests(VecDeque<(Request, Vec<u8>)>);
+
+impl Drop for Requests {
+    fn drop(&mut self) {
+        // UCX may read the bytes of one that is unfinished, until its worker is destroyed.
+        let unfinished = self.0.drain(..).filter(|(request, _)| request.outcome().is_none());
+        unfinished.for_each(|(_, bytes)| mem::forget(bytes));
+    }
+}
+
+impl Requests {
+    fn add(&mut self, started: Started, bytes: Vec<u8>, spare: &mut Vec<Vec<u8>>) -> Result<()> {
+        match started.map_err(lost)? {
+            Some(request) => self.0.push_back((request, bytes)),
+            None => recycle(bytes, spare),
+        }
+        Ok(())
+    }
+
+    /// Takes the oldest off, if it has finished.
+    fn reap(&mut self, spare: &mut Vec<Vec<u8>>) -> Option<Result<(), Status>> {
+        let outcome = self.0.front()?.0.outcome()?;
+        recycle(self.0.pop_front()?.1, spare);
+        Some(outcome)
+    }
+}
+
+fn recycle(bytes: Vec<u8>, spare: &mut Vec<Vec<u8>>) {
+    if bytes.len() > HEAD && spare.len() < SPARE_BUFFERS {
+        spare.push(bytes);
+    }
+}
+
+pub(super) fn lost(status: Status) -> Error {
+    error!(PeerFailed, "has ended, or lost its connection: {status}")
+}
+
+impl Network {
+    pub fn new() -> Self {
+        Self { closing: Vec::new(), spare: Vec::new(), alert: Alerts::default().alert(0) }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.closing.is_empty()
+    }
+
+    /// Begins to close a connection. One that `works` first delivers what it has been given.
+    pub fn close(&mut self, connection: Connection, works: bool) {
+        let Connection { endpoint, mut requests, .. } = connection;
+        if works {
+            // SAFETY: the worker is locked, and the alert is dropped after all requests.
+            let _ =
+                requests.add(unsafe { endpoint.flush(&self.alert) }, Vec::new(), &mut self.spare);
+        }
+        let until = Instant::now() + if works { LINGER } else { Duration::ZERO };
+        self.closing.push(Closing { endpoint: Some((endpoint, until)), requests });
+    }
+
+    /// Goes on closing, and says whether any endpoint has gone.
+    pub fn poll(&mut self) -> bool {
+        let before = self.closing.len();
+        self.closing.retain_mut(|Closing { endpoint, requests }| {
+            while requests.reap(&mut self.spare).is_some() {}
+            let is_due =
+                |(_, until): &mut (_, Instant)| requests.0.is_empty() || Instant::now() >= *until;
+            if let Some((endpoint, _)) = endpoint.take_if(is_due) {
+                // SAFETY: the worker is locked and in no callback, and nothing else has the endpoint.
+                let _ = requests.add(unsafe { endpoint.close() }, Vec::new(), &mut self.spare);
+            }
+            endpoint.is_some() || !requests.0.is_empty()
+        });
+        self.closing.len() != before
+    }
+}
+
+pub(super) struct Connection {
+    pub endpoint: Endpoint,
+    pub transport: String,
+    link: u64,
+    /// The body of its first message, until that is sent.
+    first: Option<Vec<u8>>,
+    requests: Requests,
+    capacity: usize,
+    /// Of the peer's messages: how many have come, how many are taken, and how many it knows to be.
+    pub heard: u32,
+    taken: u64,
+    told: u64,
+    /// Of this end's: how many are sent, and how many of those are taken.
+    sent: u64,
+    acknowledged: u64,
+    /// By number, those that came before they could be taken, and how much of each has been.
+    early: BTreeMap<u64, (Vec<u8>, usize)>,
+}
+
+impl Connection {
+    /// The origin's has a `greeting`. `address` was under a digest, and came with the agent's secret.
+    pub fn new(
+        (worker, network): (&WorkerState, &mut Network),
+        link: u64,
+        address: &[u8],
+        greeting: Vec<u8>,
+    ) -> Result<Self> {
+        // UCX 1.13 aborts unless each worker could make one more connection.
+        let has_descriptors =
+            budget::has_descriptors(2 + worker.runtime.settings.max_workers.min(16));
+        ensure!(has_descriptors, Resource, "cannot be reached for want of {}", Limit::Descriptors);
+        // SAFETY: the address is one that UCX made, for an agent that this one trusts that far.
+        let endpoint =
+            unsafe { worker.connections.ucp.connect_closable(address) }.map_err(|why| {
+                error!(PeerFailed, "has ended, or no transport leads there (check UCX_TLS): {why}")
+            })?;
+        // SAFETY: the worker is locked, and the alert is dropped after all requests.
+        let (transports, flush) =
+            unsafe { (endpoint.transports(), endpoint.flush(&network.alert)) };
+        let mut this = Self {
+            endpoint,
+            capacity: Sizes::of(Medium::of_endpoint(&transports).unwrap_or(Medium::Rdma))
+                .fragment(),
+            transport: transports.into_iter().next().unwrap_or_default(),
+            link,
+            heard: greeting.is_empty().into(),
+            first: Some(greeting),
+            requests: Requests::default(),
+            taken: 0,
+            told: 0,
+            sent: 0,
+            acknowledged: 0,
+            early: BTreeMap::new(),
+        };
+        worker.connections.note_new_link();
+        match this.requests.add(flush, Vec::new(), &mut network.spare) {
+            Ok(()) => Ok(this),
+            Err(error) => {
+                network.close(this, false);
+                Err(error)
+            }
+        }
+    }
+
+    /// Whether it waits for UCX.
+    pub fn is_busy(&self) -> bool {
+        self.first.is_some() || !self.requests.0.is_empty()
+    }
+
+    /// Files a message. If it is the next, `take` first takes what it can from where it lies.
+    pub fn arrive(
+        &mut self,
+        head: Head,
+        mut body: &[u8],
+        take: impl FnOnce(&mut &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let is_sound = head.taken <= self.sent
+            && (head.number == 0 || head.number > self.taken)
+            && head.number <= self.taken + u64::from(WINDOW.1)
+            && body.len() <= Sizes::of(Medium::Sockets).fragment()
+            && !self.early.contains_key(&head.number);
+        if !is_sound {
+            return Err(garbled("a message that flow control forbids"));
+        }
+        (self.heard, self.acknowledged) =
+            (self.heard.wrapping_add(1).max(1), self.acknowledged.max(head.taken));
+        if head.number == self.taken + 1 {
+            take(&mut body)?;
+            self.taken += u64::from(body.is_empty());
+        }
+        if head.number > self.taken {
+            self.early.insert(head.number, (body.to_vec(), 0));
+        }
+        Ok(())
+    }
+
+    /// Has `take` take what it can of the next message, if that is here, and says whether it took any.
+    pub fn receive(&mut self, take: impl FnOnce(&mut &[u8]) -> Result<()>) -> Result<bool> {
+        let Some((bytes, within)) = self.early.get_mut(&(self.taken + 1)) else { return Ok(false) };
+        let mut rest = &bytes[*within..];
+        take(&mut rest)?;
+        if rest.is_empty() {
+            self.taken += 1;
+            self.early.pop_first();
+            return Ok(true);
+        }
+        let now = bytes.len() - rest.len();
+        Ok(mem::replace(within, now) != now)
+    }
+
+    /// Sends what is due, and has `fill` make a message if one may go. Says whether anything happened.
+    pub fn send(
+        &mut self,
+        network: &mut Network,
+        fill: Option<impl FnOnce(&mut Writer<'_>)>,
+    ) -> Result<bool> {
+        let mut advanced = false;
+        while let Some(outcome) = self.requests.reap(&mut network.spare) {
+            outcome.map_err(lost)?;
+            advanced = true;
+        }
+        if let Some(body) = self.first.take_if(|_| self.requests.0.is_empty()) {
+            let (number, len) = (if body.is_empty() { 0 } else { GREETING }, HEAD + body.len());
+            return self.transmit(network, number, wire::join(&[0u8; HEAD], &body), len);
+        }
+        let credits = (WINDOW.0 / self.capacity).min(WINDOW.1 as usize) as u64;
+        match fill {
+            _ if self.first.is_some() || self.heard == 0 => Ok(advanced),
+            Some(fill) if self.sent - self.acknowledged < credits => {
+                let spare = network.spare.pop().filter(|it| it.len() >= self.capacity);
+                let mut bytes = spare.unwrap_or_else(|| vec![0; self.capacity]);
+                let mut message = Writer::new(&mut bytes[HEAD..self.capacity]);
+                fill(&mut message);
+                let len = HEAD + message.len;
+                self.sent += 1;
+                self.transmit(network, self.sent, bytes, len)
+            }
+            _ if self.taken - self.told >= u64::from(ACKNOWLEDGE_EVERY) => {
+                self.transmit(network, 0, vec![0; HEAD], HEAD)
+            }
+            _ => Ok(advanced),
+        }
+    }
+
+    fn transmit(
+        &mut self,
+        network: &mut Network,
+        number: u64,
+        mut bytes: Vec<u8>,
+        len: usize,
+    ) -> Result<bool> {
+        let head = Head { link: self.link, number, taken: self.taken };
+        bytes[..HEAD].copy_from_slice(bytemuck::bytes_of(&head));
+        self.told = self.taken;
+        // SAFETY: the worker is locked, `requests` keeps the bytes, and the alert is dropped after that.
+        let started = unsafe { self.endpoint.send(&bytes[..len], &network.alert) };
+        self.requests.add(started, bytes, &mut network.spare).map(|()| true)
+    }
+}

@@ -1,0 +1,84 @@
+//! What a transfer's link shares with whoever waits for it or cancels it.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::region::Region;
+use crate::Result;
+use crate::completion::{Mark, Source};
+use crate::runtime::Runtime;
+use crate::runtime::wait::Wait;
+use crate::runtime::worker::Worker;
+
+pub(crate) struct Ticket {
+    runtime: Arc<Runtime>,
+    worker: usize,
+    /// Its region in this process. Each copy holds the lock, and the outcome is set under it.
+    local: Mutex<Option<Arc<Region>>>,
+    /// With the old value of an update.
+    outcome: OnceLock<Result<[u8; 8]>>,
+}
+
+impl Ticket {
+    pub(super) fn new(runtime: Arc<Runtime>, worker: usize, local: Option<Arc<Region>>) -> Self {
+        Self { runtime, worker, local: Mutex::new(local), outcome: OnceLock::new() }
+    }
+
+    /// Gives it its outcome, unless it has one, and says whether it did. Either way, its region is
+    /// not touched again.
+    pub fn finish(&self, outcome: Result<[u8; 8]>) -> bool {
+        let mut local = self.local.lock();
+        local.take();
+        self.outcome.set(outcome).is_ok()
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.outcome.get().is_some()
+    }
+
+    /// Makes a `copy` with its region. If that fails, or it is finished already, it is finished on return.
+    pub(super) fn copy(&self, copy: impl FnOnce(&Region) -> Option<()>) -> Option<()> {
+        let copied = self.local.lock().as_deref().and_then(copy);
+        if copied.is_none() && !self.is_finished() {
+            self.finish(Err(crate::error::error!(Token, "the local region has been revoked")));
+        }
+        copied
+    }
+
+    /// Its outcome, if it has one or the agent has ended.
+    pub fn outcome(&self) -> Option<Result<[u8; 8]>> {
+        let has_ended = self.runtime.check().is_err();
+        self.outcome.get().cloned().or_else(|| has_ended.then(|| Err(super::ended(&self.runtime))))
+    }
+
+    /// The same, after waiting for it for up to `timeout`.
+    pub fn wait_for(&self, timeout: Option<Duration>) -> Option<Result<[u8; 8]>> {
+        let wait = Wait::new(&self.runtime, "a transfer with another agent", &Vec::new);
+        let _ = wait.on(self.worker()).timeout(timeout).until(|| self.is_finished());
+        self.outcome()
+    }
+
+    fn worker(&self) -> &Worker {
+        self.runtime.workers.get(self.worker)
+    }
+}
+
+impl Source for Ticket {
+    fn runtime(&self) -> &Arc<Runtime> {
+        &self.runtime
+    }
+
+    fn peer(&self) -> Option<(&Worker, usize)> {
+        Some((self.worker(), 0))
+    }
+
+    fn has_reached(&self, _: Mark) -> Result<bool> {
+        self.outcome().transpose().map(|it| it.is_some())
+    }
+
+    fn wait(&self, _: Mark) -> Result<()> {
+        self.wait_for(None).transpose().map(drop)
+    }
+}

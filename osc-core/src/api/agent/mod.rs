@@ -1,0 +1,152 @@
+//! Agents, which move arrays between processes that are no job.
+
+mod region;
+mod remote;
+mod transfer;
+
+use std::fmt;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+pub use self::region::Region;
+pub use self::remote::Remote;
+pub use self::transfer::Transfer;
+use crate::Result;
+use crate::agent::{self, Notification};
+use crate::runtime::shutdown;
+use crate::runtime::wait::Wait;
+use crate::runtime::watchers::Wakeup;
+use crate::settings::Settings;
+
+/// Moves arrays between processes that start and end on their own, with no launcher and no collective.
+///
+/// An agent [registers](Self::register) memory as a [`Region`], whose token goes to others by any
+/// means. They [`open`](Self::open) it, and read and write lists of pieces from any thread.
+///
+/// ```
+/// use osc_core::{Agent, Piece};
+///
+/// let owner = Agent::new()?;
+/// let cache = owner.register(vec![0u8; 1024])?;
+/// let token = cache.token();
+///
+/// // In another process:
+/// let agent = Agent::new()?;
+/// let (pages, remote) = (agent.register(vec![7u8; 512])?, agent.open(&token)?);
+/// let pieces = [Piece { local: 0, remote: 768, len: 256 }, Piece { local: 256, remote: 0, len: 256 }];
+/// remote.write(&pages, pieces, Some(b"request 7"))?.wait()?;
+///
+/// assert_eq!(owner.notification(None)?.unwrap().payload, b"request 7");
+/// assert_eq!(cache.revoke()[767..769], [0, 7]);
+/// # Ok::<(), osc_core::Error>(())
+/// ```
+///
+/// A peer that dies, stops or is cut off fails only the transfers with it. Dropping the agent
+/// [closes](Self::close) it.
+pub struct Agent {
+    inner: Arc<agent::Agent>,
+}
+
+/// The options of [`Agent::builder`]. Each overrides its `OSC_*` variable.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct AgentBuilder {
+    network: Option<bool>,
+    peer_timeout: Option<Option<Duration>>,
+}
+
+impl AgentBuilder {
+    /// Lets it reach other nodes, and be reached from them: `OSC_AGENT_NETWORK`. Without this it opens
+    /// no port, unless `UCX_TLS` asks for one. UCX's TCP transport does not authenticate.
+    pub fn network(self, network: bool) -> Self {
+        Self { network: Some(network), ..self }
+    }
+
+    /// How long a peer may be silent before its transfers fail, or `None` for ever: `OSC_PEER_TIMEOUT`.
+    pub fn peer_timeout(self, timeout: Option<Duration>) -> Self {
+        Self { peer_timeout: Some(timeout), ..self }
+    }
+
+    /// Starts the agent.
+    pub fn start(self) -> Result<Agent> {
+        let from_env = Settings::from_env()?;
+        let settings = Settings {
+            agent_network: self.network.unwrap_or(from_env.agent_network),
+            peer_timeout: self.peer_timeout.unwrap_or(from_env.peer_timeout),
+            ..from_env
+        };
+        Ok(Agent { inner: Arc::new(agent::Agent::start(settings)?) })
+    }
+}
+
+impl Agent {
+    /// Starts an agent. A process may have several, and a [`World`](crate::World) beside them.
+    pub fn new() -> Result<Self> {
+        Self::builder().start()
+    }
+
+    /// [`new`](Self::new) with options.
+    pub fn builder() -> AgentBuilder {
+        AgentBuilder::default()
+    }
+
+    /// A random number, by which its notifications and others' errors name it.
+    pub fn id(&self) -> u64 {
+        self.inner.contact.id
+    }
+
+    /// Takes the oldest notification, waiting for one if need be. Gives `None` if `timeout` passes first.
+    pub fn notification(&self, timeout: Option<Duration>) -> Result<Option<Notification>> {
+        let (agent::Agent { runtime, exposed, .. }, mut found) = (&*self.inner, None);
+        if runtime.health.is_inherited() {
+            return Err(agent::ended(runtime));
+        }
+        // A server may wait for any time, which is no stall.
+        let timeout = timeout.unwrap_or(Duration::from_secs(u32::MAX.into()));
+        let wait = Wait::new(runtime, "a notification", &Vec::new).on(runtime.workers.receiver());
+        let waited = wait.timeout(Some(timeout)).until(|| {
+            found = exposed.notifications.pop();
+            found.is_some()
+        });
+        waited.map(|_| found).map_err(|_| agent::ended(runtime))
+    }
+
+    /// [`notification`](Self::notification), as a future. Dropping that takes none.
+    pub async fn notification_async(&self) -> Result<Notification> {
+        let (agent::Agent { runtime, exposed, .. }, mut wakeup) = (&*self.inner, Wakeup::default());
+        std::future::poll_fn(|context| {
+            let found = (!runtime.health.is_inherited()).then(|| exposed.notifications.pop());
+            if let Some(notification) = found.flatten() {
+                return Poll::Ready(Ok(notification));
+            }
+            self.inner.check()?;
+            let exposed = exposed.clone();
+            wakeup.set(runtime, (context.waker(), Some(0)), move || {
+                !exposed.notifications.is_empty()
+            });
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// Ends it. On return nothing touches its regions, and its unfinished transfers have failed.
+    /// Notifications that have come can still be taken, and regions still give their memory back.
+    pub fn close(&self) {
+        shutdown::close(&self.inner.runtime);
+        // Another thread may be the one that is closing it.
+        agent::ended(&self.inner.runtime);
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl fmt::Debug for Agent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Agent").field("id", &format_args!("{:016x}", self.id())).finish()
+    }
+}

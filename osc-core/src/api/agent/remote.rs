@@ -1,0 +1,187 @@
+//! Another agent's region, and starting transfers with it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Agent, Region, Transfer};
+use crate::agent::token::Token;
+use crate::agent::{self, Action, LONGEST_PAYLOAD, MOST_PIECES, Piece, Request};
+use crate::error::{ensure, error};
+use crate::raw::Kernel;
+use crate::{Number, Op, Result};
+
+/// A region of another agent's, which this one has [opened](Agent::open).
+///
+/// Starting a transfer never waits for the peer. One that is refused changes nothing. One thread's
+/// transfers with one agent take effect in the order started, and a list's pieces in theirs.
+#[derive(Clone)]
+pub struct Remote {
+    agent: Arc<agent::Agent>,
+    token: Arc<Token>,
+}
+
+impl Agent {
+    /// Opens the region of a [token](Region::token), once its owner has confirmed that it is there.
+    pub fn open(&self, token: &[u8]) -> Result<Remote> {
+        let remote = self.open_unconfirmed(token)?;
+        remote.confirm()?.wait().map(|()| remote)
+    }
+
+    /// [`open`](Self::open), without waiting. If the token is stale, its transfers fail.
+    pub fn open_unconfirmed(&self, token: &[u8]) -> Result<Remote> {
+        Ok(Remote { agent: self.inner.clone(), token: Arc::new(Token::decode(token)?) })
+    }
+}
+
+impl Remote {
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
+        self.token.key.len
+    }
+
+    /// Whether it refuses writes and atomics.
+    pub fn is_read_only(&self) -> bool {
+        self.token.key.is_writable == 0
+    }
+
+    /// The [id](Agent::id) of its agent.
+    pub fn owner(&self) -> u64 {
+        self.token.contact.id
+    }
+
+    /// What its first transfer went by: `shm`, or UCX's name for a network, such as `tcp`.
+    pub fn transport(&self) -> Option<&str> {
+        self.token.transport.get().map(String::as_str)
+    }
+
+    /// Starts a transfer of nothing, which succeeds if the region is still there.
+    pub fn confirm(&self) -> Result<Transfer> {
+        let request = Request { action: Action::Read, pieces: Vec::new(), bytes: 0, payload: None };
+        Ok(Transfer::new(self.agent.start_transfer(&self.token, request, None)?, drop))
+    }
+
+    /// Starts copying `pieces` of `from` into it. It is done when all the data is there, and then
+    /// the owner gets a [`Notification`](crate::Notification) of `notify`, if that is given.
+    ///
+    /// A list has up to 4,194,304 pieces, and a notification up to 4,096 bytes.
+    pub fn write<T>(
+        &self,
+        from: &Region<T>,
+        pieces: impl IntoIterator<Item = Piece>,
+        notify: Option<&[u8]>,
+    ) -> Result<Transfer> {
+        self.check_writable()?;
+        self.copy(Action::Write, from, pieces, notify)
+    }
+
+    /// The reverse of [`write`](Self::write). The owner is notified once its bytes have been read.
+    pub fn read<T>(
+        &self,
+        into: &Region<T>,
+        pieces: impl IntoIterator<Item = Piece>,
+        notify: Option<&[u8]>,
+    ) -> Result<Transfer> {
+        ensure!(into.shared.is_writable(), ReadOnly, "the local region is read-only");
+        self.copy(Action::Read, into, pieces, notify)
+    }
+
+    /// Starts combining `value` into the aligned word of 4 or 8 bytes at byte `offset`, and gives its
+    /// old value. That is atomic against other agents', and the owner's own atomic instructions.
+    pub fn fetch_op<T: Number>(&self, op: Op, value: T, offset: usize) -> Result<Transfer<T>> {
+        self.update(T::kernel(op)?, [value; 2], offset)
+    }
+
+    /// As [`fetch_op`](Self::fetch_op), but stores `new` if the word has the bits of `expected`.
+    pub fn compare_swap<T: Number>(
+        &self,
+        expected: T,
+        new: T,
+        offset: usize,
+    ) -> Result<Transfer<T>> {
+        self.update(T::compare_swap_kernel(), [expected, new], offset)
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        ensure!(!self.is_read_only(), ReadOnly, "the remote region is read-only");
+        Ok(())
+    }
+
+    fn update<T: Number>(
+        &self,
+        kernel: &'static Kernel,
+        values: [T; 2],
+        offset: usize,
+    ) -> Result<Transfer<T>> {
+        let (len, size, mut operands) = (size_of::<T>(), self.size(), [0; 16]);
+        self.check_writable()?;
+        ensure!(len == 4 || len == 8, Operation, "an agent's atomics need 4 or 8 bytes, not {len}");
+        ensure!(
+            fits(offset, len, size),
+            Range,
+            "a word at {offset} is outside a region of {size} bytes"
+        );
+        operands[..2 * len].copy_from_slice(bytemuck::bytes_of(&values));
+        let (action, pieces) =
+            (Action::Update(kernel, operands), vec![Piece { local: 0, remote: offset, len }]);
+        let request = Request { action, pieces, bytes: len, payload: None };
+        let old = |bytes: [u8; 8]| bytemuck::pod_read_unaligned(&bytes[..size_of::<T>()]);
+        Ok(Transfer::new(self.agent.start_transfer(&self.token, request, None)?, old))
+    }
+
+    fn copy<T>(
+        &self,
+        action: Action,
+        local: &Region<T>,
+        pieces: impl IntoIterator<Item = Piece>,
+        notify: Option<&[u8]>,
+    ) -> Result<Transfer> {
+        ensure!(
+            Arc::ptr_eq(&local.agent, &self.agent),
+            Argument,
+            "the local region is another agent's"
+        );
+        let len = notify.map_or(0, <[u8]>::len);
+        ensure!(
+            len <= LONGEST_PAYLOAD,
+            Argument,
+            "a notification has at most {LONGEST_PAYLOAD} bytes, not {len}"
+        );
+        let pieces = Vec::from_iter(pieces.into_iter().take(MOST_PIECES + 1));
+        let bytes = check_list(&pieces, local.size(), self.size())?;
+        let request = Request { action, pieces, bytes, payload: notify.map(<[u8]>::to_vec) };
+        let ticket = self.agent.start_transfer(&self.token, request, Some(local.shared.clone()))?;
+        Ok(Transfer::new(ticket, drop))
+    }
+}
+
+#[inline]
+fn fits(offset: usize, len: usize, size: usize) -> bool {
+    size.checked_sub(len).is_some_and(|last| offset <= last)
+}
+
+/// Gives the bytes in `pieces`, if all are within regions of these sizes.
+fn check_list(pieces: &[Piece], local: usize, remote: usize) -> Result<usize> {
+    ensure!(pieces.len() <= MOST_PIECES, Argument, "a list has at most {MOST_PIECES} pieces");
+    pieces.iter().enumerate().try_fold(0usize, |bytes, (place, piece)| {
+        for (which, offset, size) in
+            [("local", piece.local, local), ("remote", piece.remote, remote)]
+        {
+            let len = piece.len;
+            ensure!(
+                fits(offset, len, size),
+                Range,
+                "piece {place}, of {len} bytes at {offset}, is outside the {which} region of {size}"
+            );
+        }
+        bytes
+            .checked_add(piece.len)
+            .ok_or_else(|| error!(Argument, "the list has too many bytes to count"))
+    })
+}
+
+impl fmt::Debug for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let owner = format_args!("{:016x}", self.owner());
+        f.debug_struct("Remote").field("owner", &owner).field("size", &self.size()).finish()
+    }
+}
