@@ -60,6 +60,8 @@ pub enum Workload {
     AllToAll,
     /// One broadcast, from each rank in turn
     Broadcast,
+    /// An agent's write of up to 10,000 scattered pieces or 64 MiB, for each piece
+    Pieces,
 }
 
 /// The sizes that a workload takes.
@@ -81,6 +83,7 @@ impl Workload {
             Self::Bfs => (1..=16 << 20, 1, Some(64 << 10)),
             Self::Kmer => (1..=64 << 20, 1, Some(256 << 10)),
             Self::Matmul => (1..=16 << 10, 1, Some(256)),
+            Self::Pieces => (1..=256 << 20, 1, None),
             _ => (1..=1 << 30, 1, None),
         };
         Sizes { range, multiple_of, default }
@@ -89,7 +92,7 @@ impl Workload {
     /// Whether every rank works, however many there are, rather than rank 0 on rank 1.
     pub fn is_program(self) -> bool {
         matches!(self, Self::Gups | Self::HashTable | Self::Halo | Self::HaloNotify)
-            || !self.takes_flavor()
+            || !(self.takes_flavor() || self == Self::Pieces)
     }
 
     fn is_collective(self) -> bool {
@@ -101,13 +104,18 @@ impl Workload {
         !(self.is_collective()
             || matches!(
                 self,
-                Self::Histogram | Self::IndexGather | Self::Bfs | Self::Kmer | Self::Matmul
+                Self::Histogram
+                    | Self::IndexGather
+                    | Self::Bfs
+                    | Self::Kmer
+                    | Self::Matmul
+                    | Self::Pieces
             ))
     }
 
     /// Whether operations overlap, so that no single one has a latency.
     pub fn is_rate(self) -> bool {
-        matches!(self, Self::PutRate | Self::GetRate | Self::AccRate)
+        matches!(self, Self::PutRate | Self::GetRate | Self::AccRate | Self::Pieces)
             || (self.is_program() && !self.is_collective())
     }
 
@@ -122,7 +130,7 @@ impl Workload {
     }
 
     pub fn takes_threads(self) -> bool {
-        let is_serial = matches!(self, Self::Bfs | Self::Kmer | Self::Matmul);
+        let is_serial = matches!(self, Self::Bfs | Self::Kmer | Self::Matmul | Self::Pieces);
         (self.is_rate() && !is_serial)
             || matches!(self, Self::PutLat | Self::GetLat | Self::FaddLat | Self::CasLat)
     }

@@ -10,13 +10,19 @@ pub struct Outcome {
     pub timing: Timing,
     /// The path to the [next rank](crate::case::next_rank).
     pub path: String,
+    /// What carried it, if that need not be what carries the job's messages.
+    pub transport: Option<String>,
     pub verified: bool,
 }
 
 impl Outcome {
+    pub fn new(timing: Timing, path: String, verified: bool) -> Self {
+        Self { timing, path, transport: None, verified }
+    }
+
     /// For a workload that has no window, and so no path.
     pub fn of_messages(timing: Timing, verified: bool) -> Self {
-        Self { timing, path: "none".into(), verified }
+        Self::new(timing, "none".into(), verified)
     }
 
     /// For atomics and layouts, which go by batches where puts and gets are native.

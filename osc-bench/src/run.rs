@@ -33,6 +33,7 @@ pub fn run_case(case: &Case, world: &World) -> Result<Outcome> {
         Workload::AllReduce => programs::collectives::all_reduce,
         Workload::AllToAll => programs::collectives::all_to_all,
         Workload::Broadcast => programs::collectives::broadcast,
+        Workload::Pieces => micro::pieces::run,
     };
     let outcome = run(world, case)?;
     let mut verified = [u8::from(outcome.verified)];

@@ -77,7 +77,7 @@ fn record(case: &Case, outcome: &Outcome, ranks: usize, transport: &str) -> Reco
         .field("ranks", ranks)
         .text("window", 8, case.flavor)
         .text("memory", 0, case.memory)
-        .text("transport", 0, transport)
+        .text("transport", 0, outcome.transport.as_deref().unwrap_or(transport))
         .text("path", 7, &outcome.path)
         .number("ns_per_op", "ns/op", timing.median)
         .field("min_ns", rounded(timing.fastest))

@@ -1,8 +1,8 @@
 //! `Region`, and the agent's hold on the memory of those that are not revoked.
 
 use std::collections::HashMap;
-use std::mem;
 use std::sync::Arc;
+use std::{mem, process};
 
 use parking_lot::{Mutex, RwLock};
 use pyo3::prelude::*;
@@ -13,11 +13,16 @@ use crate::errors::{exception, raise};
 
 /// `None` once it is revoked. The region is dropped before its memory. Nobody asks for the GIL while
 /// holding the lock.
-#[derive(Default)]
-struct Registered(RwLock<Option<(osc_core::Region, Buffer)>>);
+struct Registered(RwLock<Option<(osc_core::Region, Buffer)>>, Owner);
+
+/// The process that registered it. In a forked child the lock may be held for ever.
+type Owner = u32;
 
 impl Registered {
     fn revoke(&self, py: Python<'_>) {
+        if self.1 != process::id() {
+            return;
+        }
         let _buffer = py.detach(|| {
             // Held until it is revoked, since another thread may be revoking it too.
             let mut registered = self.0.write();
@@ -55,7 +60,10 @@ impl Region {
         let (size, is_writable) = (buffer.len, buffer.is_writable && !read_only);
         // SAFETY: the buffer keeps the memory, and outlives the region.
         let region = unsafe { agent.get().inner.register_raw(buffer.base(), size, is_writable) };
-        let registered = Arc::new(Registered(RwLock::new(Some((region.map_err(raise)?, buffer)))));
+        let registered = Arc::new(Registered(
+            RwLock::new(Some((region.map_err(raise)?, buffer))),
+            process::id(),
+        ));
         agent.get().regions.0.lock().insert(Arc::as_ptr(&registered).addr(), registered.clone());
         Ok(Self { registered, agent, size, read_only: !is_writable })
     }

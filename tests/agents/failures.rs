@@ -1,12 +1,16 @@
 //! Peers that die, stop or are cut off.
 
+use std::pin::pin;
 use std::process::Command;
+use std::sync::{Arc, Mutex, mpsc};
+use std::task::{Context, Wake, Waker};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 use osc_core::{Agent, ErrorKind};
-use osc_tests::same;
+use osc_tests::{Job, Launcher, same};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType};
 
 use crate::peer::{Peer, hosts};
 use crate::{CANARY, job, millis, refused, run, whole, with_agent};
@@ -55,6 +59,63 @@ fn a_stopped_peer_times_out_delays_nobody_and_is_reached_again() {
         assert!(began.elapsed() >= millis(900));
         stopped.resume()?;
         Ok(slow.write(&local, whole(SIZE), None)?.wait()?)
+    });
+}
+
+#[test]
+fn the_time_before_a_transfer_is_no_silence_of_its_peers() {
+    run(job(), || {
+        let (agent, mut peer) =
+            (Agent::builder().peer_timeout(Some(millis(150))).start()?, Peer::start()?);
+        let remote = agent.open(&peer.register(1, 0)?)?;
+        thread::sleep(Duration::from_millis(190));
+        peer.stop()?;
+        let began = Instant::now();
+        refused(remote.confirm()?.wait(), ErrorKind::PeerFailed, "did not answer");
+        assert!(began.elapsed() >= millis(150));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_tasks_waker_may_drop_the_agent() {
+    struct Closes(Mutex<Option<Agent>>, mpsc::Sender<()>);
+
+    impl Wake for Closes {
+        fn wake(self: Arc<Self>) {
+            self.0.lock().unwrap().take();
+            self.1.send(()).unwrap();
+        }
+    }
+
+    run(job(), || {
+        let (agent, mut peer, (closed, has_closed)) =
+            (Agent::new()?, Peer::start()?, mpsc::channel());
+        let remote = agent.open(&peer.register(1, 0)?)?;
+        peer.stop()?;
+        let (mut transfer, waker) =
+            (pin!(remote.confirm()?), Waker::from(Arc::new(Closes(Some(agent).into(), closed))));
+        assert!(transfer.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        peer.resume()?;
+        Ok(has_closed.recv()?)
+    });
+}
+
+#[test]
+fn connections_that_never_greet_take_few_descriptors_and_keep_nobody_out() {
+    run(Job::new(1).launcher(Launcher::None), || {
+        let agent = Agent::new()?;
+        let (region, [before, ..]) = (agent.register(vec![0u8])?, holdings()?);
+        let name =
+            SocketAddrUnix::new_abstract_name(format!("osc-agent-{:016x}", agent.id()).as_bytes())?;
+        let connect = |_| {
+            let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None)?;
+            net::connect(&socket, &name).map(|()| socket)
+        };
+        let silent = (0..300).map(connect).collect::<Result<Vec<_>, _>>()?;
+        agent.open(&region.token())?;
+        assert!(holdings()?[0] <= before + silent.len() + 70);
+        Ok(())
     });
 }
 
@@ -222,8 +283,9 @@ mod hosts {
                 (impatient()?, Peer::start()?, Peer::start_on("host2")?);
             let (kept, cut) =
                 (agent.open(&near.register(SIZE, 0)?)?, agent.open(&far.register(SIZE, 0)?)?);
-            let local = agent.register(vec![1u8; SIZE])?;
+            let (local, stale) = (agent.register(vec![1u8; SIZE])?, agent.register(vec![CANARY])?);
             set_link("down")?;
+            let late = cut.write(&stale, whole(1), None)?;
             let outcomes =
                 [&cut, &kept].map(|it| it.write(&local, whole(SIZE), None)).map(|it| it?.wait());
             set_link("up")?;
@@ -232,7 +294,12 @@ mod hosts {
             beside?;
             // The kernel takes a moment to find the host again.
             ensure!((0..10).any(|_| cut.confirm().and_then(|it| it.wait()).is_ok()));
-            Ok(cut.write(&local, whole(SIZE), None)?.wait()?)
+            cut.write(&local, whole(SIZE), None)?.wait()?;
+            // The old connection's kernel may yet deliver the write that failed.
+            refused(late.wait(), ErrorKind::PeerFailed, "did not answer");
+            thread::sleep(Duration::from_secs(3));
+            assert_eq!(far.counts()?[3], 0);
+            Ok(())
         });
     }
 }

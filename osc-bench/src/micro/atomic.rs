@@ -32,8 +32,7 @@ pub fn accumulate<G: Ground<f64>>(group: &Group, case: &Case) -> Result<Outcome>
         let sums = arena.to_vec(lane * shape.stride, shape.used())?;
         verified &= sums.iter().all(|&sum| sum == rounds as f64);
     }
-    Ok(Outcome { timing: Timing::new(&laps, shape.batch), path: arena.close()?, verified }
-        .of_packed())
+    Ok(Outcome::new(Timing::new(&laps, shape.batch), arena.close()?, verified).of_packed())
 }
 
 /// fadd-lat and cas-lat: each round fetches the number of rounds before it, and leaves one more.
@@ -63,7 +62,7 @@ pub fn count<G: Ground<i64>>(group: &Group, case: &Case) -> Result<Outcome> {
     for (lane, rounds) in rounds_to_check(group, case, &laps)?.into_iter().enumerate() {
         verified &= arena.to_vec(lane * shape.stride, 1)? == [rounds as i64];
     }
-    Ok(Outcome { timing: Timing::new(&laps, 1), path: arena.close()?, verified }.of_packed())
+    Ok(Outcome::new(Timing::new(&laps, 1), arena.close()?, verified).of_packed())
 }
 
 /// Tells the target how many rounds each lane did. The other ranks have none to check.

@@ -103,5 +103,5 @@ fn get(group: &Group, case: &Case) -> Result<Outcome> {
         Ok((laps, has_pattern(&buffer.to_vec()?, offset)))
     })?;
     let timing = Timing::new(lanes.iter().map(|(laps, _)| laps), shape.batch);
-    Ok(Outcome { timing, path: arena.close()?, verified: lanes.iter().all(|&(_, right)| right) })
+    Ok(Outcome::new(timing, arena.close()?, lanes.iter().all(|&(_, right)| right)))
 }

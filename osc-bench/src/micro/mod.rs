@@ -6,6 +6,7 @@
 pub mod atomic;
 #[cfg(feature = "device")]
 pub mod device;
+pub mod pieces;
 pub mod sync;
 pub mod transfer;
 

@@ -116,7 +116,7 @@ pub fn win_create(group: &Group, case: &Case) -> Result<Outcome> {
         window.free()?;
         Ok(())
     })?;
-    Ok(Outcome { timing: Timing::new([&laps], 1), path, verified })
+    Ok(Outcome::new(Timing::new([&laps], 1), path, verified))
 }
 
 fn open(group: &Group, case: &Case) -> Result<Arena<u8>> {
@@ -145,5 +145,5 @@ fn check_and_close(
 ) -> Result<Outcome> {
     group.barrier()?;
     let verified = group.rank() != TARGET || has_pattern(&arena.to_vec(0, case.size)?, 0);
-    Ok(Outcome { timing, path: arena.close()?, verified })
+    Ok(Outcome::new(timing, arena.close()?, verified))
 }

@@ -49,7 +49,7 @@ pub(super) fn check_puts(
             verified &= has_pattern(&arena.to_vec(offset, shape.used())?, offset);
         }
     }
-    Ok(Outcome { timing: Timing::new(laps, shape.batch), path: arena.close()?, verified })
+    Ok(Outcome::new(Timing::new(laps, shape.batch), arena.close()?, verified))
 }
 
 #[inline(always)]
@@ -92,7 +92,7 @@ pub fn get(group: &Group, case: &Case) -> Result<Outcome> {
     })?;
 
     let timing = Timing::new(lanes.iter().map(|(laps, _)| laps), shape.batch);
-    Ok(Outcome { timing, path: arena.close()?, verified: lanes.iter().all(|&(_, right)| right) })
+    Ok(Outcome::new(timing, arena.close()?, lanes.iter().all(|&(_, right)| right)))
 }
 
 #[inline(always)]

@@ -50,5 +50,5 @@ pub fn run(group: &Group, case: &Case) -> Result<Outcome> {
     }
     let verified = table.iter().all(|&word| word == 0);
     let timing = Timing::new(&laps, ranks * BATCH as usize);
-    Ok(Outcome { timing, path: arena.close()?, verified }.of_packed())
+    Ok(Outcome::new(timing, arena.close()?, verified).of_packed())
 }

@@ -179,7 +179,7 @@ pub fn run(group: &Group, case: &Case) -> Result<Outcome> {
     let updates = group.size() * STEPS * grid.edge * grid.edge;
     let timing = Timing::new(threads.iter().map(|(laps, _)| laps), updates);
     let verified = threads.iter().all(|&(_, right)| right);
-    let outcome = Outcome { timing, path: arena.close()?, verified };
+    let outcome = Outcome::new(timing, arena.close()?, verified);
     // Columns go by layouts. Rows go by plain puts, if they leave their rank at all.
     Ok(if grid.rows > grid.threads { outcome.of_both() } else { outcome.of_packed() })
 }

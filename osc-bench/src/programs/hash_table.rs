@@ -138,5 +138,5 @@ pub fn run(group: &Group, case: &Case) -> Result<Outcome> {
 
     let timing = Timing::new(threads.iter().map(|(laps, _)| laps), group.size() * 2 * keys);
     let verified = threads.iter().all(|&(_, right)| right);
-    Ok(Outcome { timing, path: arena.close()?, verified }.of_both())
+    Ok(Outcome::new(timing, arena.close()?, verified).of_both())
 }

@@ -77,5 +77,5 @@ pub fn index_gather(group: &Group, case: &Case) -> Result<Outcome> {
 fn finish(table: Array<u64>, timing: Timing, verified: bool) -> Result<Outcome> {
     let path = table.window().path(next_rank(table.window().group()))?.to_string();
     table.free()?;
-    Ok(Outcome { timing, path, verified }.of_packed())
+    Ok(Outcome::new(timing, path, verified).of_packed())
 }

@@ -67,5 +67,5 @@ pub fn run(group: &Group, case: &Case) -> Result<Outcome> {
     let verified = b.local_indices().map(product).eq(c.iter().copied());
     let path = b.window().path(next_rank(group))?.to_string();
     b.free()?;
-    Ok(Outcome { timing: Timing::new([&laps], n * n * n), path, verified }.of_both())
+    Ok(Outcome::new(Timing::new([&laps], n * n * n), path, verified).of_both())
 }

@@ -34,7 +34,7 @@ fn assert_verified_on(args: &str, results: usize, settings: &[(&str, &str)]) {
 
 #[test]
 fn the_summary_verifies_every_workload_that_the_help_lists() {
-    assert_verified_on("", 29, &ALLOCATED);
+    assert_verified_on("", 30, &ALLOCATED);
     assert_verified_on("", 21, &[("shm", "create")]);
     let (help, rows) = (Job::bench("--help").stdout(), Job::bench("--seconds 0.001").json());
     let (_, listed) = help.split_once("Possible values:").unwrap();

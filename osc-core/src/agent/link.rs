@@ -27,11 +27,13 @@ const TURN: usize = 8;
 pub(super) struct Greeting {
     pub secret: Secret,
     pub sender: u64,
+    /// The id of the origin's worker, and how many links that had made before this one.
+    pub worker: u64,
+    pub generation: u64,
 }
 
 pub(super) enum Side {
-    /// With the id of the owner's agent.
-    Origin(Origin, u64),
+    Origin(Origin),
     Owner(Owner),
 }
 
@@ -45,32 +47,34 @@ pub(super) enum Carrier {
 pub(super) struct Link {
     pub side: Side,
     pub carrier: Carrier,
+    /// The id of the owner's agent, or that of the origin's worker once it has greeted.
+    pub peer: u64,
     /// Why it ends, as words that follow the peer's name. What has come is taken first.
     pub failure: Option<Error>,
     /// Whether each poll looks at it.
     pub is_awake: bool,
-    /// What the peer had done when it was last looked at, and for how long that has been all.
-    silence: (u32, Duration),
+    /// What the peer had done at the last look, if it was being waited for, and for how long that has been all.
+    silence: (Option<u32>, Duration),
 }
 
 impl Side {
     fn receive(&mut self, message: &mut &[u8]) -> Result<()> {
         match self {
-            Self::Origin(origin, _) => origin.receive(message),
+            Self::Origin(origin) => origin.receive(message),
             Self::Owner(owner) => owner.receive(message),
         }
     }
 
     fn fill(&mut self, message: &mut Writer<'_>) {
         match self {
-            Self::Origin(origin, _) => origin.fill(message),
+            Self::Origin(origin) => origin.fill(message),
             Self::Owner(owner) => owner.fill(message),
         }
     }
 
     fn has_output(&self) -> bool {
         match self {
-            Self::Origin(origin, _) => origin.has_output(),
+            Self::Origin(origin) => origin.has_output(),
             Self::Owner(owner) => owner.has_output(),
         }
     }
@@ -80,10 +84,9 @@ impl Carrier {
     /// From `own` to `peer`: within the node if both allow that and it is there, and else by network.
     pub fn connect(
         (worker, network): (&WorkerState, &mut Network),
-        link: u64,
+        (link, greeting): (u64, Greeting),
         (own, peer): (&Contact, &Contact),
     ) -> Result<Self> {
-        let greeting = Greeting { secret: peer.secret, sender: own.id };
         let by_network = !(own.address.is_empty() || peer.address.is_empty());
         let local = peer.user.filter(|_| own.user.is_some() || !by_network);
         match local.map(|user| Socket::connect(peer.id, user)) {
@@ -111,7 +114,14 @@ impl Carrier {
 
 impl Link {
     pub fn new(side: Side, carrier: Carrier) -> Self {
-        Self { side, carrier, failure: None, is_awake: false, silence: (0, Duration::ZERO) }
+        Self {
+            side,
+            carrier,
+            failure: None,
+            is_awake: false,
+            peer: 0,
+            silence: (None, Duration::ZERO),
+        }
     }
 
     pub fn socket(&self) -> Option<&Socket> {
@@ -130,32 +140,33 @@ impl Link {
         match (&self.side, &self.carrier) {
             (_, Carrier::Accepted(_)) => true,
             (_, Carrier::Network(connection)) if connection.is_busy() => true,
-            (Side::Origin(origin, _), _) => origin.is_busy(),
+            (Side::Origin(origin), _) => origin.is_busy(),
             (Side::Owner(owner), _) => owner.is_busy(),
         }
     }
 
-    /// Follows an event on its socket: a greeting, which must have `secret`, a wake-up or the end.
-    pub fn hear_socket(mut self, secret: Secret) -> Self {
+    /// Follows an event on its socket: a wake-up, the end, or a greeting, which must have `secret`.
+    pub fn hear_socket(mut self, secret: Secret) -> (Self, Option<Greeting>) {
         let mut greeting = Greeting::default();
         let received = match &self.carrier {
             Carrier::Accepted(socket) => socket.receive_file(bytemuck::bytes_of_mut(&mut greeting)),
             Carrier::Memory(socket, _) if !socket.take_wakeup() => Ok(None),
-            _ => return self,
+            _ => return (self, None),
         };
         let file = received.ok().flatten().filter(|_| greeting.secret.matches(secret));
         let rings =
             file.and_then(SharedFile::from_sealed).and_then(|it| Rings::new(&it, true).ok());
-        match (rings, self.carrier, &mut self.side) {
-            (Some(rings), Carrier::Accepted(socket), Side::Owner(owner)) => {
-                (owner.sender, self.carrier) = (greeting.sender, Carrier::Memory(socket, rings));
+        match (rings, self.carrier) {
+            (Some(rings), Carrier::Accepted(socket)) => {
+                self.carrier = Carrier::Memory(socket, rings);
+                (self, Some(greeting))
             }
-            (_, carrier, _) => {
+            (_, carrier) => {
                 self.carrier = carrier;
                 self.fail(error!(PeerFailed, "has ended, or dropped its connection"));
+                (self, None)
             }
         }
-        self
     }
 
     /// Takes a message from the network.
@@ -215,7 +226,8 @@ impl Link {
             Carrier::Memory(_, rings) => rings.activity(),
             Carrier::Network(connection) => connection.heard,
         };
-        let is_silent = self.is_busy() && activity == self.silence.0;
+        let activity = self.is_busy().then_some(activity);
+        let is_silent = activity.is_some() && activity == self.silence.0;
         self.silence =
             (activity, if is_silent { self.silence.1 + elapsed } else { Duration::ZERO });
         if let Some(timeout) = timeout.filter(|&timeout| self.silence.1 > timeout) {

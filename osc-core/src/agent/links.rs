@@ -21,6 +21,7 @@ use super::socket::Socket;
 use super::ticket::Ticket;
 use super::token::{self, Contact, Secret, Token};
 use crate::error::error;
+use crate::runtime::budget;
 use crate::runtime::worker::{Service, WorkerState};
 use crate::sys::ucp::{Endpoint, Status};
 use crate::{Result, wire};
@@ -29,6 +30,9 @@ use crate::{Result, wire};
 const STRIDE: u32 = 32;
 /// The most that counts as a peer's silence between two looks. The rest was this process's own.
 const LONGEST_GAP: Duration = Duration::from_millis(200);
+/// The most connections that one look accepts, and that are kept before they have greeted.
+const ACCEPTS: usize = 16;
+const MOST_SILENT: usize = 64;
 /// The event of the listening socket. A link's is its id.
 const LISTENER: u64 = 0;
 
@@ -43,8 +47,11 @@ struct State {
     own: Contact,
     by_id: FxHashMap<u64, Link>,
     awake: Vec<u64>,
-    /// An origin's links, by the id of the owner's agent.
-    by_peer: FxHashMap<u64, u64>,
+    /// The id and the generation of the one link with each [peer](Link::peer).
+    by_peer: FxHashMap<u64, (u64, u64)>,
+    /// This worker's id, and the links that it has made.
+    id: u64,
+    generation: u64,
     /// Declared after the links, whose requests use it.
     network: Network,
     events: OwnedFd,
@@ -53,8 +60,8 @@ struct State {
     listener: Option<Socket>,
     /// Whether connections may be waiting to be accepted.
     must_accept: bool,
-    /// The links that the network has asked for: each one's id, sender and address.
-    greetings: Vec<(u64, u64, Vec<u8>)>,
+    /// The links that the network has asked for: each one's id, greeting and address.
+    greetings: Vec<(u64, Greeting, Vec<u8>)>,
     polls: u32,
     last_look: Instant,
 }
@@ -70,6 +77,8 @@ impl Links {
             by_id: FxHashMap::default(),
             awake: Vec::new(),
             by_peer: FxHashMap::default(),
+            id: new_id()?,
+            generation: 0,
             network: Network::new(),
             events: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(refused)?,
             exposed: None,
@@ -106,7 +115,7 @@ impl Links {
         let (state, peer) = (&mut *self.state.borrow_mut(), &token.contact);
         self.is_busy.set(true);
         let id = match state.by_peer.get(&peer.id) {
-            Some(&id) => id,
+            Some(&(id, _)) => id,
             None => state.connect(worker, peer).map_err(|failure| blame(peer.id, &failure))?,
         };
         state.wake(id);
@@ -120,7 +129,7 @@ impl Links {
                 Carrier::Accepted(_) => "",
             };
             token.transport.get_or_init(|| transport.into());
-            if let Side::Origin(origin, _) = &mut link.side {
+            if let Side::Origin(origin) = &mut link.side {
                 origin.push(&token.key, request, ticket);
             }
             // It may have taken replies, or dropped cancelled transfers, that sleepers wait for.
@@ -133,11 +142,31 @@ impl Links {
 
 impl State {
     fn connect(&mut self, worker: &WorkerState, peer: &Contact) -> Result<u64> {
-        let id = new_id()?;
-        let carrier = Carrier::connect((worker, &mut self.network), id, (&self.own, peer))?;
-        self.add(id, Link::new(Side::Origin(Origin::default(), peer.id), carrier))?;
-        self.by_peer.insert(peer.id, id);
+        let (id, generation) = (new_id()?, self.generation);
+        self.generation += 1;
+        let greeting =
+            Greeting { secret: peer.secret, sender: self.own.id, worker: self.id, generation };
+        let carrier =
+            Carrier::connect((worker, &mut self.network), (id, greeting), (&self.own, peer))?;
+        let mut link = Link::new(Side::Origin(Origin::default()), carrier);
+        link.peer = peer.id;
+        self.add(id, link)?;
+        self.by_peer.insert(peer.id, (id, generation));
         Ok(id)
+    }
+
+    /// Keeps only the newest link from the worker that has sent `greeting`. Whatever is still to come
+    /// by an older one has failed there, and must not overtake what has been started since.
+    fn note_greeting(&mut self, id: u64, greeting: Greeting) {
+        match self.by_peer.get(&greeting.worker) {
+            Some(&(_, other)) if other >= greeting.generation => return self.remove(id),
+            Some(&(older, _)) => self.remove(older),
+            None => {}
+        }
+        if let Some(Link { side: Side::Owner(owner), peer, .. }) = self.by_id.get_mut(&id) {
+            (owner.sender, *peer) = (greeting.sender, greeting.worker);
+            self.by_peer.insert(greeting.worker, (id, greeting.generation));
+        }
     }
 
     fn add(&mut self, id: u64, link: Link) -> Result<()> {
@@ -166,10 +195,10 @@ impl State {
         let Some(link) = self.by_id.remove(&id) else { return };
         // A forked child may have the socket for a moment, and so keep it in the set.
         link.socket().map(|socket| epoll::delete(&self.events, &socket.0));
-        if let Side::Origin(mut origin, peer) = link.side {
-            self.by_peer.remove(&peer);
+        self.by_peer.remove(&link.peer);
+        if let Side::Origin(mut origin) = link.side {
             let closed = || error!(Finalized, "the agent is closed");
-            origin.fail_all(&link.failure.as_ref().map_or_else(closed, |it| blame(peer, it)));
+            origin.fail_all(&link.failure.as_ref().map_or_else(closed, |it| blame(link.peer, it)));
         }
         if let Carrier::Network(connection) = link.carrier {
             self.network.close(connection, link.failure.is_none());
@@ -184,8 +213,10 @@ impl State {
         for id in events.iter().map(|event| event.data.u64()) {
             self.must_accept |= id == LISTENER;
             if let Some(link) = self.by_id.remove(&id) {
-                self.by_id.insert(id, link.hear_socket(self.own.secret));
+                let (link, greeting) = link.hear_socket(self.own.secret);
+                self.by_id.insert(id, link);
                 self.wake(id);
+                greeting.into_iter().for_each(|it| self.note_greeting(id, it));
             }
         }
         self.accept();
@@ -198,30 +229,43 @@ impl State {
         !events.is_empty()
     }
 
-    /// If there are no descriptors, it is tried again at each look.
+    /// Takes a few connections. Anyone on the node can make one, so those that have not greeted are
+    /// limited, and none is kept that would leave the program without descriptors.
     fn accept(&mut self) {
-        while let (true, Some(listener), Some(exposed)) =
-            (self.must_accept, &self.listener, &self.exposed)
-        {
-            match listener.accept() {
-                Ok(socket) => {
-                    let side = Side::Owner(Owner::new(exposed.clone(), 0));
-                    let _ = new_id()
-                        .and_then(|id| self.add(id, Link::new(side, Carrier::Accepted(socket))));
-                }
+        for _ in 0..ACCEPTS {
+            let (true, Some(listener), Some(exposed)) =
+                (self.must_accept, &self.listener, &self.exposed)
+            else {
+                return;
+            };
+            let socket = match listener.accept() {
+                Ok(socket) => socket,
                 Err(why) => return self.must_accept = why != Errno::AGAIN,
+            };
+            let link =
+                Link::new(Side::Owner(Owner::new(exposed.clone())), Carrier::Accepted(socket));
+            if budget::has_descriptors(budget::SPARE_DESCRIPTORS) {
+                let _ = new_id().and_then(|id| self.add(id, link));
+            }
+            let is_silent = |id: &&u64| {
+                matches!(self.by_id.get(id), Some(Link { carrier: Carrier::Accepted(_), .. }))
+            };
+            if let Some(&oldest) = self.awake.iter().rev().filter(is_silent).nth(MOST_SILENT) {
+                self.remove(oldest);
             }
         }
     }
 
     /// Connects back to those that have sent a greeting. One that cannot be reached times out.
     fn answer_greetings(&mut self, worker: &WorkerState) {
-        for (id, sender, address) in mem::take(&mut self.greetings) {
+        for (id, greeting, address) in mem::take(&mut self.greetings) {
             if let (Some(exposed), false) = (&self.exposed, self.by_id.contains_key(&id)) {
-                let side = Side::Owner(Owner::new(exposed.clone(), sender));
-                let _ = Connection::new((worker, &mut self.network), id, &address, Vec::new())
-                    .and_then(|it| self.add(id, Link::new(side, Carrier::Network(it))))
-                    .inspect_err(|why| tracing::info!("{}", blame(sender, why)));
+                let side = Side::Owner(Owner::new(exposed.clone()));
+                let made = Connection::new((worker, &mut self.network), id, &address, Vec::new());
+                match made.and_then(|it| self.add(id, Link::new(side, Carrier::Network(it)))) {
+                    Ok(()) => self.note_greeting(id, greeting),
+                    Err(why) => tracing::info!("{}", blame(greeting.sender, &why)),
+                }
             }
         }
     }
@@ -298,10 +342,10 @@ impl Service for Links {
         }
         // Connecting back while UCX 1.13 reads a TCP connection crashes it.
         let mut rest = token::unseal(message).unwrap_or_default();
-        if let Some(Greeting { secret, sender }) = wire::take(&mut rest)
-            && secret.matches(state.own.secret)
+        if let Some(greeting) = wire::take::<Greeting>(&mut rest)
+            && greeting.secret.matches(state.own.secret)
         {
-            state.greetings.push((head.link, sender, rest.to_vec()));
+            state.greetings.push((head.link, greeting, rest.to_vec()));
         }
     }
 

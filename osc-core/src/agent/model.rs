@@ -49,7 +49,7 @@ pub(crate) fn serve(mut message: &[u8]) -> Served {
         }
         exposed.regions.lock().insert(number, Arc::new(region));
     }
-    let mut owner = Owner::new(exposed.clone(), 0);
+    let mut owner = Owner::new(exposed.clone());
     let (mut is_garbled, mut refusals, mut read) = (false, Vec::new(), Vec::new());
     while !is_garbled && (!message.is_empty() || owner.has_output()) {
         is_garbled = owner.receive(&mut message).is_err();

@@ -163,9 +163,8 @@ impl Connection {
         address: &[u8],
         greeting: Vec<u8>,
     ) -> Result<Self> {
-        // UCX 1.13 aborts unless each worker could make one more connection.
-        let has_descriptors =
-            budget::has_descriptors(2 + worker.runtime.settings.max_workers.min(16));
+        // If UCX ran out of them, it would stop listening for good, or abort.
+        let has_descriptors = budget::has_descriptors(budget::SPARE_DESCRIPTORS);
         ensure!(has_descriptors, Resource, "cannot be reached for want of {}", Limit::Descriptors);
         // SAFETY: the address is one that UCX made, for an agent that this one trusts that far.
         let endpoint =
@@ -264,6 +263,8 @@ impl Connection {
         let credits = (WINDOW.0 / self.capacity).min(WINDOW.1 as usize) as u64;
         match fill {
             _ if self.first.is_some() || self.heard == 0 => Ok(advanced),
+            // Only a peer that acknowledges what it has not read gets here.
+            _ if self.requests.0.len() >= 2 * WINDOW.1 as usize => Ok(advanced),
             Some(fill) if self.sent - self.acknowledged < credits => {
                 let spare = network.spare.pop().filter(|it| it.len() >= self.capacity);
                 let mut bytes = spare.unwrap_or_else(|| vec![0; self.capacity]);

@@ -48,8 +48,8 @@ struct Job {
 }
 
 impl Owner {
-    pub fn new(exposed: Arc<Exposed>, sender: u64) -> Self {
-        Self { exposed, sender, job: None, replies: VecDeque::new() }
+    pub fn new(exposed: Arc<Exposed>) -> Self {
+        Self { exposed, sender: 0, job: None, replies: VecDeque::new() }
     }
 
     fn is_reading(&self) -> bool {

@@ -12,6 +12,9 @@ use crate::runtime::Runtime;
 use crate::runtime::wait::Wait;
 use crate::runtime::worker::Worker;
 
+/// A wait with a time-out never warns of a stall, and an agent's may rightly take any time.
+pub(crate) const FOR_EVER: Duration = Duration::from_secs(u32::MAX as u64);
+
 pub(crate) struct Ticket {
     runtime: Arc<Runtime>,
     worker: usize,
@@ -56,7 +59,10 @@ impl Ticket {
     /// The same, after waiting for it for up to `timeout`.
     pub fn wait_for(&self, timeout: Option<Duration>) -> Option<Result<[u8; 8]>> {
         let wait = Wait::new(&self.runtime, "a transfer with another agent", &Vec::new);
-        let _ = wait.on(self.worker()).timeout(timeout).until(|| self.is_finished());
+        let _ = wait
+            .on(self.worker())
+            .timeout(Some(timeout.unwrap_or(FOR_EVER)))
+            .until(|| self.is_finished());
         self.outcome()
     }
 

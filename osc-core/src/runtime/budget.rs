@@ -14,7 +14,7 @@ const WORKER_ADDRESS_SPACE: usize = 48 << 20;
 /// What it pins for each verbs transport of each device.
 const PINNED_PER_TRANSPORT: usize = 7 << 20;
 /// The descriptors that further workers leave for windows and for the program.
-const SPARE_DESCRIPTORS: usize = 32;
+pub(crate) const SPARE_DESCRIPTORS: usize = 32;
 /// For a worker of this rank's and one of a peer's over TCP. Each has a socket to the other rank,
 /// and for a moment one from it.
 const PAIR_DESCRIPTORS: usize = 4;

@@ -164,7 +164,8 @@ impl Progress {
     pub(super) fn join(&self) {
         let is_other =
             |thread: &JoinHandle<()>| thread.thread().id() != std::thread::current().id();
-        self.thread.lock().take().filter(is_other).map(JoinHandle::join);
+        let thread = self.thread.lock().take_if(|thread| is_other(thread));
+        thread.map(JoinHandle::join);
     }
 
     pub(super) fn join_receive_threads(&self) {

@@ -30,7 +30,7 @@ pub(super) fn run(runtime: &Runtime) {
     runtime.shutdown.close_resources(failure.is_some());
     runtime.health.mark_ended();
     runtime.node.own().doorbell.ring();
-    super::watchers::finish(runtime, failure.is_some());
+    super::watchers::finish(runtime, failure.is_none() && !runtime.is_agent);
 }
 
 /// Tells this node through its memory, and by message the ranks a power of two away on either

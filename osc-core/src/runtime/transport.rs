@@ -82,8 +82,6 @@ fn defaults(needs: Needs) -> Vec<Setting> {
         ("TCP_TX_SEG_SIZE", "256K"),
         ("TCP_RX_SEG_SIZE", "256K"),
         ("TCP_CONN_NB", "y"),
-        // With UCX's 2 s, the kernel would end a silent connection after 28 s, whatever our timeout.
-        ("TCP_KEEPINTVL", "120s"),
         // Twice the fragment halves the cost of bulk data, and fewer buffers make a worker cheaper.
         ("MM_SEG_SIZE", "16640"),
         ("MM_RX_BUFS_GROW", "96"),
@@ -128,6 +126,11 @@ fn defaults(needs: Needs) -> Vec<Setting> {
         defaults.push(("WARN_UNUSED_ENV_VARS", "n"));
     }
     let mut defaults = Vec::from_iter(defaults.into_iter().map(|(name, it)| (name, it.into())));
+    // With UCX's 2 s, the kernel would end a silent connection after 28 s, whatever our timeout. But
+    // an agent relies on the kernel's nine probes to find that an idle peer's host has gone.
+    let timeout = needs.peer_timeout.filter(|_| needs.agent_network.is_some());
+    let interval = timeout.map_or(120, |it| it.as_secs().div_ceil(9).clamp(1, 120));
+    defaults.push(("TCP_KEEPINTVL", format!("{interval}s")));
     defaults.push(("ZCOPY_THRESH", zero_copy_threshold()));
     // UCX would give up on a rank that is stopped after 30 s, whatever our own timeout.
     let patience = needs.peer_timeout.unwrap_or(Duration::MAX).as_secs().min(1 << 24) + 30;

@@ -63,11 +63,11 @@ pub(crate) fn watch(
     thread.is_some()
 }
 
-/// Makes the last calls, once the runtime has ended. After a failure the thread is not waited for,
-/// since it may be a task's waker that has dropped the world.
-pub(super) fn finish(runtime: &Runtime, has_failed: bool) {
+/// Makes the last calls, once the runtime has ended. The thread is waited for only if the caller
+/// `joins` it, since it may be a task's waker that has dropped a world or an agent.
+pub(super) fn finish(runtime: &Runtime, joins: bool) {
     let thread = runtime.watchers.thread.lock().take();
-    thread.inspect(|it| it.thread().unpark()).filter(|_| !has_failed).map(JoinHandle::join);
+    thread.inspect(|it| it.thread().unpark()).filter(|_| joins).map(JoinHandle::join);
     call_all(runtime);
 }
 

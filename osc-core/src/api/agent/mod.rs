@@ -13,6 +13,7 @@ pub use self::region::Region;
 pub use self::remote::Remote;
 pub use self::transfer::Transfer;
 use crate::Result;
+use crate::agent::ticket::FOR_EVER;
 use crate::agent::{self, Notification};
 use crate::runtime::shutdown;
 use crate::runtime::wait::Wait;
@@ -102,10 +103,8 @@ impl Agent {
         if runtime.health.is_inherited() {
             return Err(agent::ended(runtime));
         }
-        // A server may wait for any time, which is no stall.
-        let timeout = timeout.unwrap_or(Duration::from_secs(u32::MAX.into()));
         let wait = Wait::new(runtime, "a notification", &Vec::new).on(runtime.workers.receiver());
-        let waited = wait.timeout(Some(timeout)).until(|| {
+        let waited = wait.timeout(Some(timeout.unwrap_or(FOR_EVER))).until(|| {
             found = exposed.notifications.pop();
             found.is_some()
         });
