@@ -33,11 +33,11 @@ pub fn run(group: &Group, case: &Case) -> Result<Outcome> {
         agent.register(Vec::from_iter((0..len).map(|at| byte_at(at) * u8::from(rank == 0))))?;
     let token = group.all_gather(&if rank == 1 { region.token() } else { Vec::new() })?;
 
-    let (mut laps, mut transport) = (Default::default(), None);
+    let (mut laps, mut transport) = (None, None);
     if rank == 0 {
         let (remote, stopwatch) = (agent.open(&token)?, Stopwatch::new(case, Pace::Free));
         let write = |_| Ok(remote.write(&region, pieces.iter().copied(), None)?.wait()?);
-        laps = team::alone(|member| stopwatch.time(member, write))?;
+        laps = Some(team::alone(|member| stopwatch.time(member, write))?);
         transport = Some(remote.transport().context("no transfer was made")?.to_owned());
     }
     group.barrier()?;
@@ -47,5 +47,5 @@ pub fn run(group: &Group, case: &Case) -> Result<Outcome> {
         expected.eq(memory[remote..remote + 2 * len].iter().copied())
     };
     let verified = rank != 1 || pieces.iter().all(has_arrived);
-    Ok(Outcome { transport, ..Outcome::of_messages(Timing::new([&laps], pieces.len()), verified) })
+    Ok(Outcome { transport, ..Outcome::of_messages(Timing::new(&laps, pieces.len()), verified) })
 }

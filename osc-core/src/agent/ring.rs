@@ -61,7 +61,12 @@ pub(super) struct Rings {
 
 impl Rings {
     pub fn new(file: &SharedFile, is_owner: bool) -> Result<Self> {
-        Ok(Self { memory: Mapped::new(file)?, is_owner, sent: 0, taken: 0, within: 0 })
+        let memory = Mapped::<Ends>::new(file)?;
+        // Otherwise each of the first messages would take a page fault at both ends.
+        for slot in memory.get().0.iter().flat_map(|end| &end.slots) {
+            std::hint::black_box(slot.len.load(Relaxed));
+        }
+        Ok(Self { memory, is_owner, sent: 0, taken: 0, within: 0 })
     }
 
     #[inline]

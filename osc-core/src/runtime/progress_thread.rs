@@ -11,7 +11,6 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::liveness::Watchdog;
-use super::pace::SPIN;
 use super::worker::{Armed, Worker};
 use super::{Runtime, teardown};
 use crate::Result;
@@ -31,6 +30,8 @@ const LONG_SLEEP: Duration = Duration::from_millis(10);
 const MISSED_EVENTS: u32 = 2;
 /// A program that polls at least this often answers sooner than a thread that has to be woken.
 const POLL_GAP: Duration = Duration::from_micros(10);
+/// How long an agent's thread polls after a message, which is about what waking it would cost.
+const LINGER: Duration = Duration::from_micros(100);
 
 pub(super) fn start(runtime: &Arc<Runtime>) -> Result<()> {
     let (owned, watch) = (runtime.clone(), log::Watch::new());
@@ -100,11 +101,11 @@ impl<'a> ProgressThread<'a> {
 
     /// Polls while messages keep coming, or a long transfer would have to wake it for each.
     fn linger(&self) {
-        let mut until = Instant::now() + SPIN;
+        let mut until = Instant::now() + LINGER;
         while Instant::now() < until.min(self.next_tick) && !self.waiter_polls() {
             match slept_on(self.runtime, true).filter(|worker| worker.poll()).count() {
                 0 => std::thread::yield_now(),
-                _ => until = Instant::now() + SPIN,
+                _ => until = Instant::now() + LINGER,
             }
         }
     }
