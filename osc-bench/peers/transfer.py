@@ -14,13 +14,13 @@ import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-Offsets = npt.NDArray[np.int64]
-Memory = npt.NDArray[np.uint8]
+Offsets: TypeAlias = npt.NDArray[np.int64]
+Memory: TypeAlias = npt.NDArray[np.uint8]
 Write = Callable[[Offsets, Offsets, int], None]
 # What a peer needs to reach the memory, and a function that connects to such a peer.
 Engine = tuple[Any, Callable[[Any], Write]]
