@@ -22,6 +22,7 @@ pub(crate) fn check_token(bytes: &[u8]) {
 }
 
 /// What came of a message.
+#[cfg_attr(not(test), expect(dead_code, reason = "the fuzzer needs only the checks"))]
 pub(crate) struct Served {
     pub is_garbled: bool,
     pub refusals: Vec<u64>,
