@@ -95,6 +95,7 @@ def test_other_threads_run_during_a_wait_and_ctrl_c_ends_it(agent: osc_rma.Agent
     remote = agent.open(peer.token)
     peer.stop()
     transfer = remote.confirm()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     for wait in (transfer.wait, agent.notifications, lambda: agent.open(peer.token)):
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()

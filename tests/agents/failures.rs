@@ -63,6 +63,18 @@ fn a_stopped_peer_times_out_delays_nobody_and_is_reached_again() {
 }
 
 #[test]
+fn a_peer_that_was_stopped_before_the_first_contact_is_reached_later() {
+    run(job(), || {
+        let (agent, mut peer) = (impatient()?, Peer::start()?);
+        let token = peer.register(1, 0)?;
+        peer.stop()?;
+        refused(agent.open(&token), ErrorKind::PeerFailed, "did not answer");
+        peer.resume()?;
+        Ok(agent.open(&token).map(drop)?)
+    });
+}
+
+#[test]
 fn the_time_before_a_transfer_is_no_silence_of_its_peers() {
     run(job(), || {
         let (agent, mut peer) =

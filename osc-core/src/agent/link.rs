@@ -30,6 +30,8 @@ pub(super) struct Greeting {
     /// The id of the origin's worker, and how many links that had made before this one.
     pub worker: u64,
     pub generation: u64,
+    /// How many endpoints it has made to this agent, with this link's.
+    pub endpoints: u64,
 }
 
 pub(super) enum Side {
@@ -99,8 +101,11 @@ impl Carrier {
             }
             None | Some(Err(Errno::CONNREFUSED)) if by_network => {
                 let address = worker.connections.ucp.address(Reach::Network)?;
-                let greeting = token::seal(wire::join(&greeting, &address));
-                Connection::new((worker, network), link, &peer.address, greeting).map(Self::Network)
+                let endpoints = network.endpoints_to(peer.id) + 1;
+                let greeting =
+                    token::seal(wire::join(&Greeting { endpoints, ..greeting }, &address));
+                Connection::new((worker, network), (link, peer.id), &peer.address, greeting)
+                    .map(Self::Network)
             }
             None | Some(Err(Errno::CONNREFUSED)) => Err(error!(
                 PeerFailed,

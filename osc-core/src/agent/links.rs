@@ -30,6 +30,7 @@ use crate::{Result, wire};
 const STRIDE: u32 = 32;
 /// The most that counts as a peer's silence between two looks. The rest was this process's own.
 const LONGEST_GAP: Duration = Duration::from_millis(200);
+const PROBE_PERIOD: Duration = Duration::from_secs(10);
 /// The most connections that one look accepts, and that are kept before they have greeted.
 const ACCEPTS: usize = 16;
 const MOST_SILENT: usize = 64;
@@ -64,6 +65,7 @@ struct State {
     greetings: Vec<(u64, Greeting, Vec<u8>)>,
     polls: u32,
     last_look: Instant,
+    last_probe: Instant,
 }
 
 fn refused(why: Errno) -> crate::Error {
@@ -87,6 +89,7 @@ impl Links {
             greetings: Vec::new(),
             polls: 0,
             last_look: Instant::now(),
+            last_probe: Instant::now(),
         };
         Ok(Self { state: state.into(), broken: RefCell::default(), is_busy: Cell::default() })
     }
@@ -144,8 +147,13 @@ impl State {
     fn connect(&mut self, worker: &WorkerState, peer: &Contact) -> Result<u64> {
         let (id, generation) = (new_id()?, self.generation);
         self.generation += 1;
-        let greeting =
-            Greeting { secret: peer.secret, sender: self.own.id, worker: self.id, generation };
+        let greeting = Greeting {
+            secret: peer.secret,
+            sender: self.own.id,
+            worker: self.id,
+            generation,
+            endpoints: 0,
+        };
         let carrier =
             Carrier::connect((worker, &mut self.network), (id, greeting), (&self.own, peer))?;
         let mut link = Link::new(Side::Origin(Origin::default()), carrier);
@@ -205,7 +213,7 @@ impl State {
         }
     }
 
-    /// Takes the sockets' events and checks the time limits. Says whether there were any events.
+    /// Takes the sockets' events and checks the time limits. Says whether there is work.
     fn look(&mut self, worker: &WorkerState) -> bool {
         let mut space = [MaybeUninit::uninit(); 64];
         let events = epoll::wait(&self.events, &mut space, Some(&Timespec::default()));
@@ -226,7 +234,21 @@ impl State {
             let timeout = worker.runtime.settings.peer_timeout;
             self.by_id.get_mut(id).into_iter().for_each(|it| it.check_silence(elapsed, timeout));
         }
-        !events.is_empty()
+        (now - self.last_probe >= PROBE_PERIOD && self.probe(now)) || !events.is_empty()
+    }
+
+    /// Says whether any link has a probe to send.
+    fn probe(&mut self, now: Instant) -> bool {
+        self.last_probe = now;
+        let probed =
+            Vec::from_iter(self.by_id.iter_mut().filter_map(
+                |(&id, link)| match &mut link.carrier {
+                    Carrier::Network(connection) => connection.probe().then_some(id),
+                    _ => None,
+                },
+            ));
+        probed.iter().for_each(|&id| self.wake(id));
+        !probed.is_empty()
     }
 
     /// Takes a few connections. Anyone on the node can make one, so those that have not greeted are
@@ -261,7 +283,12 @@ impl State {
         for (id, greeting, address) in mem::take(&mut self.greetings) {
             if let (Some(exposed), false) = (&self.exposed, self.by_id.contains_key(&id)) {
                 let side = Side::Owner(Owner::new(exposed.clone()));
-                let made = Connection::new((worker, &mut self.network), id, &address, Vec::new());
+                let made = Connection::answer(
+                    (worker, &mut self.network),
+                    (id, greeting.worker),
+                    &address,
+                    greeting.endpoints,
+                );
                 match made.and_then(|it| self.add(id, Link::new(side, Carrier::Network(it)))) {
                     Ok(()) => self.note_greeting(id, greeting),
                     Err(why) => tracing::info!("{}", blame(greeting.sender, &why)),

@@ -12,6 +12,7 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
+use rustc_hash::FxHashMap;
 
 use super::frame::{Writer, garbled};
 use crate::error::{ensure, error};
@@ -20,7 +21,7 @@ use crate::runtime::budget;
 use crate::runtime::topology::Medium;
 use crate::runtime::worker::WorkerState;
 use crate::sys::limits::Limit;
-use crate::sys::ucp::{Alert, Alerts, Endpoint, Request, Started, Status};
+use crate::sys::ucp::{self, Alert, Alerts, Endpoint, Request, Started, Status};
 use crate::{Error, Result, wire};
 
 /// The bytes that an end may have unacknowledged, in no more messages than this.
@@ -28,6 +29,8 @@ const WINDOW: (usize, u32) = (2 << 20, 64);
 /// An acknowledgement has a message of its own once it would cover this many.
 const ACKNOWLEDGE_EVERY: u32 = 4;
 const SPARE_BUFFERS: usize = 8;
+/// The most endpoints that one greeting has made.
+const MOST_MISSED: usize = 256;
 /// How long an endpoint that is being closed has to deliver what it was given.
 const LINGER: Duration = Duration::from_millis(200);
 
@@ -49,6 +52,8 @@ pub(super) struct Network {
     /// The endpoints that are no longer any link's.
     closing: Vec<Closing>,
     spare: Vec<Vec<u8>>,
+    /// By peer, the endpoints that have been made to it on verbs. UCX never forgets that either.
+    endpoints: FxHashMap<u64, u64>,
     /// Requests are polled, so nobody looks at it.
     alert: Box<Alert>,
 }
@@ -100,7 +105,12 @@ pub(super) fn lost(status: Status) -> Error {
 
 impl Network {
     pub fn new() -> Self {
-        Self { closing: Vec::new(), spare: Vec::new(), alert: Alerts::default().alert(0) }
+        let (closing, spare, endpoints) = Default::default();
+        Self { closing, spare, endpoints, alert: Alerts::default().alert(0) }
+    }
+
+    pub fn endpoints_to(&self, peer: u64) -> u64 {
+        self.endpoints.get(&peer).copied().unwrap_or(0)
     }
 
     pub fn is_busy(&self) -> bool {
@@ -144,6 +154,7 @@ pub(super) struct Connection {
     first: Option<Vec<u8>>,
     requests: Requests,
     capacity: usize,
+    must_probe: bool,
     /// Of the peer's messages: how many have come, how many are taken, and how many it knows to be.
     pub heard: u32,
     taken: u64,
@@ -156,10 +167,31 @@ pub(super) struct Connection {
 }
 
 impl Connection {
+    /// The owner's, for an origin that has made this many `endpoints` to it.
+    ///
+    /// On verbs UCX pairs the nth endpoint of one worker with the nth of the other. So for each attempt
+    /// of the origin's that never got here one is made and closed, or all later ones would fail too.
+    pub fn answer(
+        (worker, network): (&WorkerState, &mut Network),
+        (link, peer): (u64, u64),
+        address: &[u8],
+        endpoints: u64,
+    ) -> Result<Self> {
+        for _ in 0..MOST_MISSED {
+            let this = Self::new((worker, network), (link, peer), address, Vec::new())?;
+            if !(1..endpoints).contains(&network.endpoints_to(peer)) {
+                return Ok(this);
+            }
+            network.close(this, false);
+            network.poll();
+        }
+        Err(error!(PeerFailed, "has tried to connect too often"))
+    }
+
     /// The origin's has a `greeting`. `address` was under a digest, and came with the agent's secret.
     pub fn new(
         (worker, network): (&WorkerState, &mut Network),
-        link: u64,
+        (link, peer): (u64, u64),
         address: &[u8],
         greeting: Vec<u8>,
     ) -> Result<Self> {
@@ -183,6 +215,7 @@ impl Connection {
             heard: greeting.is_empty().into(),
             first: Some(greeting),
             requests: Requests::default(),
+            must_probe: false,
             taken: 0,
             told: 0,
             sent: 0,
@@ -190,6 +223,9 @@ impl Connection {
             early: BTreeMap::new(),
         };
         worker.connections.note_new_link();
+        if ucp::is_verbs(&this.transport) {
+            *network.endpoints.entry(peer).or_default() += 1;
+        }
         match this.requests.add(flush, Vec::new(), &mut network.spare) {
             Ok(()) => Ok(this),
             Err(error) => {
@@ -202,6 +238,12 @@ impl Connection {
     /// Whether it waits for UCX.
     pub fn is_busy(&self) -> bool {
         self.first.is_some() || !self.requests.0.is_empty()
+    }
+
+    /// Has it send something soon, since on verbs only that finds a peer dead. Says whether it will.
+    pub fn probe(&mut self) -> bool {
+        self.must_probe = ucp::is_verbs(&self.transport);
+        self.must_probe
     }
 
     /// Files a message. If it is the next, `take` first takes what it can from where it lies.
@@ -274,7 +316,7 @@ impl Connection {
                 self.sent += 1;
                 self.transmit(network, self.sent, bytes, len)
             }
-            _ if self.taken - self.told >= u64::from(ACKNOWLEDGE_EVERY) => {
+            _ if self.must_probe || self.taken - self.told >= u64::from(ACKNOWLEDGE_EVERY) => {
                 self.transmit(network, 0, vec![0; HEAD], HEAD)
             }
             _ => Ok(advanced),
@@ -290,7 +332,7 @@ impl Connection {
     ) -> Result<bool> {
         let head = Head { link: self.link, number, taken: self.taken };
         bytes[..HEAD].copy_from_slice(bytemuck::bytes_of(&head));
-        self.told = self.taken;
+        (self.told, self.must_probe) = (self.taken, false);
         // SAFETY: the worker is locked, `requests` keeps the bytes, and the alert is dropped after that.
         let started = unsafe { self.endpoint.send(&bytes[..len], &network.alert) };
         self.requests.add(started, bytes, &mut network.spare).map(|()| true)

@@ -111,6 +111,11 @@ fn defaults(needs: Needs) -> Vec<Setting> {
     if needs.segments != Segments::Nameless {
         defaults.push(("POSIX_USE_PROC_LINK", "n"));
     }
+    // UCX would give each `rc` endpoint a `ud` lane for this, and 1.13 aborts on closing one whose
+    // peer was dead from the start. An agent probes its idle links itself.
+    if needs.agent_network.is_some() {
+        defaults.push(("KEEPALIVE_INTERVAL", "inf"));
+    }
     // Otherwise older UCX takes registered pages from a forked child, with whatever shares them.
     if fork::copies_pinned_pages() {
         defaults.push(("IB_FORK_INIT", "n"));
