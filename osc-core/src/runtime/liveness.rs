@@ -108,7 +108,7 @@ impl<'a> Watchdog<'a> {
             // On verbs only a send finds a peer dead, and the one that pings it may be stopped.
             let before = (rank + size - 1) % size;
             if topology.has_verbs && size > 2 && node.local_peer(before).is_none() {
-                state.connections.post(Address::receiver(before), system::WAKE, &[]);
+                state.connections.post(Address::receiver(before), system::PONG, &[]);
             }
             for (&rank, unanswered) in liveness.unanswered.lock().iter_mut() {
                 if f64::from(*unanswered) >= liveness.patience {
