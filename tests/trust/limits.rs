@@ -19,13 +19,16 @@ pub fn all_to_all(world: &World, threads: usize, len: usize) -> anyhow::Result<(
     let (epoch, together, ones) = (window.lock_all()?, Barrier::new(threads), vec![1; len]);
     let send = |rank| epoch.accumulate(Op::Sum, &ones, rank, 0).and_then(|()| epoch.flush(rank));
     let failure = std::sync::OnceLock::new();
-    on_threads(threads, |_| {
+    let work = |_| {
         together.wait();
         (0..world.size()).try_for_each(send).unwrap_or_else(|error| _ = failure.set(error));
         // A thread that ended would leave its worker to another.
         together.wait();
         Ok(())
-    })?;
+    };
+    // A limit that is just enough for the library may leave the test no room for a stack.
+    let has_stack = std::thread::Builder::new().spawn(|| ()).is_ok_and(|it| it.join().is_ok());
+    if has_stack || threads > 1 { on_threads(threads, work) } else { work(0) }?;
     failure.into_inner().map_or(Ok(()), Err)?;
     epoch.unlock()?;
     world.barrier()?;
