@@ -22,7 +22,9 @@ fn the_defaults_for_tcp_apply_without_a_warning() {
         }));
         // Only the side that made a connection probes it.
         let seconds = world.all_gather(&Vec::from_iter(intervals.iter().map(Duration::as_secs)))?;
-        assert!(!seconds.is_empty() && seconds.iter().all(|&it| it == 120), "{seconds:?}");
+        // UCX turns the setting into clock ticks and back, rounding down.
+        let is_as_set = |seconds| (119..=120).contains(seconds);
+        assert!(!seconds.is_empty() && seconds.iter().all(is_as_set), "{seconds:?}");
         Ok(world.finalize().map_err(Error::from)?)
     };
     scattered_job(2).launch(body, assert_quiet_success);

@@ -44,14 +44,18 @@ fn traffic(window: &Window<u64>, epoch: Option<&Epoch<u64>>, rng: &mut Rng) -> R
     })
 }
 
-/// Connects three workers to every rank. If a native operation did, a death amid that could crash
-/// UCX at the other end.
+/// Connects three workers to every rank, and has each answer a native operation of theirs. A death
+/// amid a connection that such an operation makes, or before the first answer, can crash UCX at the
+/// other end.
 fn connect(world: &World) -> Result<()> {
     let window = world.dynamic::<u8>()?;
     let (offset, epoch, together) = (window.attach([0])?, window.lock_all()?, Barrier::new(3));
+    let fixed = world.create(vec![0u8])?;
+    let native = fixed.lock_all()?;
     world.barrier()?;
     let reach = || {
         (0..world.size()).for_each(|target| epoch.get(&mut [0], target, offset).unwrap());
+        (0..world.size()).for_each(|target| native.get(&mut [0], target, 0).unwrap());
         together.wait();
     };
     thread::scope(|threads| {
@@ -59,7 +63,7 @@ fn connect(world: &World) -> Result<()> {
         reach();
         others.into_iter().for_each(|it| it.join().unwrap());
     });
-    epoch.unlock()
+    epoch.unlock().and(native.unlock())
 }
 
 /// `shared` draws the same numbers on every rank.

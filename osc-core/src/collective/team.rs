@@ -171,7 +171,9 @@ impl Drop for Team {
         if self.streams.get().is_some() {
             self.runtime.workers.receiver().with_state(|it| it.handlers.remove_keyed(self.id));
         }
-        if let Some(index) = self.slots[self.rank] {
+        // After a failure the slots stay claimed. A member that has yet to hear of it would otherwise
+        // take their release for the cause.
+        if let Some(index) = self.slots[self.rank].filter(|_| self.runtime.check().is_ok()) {
             self.runtime.node.own().slots[index as usize].release();
             self.runtime.node.return_slots(index);
         }
