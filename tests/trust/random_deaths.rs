@@ -13,6 +13,8 @@ use crate::process::{Process, meet};
 use crate::verdicts::{assert_blames, assert_survived, error_of, mortal_job, scattered_job, soon};
 
 const LEN: usize = 30_000;
+/// `UCX_MM_FIFO_SIZE`.
+const SLOTS: usize = 256;
 
 fn operate(epoch: &Epoch<u64>, target: usize, rng: &mut Rng) -> Result<()> {
     let mut data = vec![1; rng.choice([1, 100, LEN]).unwrap()];
@@ -44,9 +46,8 @@ fn traffic(window: &Window<u64>, epoch: Option<&Epoch<u64>>, rng: &mut Rng) -> R
     })
 }
 
-/// Connects three workers to every rank, and has each answer a native operation of theirs. A death
-/// amid a connection that such an operation makes, or before the first answer, can crash UCX at the
-/// other end.
+/// Connects all three workers to every rank, which answers native gets until it has used every slot
+/// of their queues. UCX can crash a rank whose peer dies while it connects, or maps one of those.
 fn connect(world: &World) -> Result<()> {
     let window = world.dynamic::<u8>()?;
     let (offset, epoch, together) = (window.attach([0])?, window.lock_all()?, Barrier::new(3));
@@ -55,7 +56,10 @@ fn connect(world: &World) -> Result<()> {
     world.barrier()?;
     let reach = || {
         (0..world.size()).for_each(|target| epoch.get(&mut [0], target, offset).unwrap());
-        (0..world.size()).for_each(|target| native.get(&mut [0], target, 0).unwrap());
+        for target in 0..world.size() {
+            let mut bytes = [[0]; SLOTS];
+            native.scope(|s| bytes.iter_mut().try_for_each(|it| s.get(it, target, 0))).unwrap();
+        }
         together.wait();
     };
     thread::scope(|threads| {
@@ -103,7 +107,7 @@ fn every_survivor_names_a_rank_that_dies_at_a_random_moment() {
         let job = match rng.u8(..5) {
             0 => mortal_job(ranks),
             1 => mortal_job(ranks).paths([Path::Batched]),
-            2 => mortal_job(ranks).paths([Path::Native]),
+            2 => mortal_job(ranks).paths([Path::Native]).env("OSC_MAX_WORKERS", "3"),
             3 => mortal_job(ranks).transports([Transport::Mixed]),
             _ => scattered_job(ranks),
         };

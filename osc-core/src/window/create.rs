@@ -135,7 +135,10 @@ pub(crate) unsafe fn create(
             // SAFETY: the caller vouches for lent memory.
             unsafe { Exposure::new(team, pools, &plan, node, bias_key) }
         });
-    let ((exposure, mapped), places) = turn.exchange(exposed)?;
+    // A rank that dies amid the exchange takes its node's file with it. It cannot come to a barrier
+    // after that, so the others blame its death and not the missing file.
+    let ((exposure, mapped), places) =
+        turn.exchange(exposed).or_else(|error| turn.barrier().and(Err(error)))?;
     drop(file);
     places.runs().try_for_each(|(ranks, it)| wire::split::<Place>(it, ranks.start).map(drop))?;
     *turn.windows() = number;
