@@ -126,7 +126,8 @@ impl Workload {
 
     /// Whether it can run on a GPU's memory: it is operations and flushes, and nothing else.
     pub fn takes_gpu(self) -> bool {
-        (self.takes_threads() && !self.is_program()) || self == Self::BusyTarget
+        (self.takes_threads() && !self.is_program())
+            || matches!(self, Self::BusyTarget | Self::Pieces)
     }
 
     pub fn takes_threads(self) -> bool {

@@ -45,6 +45,8 @@ pub(crate) struct Settings {
     pub stall_warn: Option<Duration>,
     pub peer_timeout: Option<Duration>,
     pub agent_network: bool,
+    pub gpu_kernels: bool,
+    pub gpu_rdma: bool,
 }
 
 impl Default for Settings {
@@ -58,6 +60,8 @@ impl Default for Settings {
             stall_warn: Some(Duration::from_secs(60)),
             peer_timeout: Some(Duration::from_secs(30)),
             agent_network: false,
+            gpu_kernels: false,
+            gpu_rdma: true,
         }
     }
 }
@@ -91,6 +95,8 @@ impl Settings {
             }
             "OSC_STATS" => self.stats = switch(&word).ok_or_else(|| bad(SWITCH))?,
             "OSC_AGENT_NETWORK" => self.agent_network = switch(&word).ok_or_else(|| bad(SWITCH))?,
+            "OSC_GPU_KERNELS" => self.gpu_kernels = switch(&word).ok_or_else(|| bad(SWITCH))?,
+            "OSC_GPU_RDMA" => self.gpu_rdma = switch(&word).ok_or_else(|| bad(SWITCH))?,
             "OSC_MAX_WORKERS" => {
                 let good = format!("a whole number from 1 to {WORKER_LIMIT}");
                 self.max_workers = count(WORKER_LIMIT).ok_or_else(|| bad(&good))?;

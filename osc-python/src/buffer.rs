@@ -2,18 +2,21 @@
 
 use std::slice;
 
+use osc_core::device::{Backend, Device, Stream, classify};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
 
-use crate::errors::bad_argument;
+use crate::errors::{bad_argument, raise};
 
-/// Contiguous host memory, which stays valid while this lives.
+/// Contiguous memory, which stays valid while this lives.
 pub struct Buffer {
     address: usize,
     pub len: usize,
     pub is_writable: bool,
+    /// `None` on the host.
+    pub device: Option<Device>,
     _keeper: Box<dyn Send + Sync>,
 }
 
@@ -42,10 +45,23 @@ struct Versioned {
 
 /// The device types that are the host's own memory: plain, and pinned for CUDA or ROCm.
 const HOST: [i32; 3] = [1, 3, 11];
+/// Those of CUDA, its managed memory and ROCm, each with DLPack's number for its default stream.
+const GPUS: [(i32, Backend, i32); 3] =
+    [(2, Backend::Cuda, 1), (13, Backend::Cuda, 1), (10, Backend::Rocm, 0)];
 const READ_ONLY: u64 = 1;
 const COPIED: u64 = 2;
 
 impl Buffer {
+    pub fn on_host(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let this = Self::of(object)?;
+        this.device.map_or(Ok(this), |it| {
+            Err(bad_argument(format_args!(
+                "a window's operations take host memory, and this is on {it}"
+            )))
+        })
+    }
+
+    /// On a GPU, the work that its library had queued for it is over on return.
     pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let refuse = |why: &str| match object.get_type().name() {
             Ok(name) => bad_argument(format_args!("the {name} {why}")),
@@ -54,7 +70,25 @@ impl Buffer {
         match PyUntypedBuffer::get(object) {
             Ok(view) => Self::of_view(view).map_err(refuse),
             Err(_) if object.hasattr("__dlpack__")? => {
-                Self::of_capsule(export(object)?).map_err(refuse)
+                let place =
+                    object.getattr_opt("__dlpack_device__")?.map(|it| it.call0()?.extract());
+                let (device_type, ordinal): (i32, usize) =
+                    place.transpose()?.unwrap_or((HOST[0], 0));
+                let Some((_, backend, stream)) = GPUS.into_iter().find(|it| it.0 == device_type)
+                else {
+                    return Self::of_capsule(export(object, None)?, &HOST).map_err(refuse);
+                };
+                // DLPack's rule: the exporter makes the stream that it is told of wait for its own.
+                let device = Device::new(backend, ordinal).map_err(raise)?;
+                let this = Self::of_capsule(export(object, Some(stream))?, &[device_type])
+                    .map_err(refuse)?;
+                object.py().detach(|| Stream::default_of(device).synchronize()).map_err(raise)?;
+                match classify(this.base()).map_err(raise)?.device() {
+                    None if this.len != 0 => {
+                        Err(refuse("is not in the memory of the GPU that it names"))
+                    }
+                    found => Ok(Self { device: found.or(Some(device)), ..this }),
+                }
             }
             Err(error) if error.is_instance_of::<PyTypeError>(object.py()) => {
                 Err(refuse("has neither the buffer protocol nor DLPack"))
@@ -77,11 +111,20 @@ impl Buffer {
             return Err(NOT_CONTIGUOUS);
         }
         let (address, len) = (view.buf_ptr().expose_provenance(), view.len_bytes());
-        Ok(Self { address, len, is_writable: !view.readonly(), _keeper: Box::new(view) })
+        Ok(Self {
+            address,
+            len,
+            is_writable: !view.readonly(),
+            device: None,
+            _keeper: Box::new(view),
+        })
     }
 
     /// The capsule keeps its name, so it is the capsule's end that gives the tensor back.
-    fn of_capsule(capsule: Bound<'_, PyCapsule>) -> Result<Self, &'static str> {
+    fn of_capsule(
+        capsule: Bound<'_, PyCapsule>,
+        device_types: &[i32],
+    ) -> Result<Self, &'static str> {
         // SAFETY: a capsule of either name holds that struct for as long as it lives. Only the version
         // is read of one that is newer.
         let (tensor, flags) = unsafe {
@@ -99,8 +142,8 @@ impl Buffer {
                 }
             }
         };
-        if !HOST.contains(&tensor.device[0]) {
-            return Err("is on a GPU, whose memory cannot be registered");
+        if !device_types.contains(&tensor.device[0]) {
+            return Err("is on a device that is not the host, nor a GPU of CUDA or ROCm");
         }
         if flags & COPIED != 0 {
             return Err("gave a copy of its memory");
@@ -129,6 +172,7 @@ impl Buffer {
             address,
             len,
             is_writable: flags & READ_ONLY == 0,
+            device: None,
             _keeper: Box::new(capsule.unbind()),
         })
     }
@@ -136,12 +180,14 @@ impl Buffer {
 
 const NOT_CONTIGUOUS: &str = "is not C-contiguous, and nothing is copied to make it so";
 
-fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsule>> {
-    let options = [("max_version", (1, 0))].into_py_dict(object.py())?;
+fn export<'py>(object: &Bound<'py, PyAny>, stream: Option<i32>) -> PyResult<Bound<'py, PyCapsule>> {
+    let older = stream.map(|it| ("stream", it)).into_py_dict(object.py())?;
+    let options = older.copy()?;
+    options.set_item("max_version", (1, 0))?;
     let capsule = match object.call_method("__dlpack__", (), Some(&options)) {
         // The standard's way to find an exporter from before version 1.
         Err(error) if error.is_instance_of::<PyTypeError>(object.py()) => {
-            object.call_method0("__dlpack__")
+            object.call_method("__dlpack__", (), Some(&older))
         }
         other => other,
     };

@@ -27,6 +27,7 @@ pub fn raise(error: Error) -> PyErr {
         ErrorKind::PeerFailed | ErrorKind::Protocol => "PeerError",
         ErrorKind::Range | ErrorKind::Rank => "RangeError",
         ErrorKind::Argument | ErrorKind::Operation | ErrorKind::Setting => "ArgumentError",
+        ErrorKind::Device => "DeviceError",
         ErrorKind::Resource => "ResourceError",
         ErrorKind::Finalized => "ClosedError",
         _ => "Error",

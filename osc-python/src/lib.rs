@@ -3,12 +3,15 @@
 //! No thread of the library's ever needs the interpreter, so any call may wait for one with the GIL
 //! held, and the interpreter may end while they run.
 
+#![cfg(feature = "module")]
+
 mod agent;
 mod buffer;
 mod errors;
 mod pieces;
 mod region;
 mod remote;
+mod stream;
 mod waiting;
 mod world;
 

@@ -47,6 +47,7 @@ impl Regions {
 pub struct Region {
     registered: Arc<Registered>,
     agent: Py<Agent>,
+    pub device: Option<osc_core::device::Device>,
     /// Its length in bytes.
     #[pyo3(get)]
     size: usize,
@@ -57,7 +58,8 @@ pub struct Region {
 
 impl Region {
     pub fn new(agent: Py<Agent>, buffer: Buffer, read_only: bool) -> PyResult<Self> {
-        let (size, is_writable) = (buffer.len, buffer.is_writable && !read_only);
+        let (size, device, is_writable) =
+            (buffer.len, buffer.device, buffer.is_writable && !read_only);
         // SAFETY: the buffer keeps the memory, and outlives the region.
         let region = unsafe { agent.get().inner.register_raw(buffer.base(), size, is_writable) };
         let registered = Arc::new(Registered(
@@ -65,7 +67,7 @@ impl Region {
             process::id(),
         ));
         agent.get().regions.0.lock().insert(Arc::as_ptr(&registered).addr(), registered.clone());
-        Ok(Self { registered, agent, size, read_only: !is_writable })
+        Ok(Self { registered, agent, device, size, read_only: !is_writable })
     }
 
     /// Runs `work` without the GIL.

@@ -1,13 +1,14 @@
 //! `Remote` and `Transfer`.
 
+use osc_core::device::Device;
 use osc_core::{Number, Op};
 use pyo3::prelude::*;
 
 use crate::agent::Agent;
 use crate::errors::{bad_argument, exception, raise};
-use crate::pieces;
 use crate::region::Region;
 use crate::waiting::{Pending, in_slices};
+use crate::{pieces, stream};
 
 /// A region of another agent's. Offsets and sizes count bytes, and each is an integer or an array.
 #[pyclass(frozen, module = "osc_rma")]
@@ -20,6 +21,8 @@ pub struct Remote {
 #[pyclass(frozen, module = "osc_rma")]
 pub struct Transfer {
     kind: Kind,
+    /// That of its local region.
+    device: Option<Device>,
     /// It would close if nothing referred to it.
     _agent: Py<Agent>,
 }
@@ -60,7 +63,24 @@ pub fn op_named(name: &str) -> PyResult<Op> {
 
 impl Remote {
     fn started(&self, py: Python<'_>, kind: Kind) -> Transfer {
-        Transfer { kind, _agent: self.agent.clone_ref(py) }
+        Transfer { kind, device: None, _agent: self.agent.clone_ref(py) }
+    }
+
+    /// Has `start` start a write or a read of `region`, after the work of `stream`.
+    fn copy(
+        &self,
+        py: Python<'_>,
+        region: &Region,
+        stream: Option<&Bound<'_, PyAny>>,
+        start: impl FnOnce(&osc_core::Remote, &osc_core::Region) -> osc_core::Result<osc_core::Transfer>
+        + Send,
+    ) -> PyResult<Transfer> {
+        let after = stream
+            .map(|it| stream::of(it, region.device))
+            .transpose()?
+            .map(|it| self.inner.after(it));
+        let transfer = region.with(py, |it| start(after.as_ref().unwrap_or(&self.inner), it))?;
+        Ok(Transfer { device: region.device, ..self.started(py, Kind::Copy(transfer)) })
     }
 
     /// `op` of the first value, or without one a compare-and-swap.
@@ -121,14 +141,20 @@ impl Remote {
         self.inner.transport()
     }
 
+    /// The way that a transfer with `region` takes, such as "host" or "staged", and the reason.
+    fn route(&self, py: Python<'_>, region: &Region) -> PyResult<(String, String)> {
+        region.with(py, |it| Ok(self.inner.route(it))).map(|it| (it.way.to_string(), it.reason))
+    }
+
     /// Starts a transfer of nothing, which succeeds if the region is still there.
     pub fn confirm(&self, py: Python<'_>) -> PyResult<Transfer> {
         Ok(self.started(py, Kind::Copy(py.detach(|| self.inner.confirm()).map_err(raise)?)))
     }
 
     /// Starts copying pieces of `region` into it. That is done when all the data is there, and then the
-    /// owner is given `notify`, which has up to 4,096 bytes.
-    #[pyo3(signature = (region, local_offsets, remote_offsets, sizes, *, notify=None))]
+    /// owner is given `notify`, which has up to 4,096 bytes. It starts after the work that the GPU's stream
+    /// `after` has now.
+    #[pyo3(signature = (region, local_offsets, remote_offsets, sizes, *, notify=None, after=None))]
     fn write(
         &self,
         region: &Region,
@@ -136,14 +162,14 @@ impl Remote {
         remote_offsets: &Bound<'_, PyAny>,
         sizes: &Bound<'_, PyAny>,
         notify: Option<&[u8]>,
+        after: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Transfer> {
         let (py, pieces) = (sizes.py(), pieces::of([local_offsets, remote_offsets, sizes])?);
-        Ok(self
-            .started(py, Kind::Copy(region.with(py, |it| self.inner.write(it, pieces, notify))?)))
+        self.copy(py, region, after, |remote, it| remote.write(it, pieces, notify))
     }
 
     /// The reverse of `write`. The owner is notified once its bytes have been read.
-    #[pyo3(signature = (region, local_offsets, remote_offsets, sizes, *, notify=None))]
+    #[pyo3(signature = (region, local_offsets, remote_offsets, sizes, *, notify=None, after=None))]
     fn read(
         &self,
         region: &Region,
@@ -151,9 +177,10 @@ impl Remote {
         remote_offsets: &Bound<'_, PyAny>,
         sizes: &Bound<'_, PyAny>,
         notify: Option<&[u8]>,
+        after: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Transfer> {
         let (py, pieces) = (sizes.py(), pieces::of([local_offsets, remote_offsets, sizes])?);
-        Ok(self.started(py, Kind::Copy(region.with(py, |it| self.inner.read(it, pieces, notify))?)))
+        self.copy(py, region, after, |remote, it| remote.read(it, pieces, notify))
     }
 
     /// Starts combining `value` into the aligned, signed word at `offset`. The transfer gives its old value.
@@ -195,6 +222,13 @@ impl Transfer {
         found?.ok_or_else(|| {
             exception("Timeout", format_args!("the transfer is not done after {seconds} s"))
         })
+    }
+
+    /// Makes what is added to a GPU's `stream` from now on follow it. This thread waits meanwhile.
+    fn hold(&self, stream: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, stream) = (stream.py(), stream::of(stream, self.device)?);
+        self.wait(py, None)?;
+        py.detach(|| with_transfer!(&self.kind, |it, _| stream.wait_for(it))).map_err(raise)
     }
 
     /// Whether `wait` would return, or raise, at once.

@@ -6,15 +6,21 @@
 
 #![cfg(feature = "device")]
 
+mod agents;
 mod atomics;
 mod bindings;
+mod capture;
+mod kernels;
 mod kinds;
 mod lifecycle;
+mod overlap;
 mod platform;
 mod program;
 mod refusals;
+mod routes;
 mod staging;
 mod stand_ins;
+mod streams;
 mod transfers;
 
 use osc_core::World;

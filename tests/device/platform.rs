@@ -14,6 +14,7 @@ use crate::stand_ins;
 pub struct Platform {
     pub backend: Backend,
     pub is_real: bool,
+    pub has_kernels: bool,
 }
 
 /// Each back end, with the file that a machine has if it has such a GPU.
@@ -21,17 +22,31 @@ const BACKENDS: [(Backend, &str); 2] =
     [(Backend::Cuda, "/dev/nvidiactl"), (Backend::Rocm, "/dev/kfd")];
 
 impl Platform {
-    /// The stand-ins, and then the real drivers that have a GPU.
+    /// The stand-ins, and then the real drivers that have a GPU: CUDA's without kernels and with.
     pub fn all() -> impl Iterator<Item = Self> {
         let present = BACKENDS.into_iter().filter(|(_, file)| Path::new(file).exists());
-        let real: Vec<_> = present.map(|(backend, _)| Self { backend, is_real: true }).collect();
+        let both = |(backend, _)| {
+            [false, true].map(|has_kernels| Self { backend, is_real: true, has_kernels })
+        };
+        let real = Vec::from_iter(
+            present.flat_map(both).filter(|it| !it.has_kernels || it.backend == Backend::Cuda),
+        );
         assert!(!only_real() || !real.is_empty(), "OSC_TEST_GPU=real, but there is no GPU");
         Self::stand_ins().chain(real)
     }
 
+    /// CUDA's has the kernels, and ROCm's does without.
     pub fn stand_ins() -> impl Iterator<Item = Self> {
-        let all = BACKENDS.map(|(backend, _)| Self { backend, is_real: false });
+        let all = BACKENDS.map(|(backend, _)| Self {
+            backend,
+            is_real: false,
+            has_kernels: backend == Backend::Cuda,
+        });
         all.into_iter().filter(|_| !only_real())
+    }
+
+    pub fn cuda_stand_in() -> impl Iterator<Item = Self> {
+        Self::stand_ins().filter(|it| it.backend == Backend::Cuda)
     }
 
     /// Has the dynamic loader of the job's ranks find this driver.
@@ -39,13 +54,14 @@ impl Platform {
         if !is_rank() {
             eprintln!("on {self:?}");
         }
+        let job = job.clone().env("OSC_GPU_KERNELS", if self.has_kernels { "1" } else { "" });
         if self.is_real {
-            return job.clone();
+            return job;
         }
         if !is_rank() {
             stand_ins::build(Path::new(env!("CARGO_MANIFEST_DIR")));
         }
-        search_first(job.clone(), &stand_ins::folder(&self.backend.to_string().to_lowercase()))
+        search_first(job, &stand_ins::folder(&self.backend.to_string().to_lowercase()))
     }
 
     /// The calling rank's GPU. Neighbours have different ones, if there are several.
@@ -64,6 +80,12 @@ impl Platform {
 #[track_caller]
 pub fn on_every_gpu(job: Job, body: impl Fn(&World, Device) -> Result<()>) {
     Platform::all().for_each(|platform| platform.run(&job, &body));
+}
+
+/// The same on the stand-ins alone, for a test that needs their counts or their faults.
+#[track_caller]
+pub fn on_stand_ins(job: Job, body: impl Fn(&World, Device) -> Result<()>) {
+    Platform::stand_ins().for_each(|platform| platform.run(&job, &body));
 }
 
 /// Has the job's ranks look for libraries in `folder` before anywhere else.

@@ -5,7 +5,7 @@ use std::ptr;
 
 use anyhow::{Context, Result, ensure};
 use libloading::os::unix::{Library, RTLD_NOW};
-use osc_core::device::{Backend, Device};
+use osc_core::device::{Backend, Device, DeviceSlice, Stream};
 
 /// The ways to allocate that a `DeviceBuffer` does not use.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,7 +39,11 @@ macro_rules! call {
     }};
 }
 
-type Out = *mut *mut c_void;
+type Handle = *mut c_void;
+type Out = *mut Handle;
+
+#[repr(C, align(8))]
+struct Aligned([u32; 8]);
 
 impl Driver {
     pub fn of(device: Device) -> Result<Self> {
@@ -61,7 +65,7 @@ impl Driver {
     /// `len` elements, of unspecified values.
     pub fn allocate(&self, how: Allocation, len: usize) -> Result<*mut u64> {
         let (mut memory, bytes) = (ptr::null_mut(), len * size_of::<u64>());
-        let name = |cuda, hip| if self.is_cuda() { cuda } else { hip };
+        let name = |cuda, hip| self.name(cuda, hip);
         self.with_current(self.device.ordinal(), || {
             match how {
                 Allocation::Plain => {
@@ -87,6 +91,66 @@ impl Driver {
                 }
             }
             Ok(memory.cast())
+        })
+    }
+
+    /// `len` elements from `cuMemCreate`, which begin inside one of several allocations.
+    pub fn allocate_virtual(&self, len: usize, is_exportable: bool) -> Result<*mut u64> {
+        const EACH: usize = 2 << 20;
+        const MARGIN: usize = EACH - 4096;
+        let (bytes, mut start) = ((MARGIN + 8 * len).next_multiple_of(EACH), 0);
+        let ordinal = self.device.ordinal() as u32;
+        self.with_current(self.device.ordinal(), || {
+            call!(self, "cuMemAddressReserve", (&mut start => *mut usize, bytes => usize, 0 => usize, 0 => usize, 0 => u64));
+            for at in (start..start + bytes).step_by(EACH) {
+                // A `CUmemAllocationProp`: pinned, its type of handle, and on this device.
+                let (wanted, mut handle) = (Aligned([1, is_exportable.into(), 1, ordinal, 0, 0, 0, 0]), 0);
+                call!(self, "cuMemCreate", (&mut handle => *mut u64, EACH => usize, &wanted => *const Aligned, 0 => u64));
+                call!(self, "cuMemMap", (at => usize, EACH => usize, 0 => usize, handle => u64, 0 => u64));
+                call!(self, "cuMemRelease", (handle => u64));
+            }
+            call!(self, "cuMemSetAccess", (start => usize, bytes => usize, &[1, ordinal, 3] => *const [u32; 3], 1 => usize));
+            Ok(ptr::with_exposed_provenance_mut(start + MARGIN))
+        })
+    }
+
+    /// A new stream, which waits for no other.
+    pub fn stream(&self) -> Result<Stream> {
+        let mut handle = ptr::null_mut();
+        self.with_current(self.device.ordinal(), || {
+            call!(self, self.name("cuStreamCreate", "hipStreamCreateWithFlags"), (&mut handle => Out, 1 => c_uint));
+            // SAFETY: it is of this device, and is never destroyed.
+            Ok(unsafe { Stream::from_raw(self.device, handle) })
+        })
+    }
+
+    /// Has `stream` copy, as a kernel of the program's might. Both sides outlive that.
+    pub fn copy(&self, stream: Stream, from: *const u64, to: &DeviceSlice<u64>) -> Result<()> {
+        let (to, bytes, stream) = (to.as_ptr(), 8 * to.len(), stream.as_raw());
+        self.with_current(self.device.ordinal(), || {
+            match self.is_cuda() {
+                true => call!(self, "cuMemcpyAsync", (to => *mut u64, from => *const u64, bytes => usize, stream => Handle)),
+                false => call!(self, "hipMemcpyAsync", (to => *mut u64, from => *const u64, bytes => usize, 4 => c_uint, stream => Handle)),
+            }
+            Ok(())
+        })
+    }
+
+    /// On a stand-in, gives `stream` a kernel that runs until the switch `release`.
+    pub fn occupy(&self, stream: Stream) -> Result<()> {
+        self.with_current(self.device.ordinal(), || {
+            call!(self, "stand_in_occupy", (stream.as_raw() => Handle));
+            Ok(())
+        })
+    }
+
+    /// Runs `work` while this thread captures `stream` in the strictest mode. Fails if that spoils it.
+    pub fn capturing(&self, stream: Stream, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.with_current(self.device.ordinal(), || {
+            call!(self, self.name("cuStreamBeginCapture_v2", "hipStreamBeginCapture"), (stream.as_raw() => Handle, 0 => c_uint));
+            let worked = work();
+            call!(self, self.name("cuStreamEndCapture", "hipStreamEndCapture"), (stream.as_raw() => Handle, &mut ptr::null_mut() => Out));
+            worked
         })
     }
 
@@ -126,13 +190,25 @@ impl Driver {
         Ok(call!(self, format!("stand_in_{name}"), () -> c_long))
     }
 
+    /// How many copies, launches and waits of the host's a stand-in sees during `work`.
+    pub fn counting(&self, work: impl FnOnce() -> Result<()>) -> Result<[c_long; 3]> {
+        let counts =
+            || anyhow::Ok([self.count("copies")?, self.count("launches")?, self.count("waits")?]);
+        let (before, (), after) = (counts()?, work()?, counts()?);
+        Ok([0, 1, 2].map(|index| after[index] - before[index]))
+    }
+
     /// One of a stand-in's switches, by its name in `drivers/gpu.h`.
     pub fn switch(&self, name: &str) -> Result<()> {
         call!(self, format!("stand_in_{name}"), () -> ());
         Ok(())
     }
 
-    fn is_cuda(&self) -> bool {
+    fn name(&self, cuda: &'static str, hip: &'static str) -> &'static str {
+        if self.is_cuda() { cuda } else { hip }
+    }
+
+    pub fn is_cuda(&self) -> bool {
         self.device.backend() == Backend::Cuda
     }
 }

@@ -6,11 +6,14 @@ use std::process::{self, Command};
 use std::sync::Once;
 use std::{fs, io};
 
-/// Each one, with the file names that the library looks for first.
-const STAND_INS: [(&str, &[&str]); 2] =
-    [("cuda", &["libcuda.so.1"]), ("rocm", &["libamdhip64.so.7", "libhsa-runtime64.so.1"])];
+/// Each one, with its sources and the file names that the library looks for first.
+const STAND_INS: [(&str, &[&str], &[&str]); 3] = [
+    ("cuda", &["gpu.c", "cuda.c", "cuda_kernels.c", "cuda_virtual.c"], &["libcuda.so.1"]),
+    ("rocm", &["gpu.c", "rocm.c"], &["libamdhip64.so.7", "libhsa-runtime64.so.1"]),
+    ("ucx", &["ucx.c"], &["preload.so"]),
+];
 
-/// Where the dynamic loader finds `cuda` or `rocm`, once they are built.
+/// Where the dynamic loader finds `cuda`, `rocm` or `ucx`, once they are built.
 pub fn folder(backend: &str) -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-ins").join(backend)
 }
@@ -19,19 +22,24 @@ pub fn folder(backend: &str) -> PathBuf {
 pub fn build(root: &Path) {
     static BUILT: Once = Once::new();
     BUILT.call_once(|| {
-        for (backend, names) in STAND_INS {
-            build_one(&root.join("tests/device/drivers"), backend, names).expect(backend);
+        for (backend, sources, names) in STAND_INS {
+            let sources = sources.iter().map(|it| root.join("tests/device/drivers").join(it));
+            build_one(sources, backend, names).expect(backend);
         }
     });
 }
 
-fn build_one(sources: &Path, backend: &str, names: &[&str]) -> io::Result<()> {
+fn build_one(
+    sources: impl Iterator<Item = PathBuf>,
+    backend: &str,
+    names: &[&str],
+) -> io::Result<()> {
     // Another run's ranks may have the last build loaded, so it is replaced and not rewritten.
     let (folder, scratch) = (folder(backend), folder(backend).join(process::id().to_string()));
     fs::create_dir_all(&scratch)?;
     let mut cc = Command::new("cc");
     cc.args(["-shared", "-fPIC", "-pthread", "-O1", "-g", "-Wall", "-Wextra", "-Werror"]);
-    cc.args([sources.join("gpu.c"), sources.join(backend).with_extension("c")]);
+    cc.args(sources);
     let output = cc.arg("-o").arg(scratch.join(names[0])).output()?;
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     names[1..].iter().try_for_each(|alias| symlink(names[0], scratch.join(alias)))?;

@@ -26,13 +26,21 @@ pub fn accumulate<G: Ground<f64>>(group: &Group, case: &Case) -> Result<Outcome>
             Ok(epoch.flush(target)?)
         })
     })?;
+    check_sums(group, case, arena, &laps)
+}
 
-    let mut verified = true;
-    for (lane, rounds) in rounds_to_check(group, case, &laps)?.into_iter().enumerate() {
+pub fn check_sums(
+    group: &Group,
+    case: &Case,
+    arena: impl Ground<f64>,
+    laps: &[Laps],
+) -> Result<Outcome> {
+    let (shape, mut verified) = (Shape::new::<f64>(case), true);
+    for (lane, rounds) in rounds_to_check(group, case, laps)?.into_iter().enumerate() {
         let sums = arena.to_vec(lane * shape.stride, shape.used())?;
         verified &= sums.iter().all(|&sum| sum == rounds as f64);
     }
-    Ok(Outcome::new(Timing::new(&laps, shape.batch), arena.close()?, verified).of_packed())
+    Ok(Outcome::new(Timing::new(laps, shape.batch), arena.close()?, verified).of_packed())
 }
 
 /// fadd-lat and cas-lat: each round fetches the number of rounds before it, and leaves one more.

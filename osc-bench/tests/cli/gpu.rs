@@ -13,7 +13,7 @@ fn every_workload_that_takes_gpu_memory_moves_the_right_data() {
     for (memory, transport) in [("cuda", "shm"), ("rocm", "tcp")] {
         let job = Job::bench("--seconds 0.001 --memory").arg(memory).over(transport);
         let rows = job.env("LD_LIBRARY_PATH", stand_ins::folder(memory).to_str().unwrap()).json();
-        assert_eq!(rows.len(), 12);
+        assert_eq!(rows.len(), 13);
         assert!(rows.iter().all(|row| row["memory"] == memory && row["verified"] == true));
     }
 }

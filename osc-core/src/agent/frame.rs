@@ -71,6 +71,7 @@ pub(super) enum Refusal {
     NotWord,
     TooManyNotifications,
     Cancelled,
+    Device,
 }
 
 impl Refusal {
@@ -83,6 +84,7 @@ impl Refusal {
             4 => error!(Argument, "an atomic needs an aligned word of 4 or 8 bytes"),
             5 => error!(Resource, "the owner has too many notifications that it has not taken"),
             6 => error!(Cancelled, "the transfer was cancelled"),
+            7 => error!(Device, "the owner could not reach the region's GPU"),
             _ => garbled("an unknown refusal"),
         }
     }

@@ -74,6 +74,23 @@ impl Side {
         }
     }
 
+    /// Says whether a transfer has ended.
+    fn poll_gpu(&mut self) -> bool {
+        match self {
+            Self::Origin(origin) => return origin.poll_gpu(),
+            Self::Owner(owner) => owner.poll_gpu(),
+        }
+        false
+    }
+
+    /// Whether it waits for something that raises no event.
+    fn awaits_gpu(&self) -> bool {
+        match self {
+            Self::Origin(origin) => origin.awaits_gpu(),
+            Self::Owner(owner) => owner.awaits_gpu(),
+        }
+    }
+
     fn has_output(&self) -> bool {
         match self {
             Self::Origin(origin) => origin.has_output(),
@@ -200,24 +217,27 @@ impl Link {
 
     fn step(&mut self, network: &mut Network) -> Result<bool> {
         let Self { side, carrier, failure, .. } = self;
-        Ok(match carrier {
-            Carrier::Accepted(_) => false,
-            Carrier::Memory(socket, rings) => {
-                rings.receive(socket, |message| side.receive(message))?
-                    | (side.has_output() && rings.send(socket, |message| side.fill(message)))
-            }
-            Carrier::Network(connection) => {
-                let received = connection.receive(|message| side.receive(message))?;
-                let fill =
-                    side.has_output().then_some(|message: &mut Writer<'_>| side.fill(message));
-                received | (failure.is_none() && connection.send(network, fill)?)
-            }
-        })
+        let has_ended = side.poll_gpu();
+        Ok(has_ended
+            | match carrier {
+                Carrier::Accepted(_) => false,
+                Carrier::Memory(socket, rings) => {
+                    rings.receive(socket, |message| side.receive(message))?
+                        | (side.has_output() && rings.send(socket, |message| side.fill(message)))
+                }
+                Carrier::Network(connection) => {
+                    let received = connection.receive(|message| side.receive(message))?;
+                    let fill =
+                        side.has_output().then_some(|message: &mut Writer<'_>| side.fill(message));
+                    received | (failure.is_none() && connection.send(network, fill)?)
+                }
+            })
     }
 
     /// Has the peer's next move raise an event, and says whether there is nothing to do until then.
     pub fn arm(&self) -> bool {
         self.failure.is_none()
+            && !self.side.awaits_gpu()
             && match &self.carrier {
                 Carrier::Memory(_, rings) => rings.arm(self.side.has_output()),
                 _ => true,
@@ -231,7 +251,7 @@ impl Link {
             Carrier::Memory(_, rings) => rings.activity(),
             Carrier::Network(connection) => connection.heard,
         };
-        let activity = self.is_busy().then_some(activity);
+        let activity = (self.is_busy() && !self.side.awaits_gpu()).then_some(activity);
         let is_silent = activity.is_some() && activity == self.silence.0;
         self.silence =
             (activity, if is_silent { self.silence.1 + elapsed } else { Duration::ZERO });

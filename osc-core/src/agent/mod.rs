@@ -6,11 +6,13 @@
 //! [`owner`] checks and applies them.
 //!
 //! One rule keeps the promises of revocation and cancellation: only this process's own threads ever
-//! touch a [`region`], and only to copy between it and a message. CMA, RDMA on the region and sending
-//! from it are all left out, since each lets a peer that was stopped go on later.
+//! touch a [`region`], and only to copy between it and a message. CMA, RDMA on the region, a GPU's IPC
+//! and sending from it are all left out, since each lets a peer that was stopped go on later.
 
 mod cursor;
 mod frame;
+#[cfg_attr(not(feature = "device"), path = "no_gpu.rs")]
+pub(crate) mod gpu;
 mod link;
 mod links;
 #[cfg(any(test, fuzzing))]
@@ -48,6 +50,7 @@ pub(crate) struct Agent {
     pub runtime: Arc<Runtime>,
     pub contact: Contact,
     pub exposed: Arc<Exposed>,
+    pub gpus: gpu::Gpus,
 }
 
 impl Agent {
@@ -83,7 +86,7 @@ impl Agent {
         let contact = listening.unwrap_or_else(|| Err(ended(&runtime)))?;
         runtime.progress.wake();
         ensure!(runtime.thread_worker() != 0, Resource, "there is no room for an agent's workers");
-        Ok(Self { runtime, contact, exposed })
+        Ok(Self { runtime, contact, exposed, gpus: gpu::Gpus::default() })
     }
 
     pub fn check(&self) -> Result<()> {

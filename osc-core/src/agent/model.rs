@@ -42,9 +42,9 @@ pub(crate) fn serve(mut message: &[u8]) -> Served {
     let (exposed, base) = (Arc::<Exposed>::default(), memory.as_mut_ptr().cast::<u8>());
     for number in 0..4 {
         let secret = if number == 3 { Secret::new().unwrap() } else { Secret::default() };
-        let key = Key { number, secret, len: LEN, is_writable: (number != 1).into() };
+        let key = Key { number, secret, len: LEN, is_writable: (number != 1).into(), is_on_gpu: 0 };
         // SAFETY: the bytes are within `memory`, which is not looked at until the owner is done.
-        let region = unsafe { Region::new(base.add((2 * number as usize + 1) * LEN), key) };
+        let region = unsafe { Region::new(base.add((2 * number as usize + 1) * LEN), key, None) };
         if number == 2 {
             region.revoke();
         }
@@ -158,7 +158,13 @@ mod tests {
 
     #[test]
     fn a_token_that_is_cut_extended_or_altered_anywhere_is_refused() {
-        let key = Key { number: 3, secret: Secret::new().unwrap(), len: 99, is_writable: 1 };
+        let key = Key {
+            number: 3,
+            secret: Secret::new().unwrap(),
+            len: 99,
+            is_writable: 1,
+            is_on_gpu: 0,
+        };
         let token = Token::encode(&Contact::new(5, true, vec![9; 40]).unwrap(), &key);
         assert_eq!(Token::decode(&token).unwrap().key.len, 99);
         check_token(&token);

@@ -7,11 +7,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::cursor::Cursor;
 use super::frame::{self, Begin, Done, Refusal, Span, Writer, action, garbled, kind};
 use super::frame::{LONGEST_PAYLOAD, MOST_PIECES};
 use super::notification::{Notification, Notifications};
-use super::region::Region;
+use super::region::{Progress, Region};
 use crate::memory::reduction::Kernel;
 use crate::{Result, wire};
 
@@ -31,8 +30,22 @@ pub(super) struct Owner {
     /// The id of the origin's agent.
     pub sender: u64,
     job: Option<Job>,
-    /// Those of the jobs before it, each with its notification's payload.
-    replies: VecDeque<(Done, Option<Vec<u8>>)>,
+    /// Those of the jobs before it.
+    replies: VecDeque<Reply>,
+}
+
+struct Reply {
+    done: Done,
+    /// Its notification's.
+    payload: Option<Vec<u8>>,
+    /// A write's, until a GPU has unpacked it.
+    landing: Option<Box<(Arc<Region>, Progress)>>,
+}
+
+impl Reply {
+    fn refusal(refusal: Refusal) -> Self {
+        Self { done: Done { refusal: refusal as u64, old: [0; 8] }, payload: None, landing: None }
+    }
 }
 
 struct Job {
@@ -44,7 +57,9 @@ struct Job {
     unlisted: usize,
     /// The bytes of the spans so far that have yet to move.
     bytes: usize,
-    cursor: Cursor,
+    progress: Progress,
+    /// Whether it is a read whose next bytes a GPU, at the last look, had yet to pack.
+    is_stalled: bool,
 }
 
 impl Owner {
@@ -57,7 +72,27 @@ impl Owner {
     }
 
     pub fn has_output(&self) -> bool {
-        !self.replies.is_empty() || self.is_reading()
+        (!self.replies.is_empty() || self.is_reading()) && !self.awaits_gpu()
+    }
+
+    pub fn awaits_gpu(&self) -> bool {
+        let is_stalled = || self.job.as_ref().is_some_and(|job| job.is_stalled);
+        self.replies.front().map_or_else(is_stalled, |reply| reply.landing.is_some())
+    }
+
+    /// Notes what a GPU has done, and gives it more.
+    #[inline]
+    pub fn poll_gpu(&mut self) {
+        for reply in self.replies.iter_mut().filter(|reply| reply.landing.is_some()) {
+            match reply.landing.as_deref().and_then(|(region, it)| region.has_landed(it)) {
+                Some(true) => reply.landing = None,
+                Some(false) => break,
+                None => *reply = Reply::refusal(Refusal::Device),
+            }
+        }
+        if let (true, Some(job)) = (self.is_reading(), &mut self.job) {
+            job.prepare();
+        }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -73,7 +108,8 @@ impl Owner {
                 (kind::LIST, Some(job)) => job.list(body)?,
                 (kind::DATA, Some(job)) if job.unlisted == 0 && body.len() <= job.bytes => {
                     job.bytes -= body.len();
-                    job.copy(|region, list| region.scatter(list, body));
+                    let rest = job.bytes;
+                    job.copy(|region, list| region.scatter(list, (body, rest)));
                 }
                 (kind::CANCEL, Some(job)) => {
                     (job.region, job.unlisted, job.bytes) = (Err(Refusal::Cancelled), 0, 0)
@@ -87,12 +123,12 @@ impl Owner {
 
     pub fn fill(&mut self, message: &mut Writer<'_>) {
         loop {
-            while let Some((done, _)) = self.replies.front() {
-                if message.push(kind::DONE, done, &[]).is_none() {
+            while let Some(Reply { done, landing, .. }) = self.replies.front() {
+                if landing.is_some() || message.push(kind::DONE, done, &[]).is_none() {
                     return;
                 }
                 // Only now, so that a program which closes its agent on seeing it has answered.
-                if let Some((_, Some(payload))) = self.replies.pop_front() {
+                if let Some(Reply { payload: Some(payload), .. }) = self.replies.pop_front() {
                     self.exposed.notifications.push(Notification { sender: self.sender, payload });
                 }
             }
@@ -101,7 +137,10 @@ impl Owner {
             else {
                 return;
             };
-            let len = room.min(job.bytes);
+            let len = room.min(job.prepare());
+            if job.is_stalled {
+                return;
+            }
             job.bytes -= len;
             message.frame((kind::DATA, len), |body| {
                 job.copy(|region, list| region.gather(list, body))
@@ -119,9 +158,13 @@ impl Owner {
                     _ => true,
                 }
         };
-        let Some(Job { begin, payload, region, spans, .. }) = self.job.take_if(is_over) else {
+        let Some(Job { begin, payload, region, spans, progress, .. }) = self.job.take_if(is_over)
+        else {
             return;
         };
+        let is_landing = |it: &&Arc<Region>| begin.action == action::WRITE && it.gpu.is_some();
+        let landing =
+            region.as_ref().ok().filter(is_landing).map(|it| Box::new((it.clone(), progress)));
         let outcome =
             region.and_then(|region| match (Kernel::by_id(begin.kernel, &[]), &spans[..]) {
                 _ if begin.action != action::UPDATE => Ok([0; 8]),
@@ -129,8 +172,8 @@ impl Owner {
                 _ => Err(Refusal::NotWord),
             });
         self.replies.push_back(match outcome {
-            Ok(old) => (Done { refusal: 0, old }, payload),
-            Err(refusal) => (Done { refusal: refusal as u64, old: [0; 8] }, None),
+            Ok(old) => Reply { done: Done { refusal: 0, old }, payload, landing },
+            Err(refusal) => Reply::refusal(refusal),
         });
     }
 }
@@ -154,8 +197,8 @@ impl Job {
             }
             Some(region) => Ok(region),
         };
-        let (spans, unlisted, cursor) = (Vec::new(), begin.spans as usize, Cursor::default());
-        Ok(Self { begin, payload, region, spans, unlisted, bytes: 0, cursor })
+        let (spans, unlisted, progress) = (Vec::new(), begin.spans as usize, Progress::default());
+        Ok(Self { begin, payload, region, spans, unlisted, bytes: 0, progress, is_stalled: false })
     }
 
     fn list(&mut self, body: &[u8]) -> Result<()> {
@@ -177,14 +220,24 @@ impl Job {
         Ok(())
     }
 
+    /// Notes whether a read is stalled, and gives the bytes that can be sent now.
+    #[inline]
+    fn prepare(&mut self) -> usize {
+        let left = self.bytes;
+        let ready = self.copy(|region, list| region.prepare(list, left));
+        self.is_stalled = ready == Some(0);
+        ready.unwrap_or(left)
+    }
+
     /// Makes a `copy` with the region, unless the job is refused. If that fails, it is from now on.
-    fn copy(
+    fn copy<T>(
         &mut self,
-        copy: impl FnOnce(&Region, (&[Span], &mut Cursor)) -> Option<()>,
-    ) -> Option<()> {
-        let copied = copy(self.region.as_ref().ok()?, (&self.spans, &mut self.cursor));
+        copy: impl FnOnce(&Region, (&[Span], &mut Progress)) -> Option<T>,
+    ) -> Option<T> {
+        let region = self.region.as_ref().ok()?;
+        let copied = copy(region, (&self.spans, &mut self.progress));
         if copied.is_none() {
-            self.region = Err(Refusal::Revoked);
+            self.region = Err(region.refusal());
         }
         copied
     }

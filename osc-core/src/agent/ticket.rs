@@ -33,7 +33,7 @@ impl Ticket {
     /// not touched again.
     pub fn finish(&self, outcome: Result<[u8; 8]>) -> bool {
         let mut local = self.local.lock();
-        local.take();
+        local.take().filter(|_| outcome.is_err()).inspect(|region| region.settle());
         self.outcome.set(outcome).is_ok()
     }
 
@@ -42,12 +42,10 @@ impl Ticket {
     }
 
     /// Makes a `copy` with its region. If that fails, or it is finished already, it is finished on return.
-    pub(super) fn copy(&self, copy: impl FnOnce(&Region) -> Option<()>) -> Option<()> {
-        let copied = self.local.lock().as_deref().and_then(copy);
-        if copied.is_none() && !self.is_finished() {
-            self.finish(Err(crate::error::error!(Token, "the local region has been revoked")));
-        }
-        copied
+    pub(super) fn copy<T>(&self, copy: impl FnOnce(&Region) -> Option<T>) -> Option<T> {
+        let copied = self.local.lock().as_deref().map(|it| copy(it).ok_or_else(|| it.failure()))?;
+        let revoked = || crate::error::error!(Token, "the local region has been revoked");
+        copied.map_err(|failure| self.finish(Err(failure.unwrap_or_else(revoked)))).ok()
     }
 
     /// Its outcome, if it has one or the agent has ended.

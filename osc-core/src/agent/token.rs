@@ -57,7 +57,8 @@ pub(crate) struct Key {
     pub number: u64,
     pub secret: Secret,
     pub len: usize,
-    pub is_writable: u64,
+    pub is_writable: u32,
+    pub is_on_gpu: u32,
 }
 
 /// A token begins with this. The agent's address and a digest of it all follow.

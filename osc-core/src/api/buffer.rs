@@ -21,7 +21,7 @@ pub(crate) mod sealed {
 
         /// Says of an operation on these elements what kind of memory they are.
         #[inline(always)]
-        fn mark(operation: Operation) -> Operation {
+        fn mark(&self, operation: Operation) -> Operation {
             operation
         }
     }

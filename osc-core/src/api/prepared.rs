@@ -32,13 +32,13 @@ impl<'b, 'i, T: Element> Prepared<'b, 'i, T> {
     #[inline(always)]
     pub fn put<B: Source<T> + ?Sized>(data: &'b B) -> Self {
         let elements = data.elements();
-        Self::new(B::mark(Operation::put(elements.cast())), elements.len())
+        Self::new(data.mark(Operation::put(elements.cast())), elements.len())
     }
 
     #[inline(always)]
     pub fn get<B: Destination<T> + ?Sized>(into: &'b mut B) -> Self {
         let elements = into.elements_mut();
-        Self::new(B::mark(Operation::get(elements.cast())), elements.len())
+        Self::new(into.mark(Operation::get(elements.cast())), elements.len())
     }
 
     /// # Safety
@@ -100,14 +100,29 @@ impl<'b, 'i, T: Number> Prepared<'b, 'i, T> {
     /// `data` must have an operand for each element of `old`, unless `op` takes none.
     #[inline(always)]
     pub fn get_accumulate(op: Op, data: &'i [T], old: &'b mut [T]) -> Result<Self> {
-        let (operands, len) = (data.len(), old.len());
-        ensure!(
-            op == Op::NoOp || operands == len,
-            Argument,
-            "{operands} operands cannot give {len} old values"
-        );
+        let len = old.len();
+        check_operands(op, data.len(), len)?;
         let (source, result) = (data.as_ptr().cast(), old.as_mut_ptr().cast());
         Ok(Self::new(Operation::get_accumulate(T::kernel(op)?, source, result), len))
+    }
+
+    /// Either of the last two, with buffers of any kind.
+    #[cfg(feature = "device")]
+    pub fn update<B: Source<T> + ?Sized>(
+        op: Op,
+        data: &'i B,
+        old: Option<&'b mut crate::device::DeviceSlice<T>>,
+    ) -> Result<Self> {
+        let (kernel, operands) = (T::kernel(op)?, data.elements());
+        let Some(old) = old else {
+            return Ok(Self::new(
+                data.mark(Operation::accumulate(kernel, operands.cast())),
+                operands.len(),
+            ));
+        };
+        check_operands(op, operands.len(), old.len())?;
+        let operation = Operation::get_accumulate(kernel, operands.cast(), old.as_ptr().cast());
+        Ok(Self::new(data.mark(operation.in_any_memory()), old.len()))
     }
 
     /// `operands` are the expected value and the new one.
@@ -116,6 +131,13 @@ impl<'b, 'i, T: Number> Prepared<'b, 'i, T> {
         let (source, result) = (operands.as_ptr().cast(), std::ptr::from_mut(old).cast());
         Self::new(Operation::get_accumulate(T::compare_swap_kernel(), source, result), 1)
     }
+}
+
+#[inline(always)]
+fn check_operands(op: Op, operands: usize, len: usize) -> Result<()> {
+    let is_enough = op == Op::NoOp || operands == len;
+    ensure!(is_enough, Argument, "{operands} operands cannot give {len} old values");
+    Ok(())
 }
 
 /// The same for an index list. Its indices and operands are read when it is issued.

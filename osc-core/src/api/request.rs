@@ -20,7 +20,7 @@ const FEW: usize = 64;
 #[doc(alias = "MPI_Request")]
 #[must_use = "dropping a request drops its buffer, and any error"]
 pub struct Request<B> {
-    raw: raw::Request,
+    pub(super) raw: raw::Request,
     /// `None` once the future has given it back.
     buffer: Option<B>,
     /// [`Pending::detach`], which needs bounds that `Drop` cannot have.

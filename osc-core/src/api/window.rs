@@ -26,7 +26,7 @@ use crate::{LockKind, Path, Refused, Result, raw};
 /// peers can go on using it, until finalize.
 #[doc(alias = "MPI_Win")]
 pub struct Window<T> {
-    raw: raw::Window,
+    pub(super) raw: raw::Window,
     group: Group,
     /// The offset of the next region to be attached.
     next_region: AtomicUsize,

@@ -19,6 +19,17 @@ pub(crate) struct Mark {
     pub batches: u64,
     pub requests: u64,
     pub sends: u64,
+    pub gpu: GpuMark,
+}
+
+/// The same for its operations on a GPU's buffers: how many, and whether they must be complete at
+/// their target or only done with those.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct GpuMark {
+    #[cfg(feature = "device")]
+    pub number: u64,
+    #[cfg(feature = "device")]
+    pub at_target: bool,
 }
 
 /// Something whose work completes in order.
@@ -31,11 +42,17 @@ pub(crate) trait Source: Send + Sync {
     /// Sends whatever of the work up to `mark` has been kept back to be aggregated.
     fn send(&self, _mark: Mark) {}
 
-    /// It neither waits nor polls.
+    /// It does not wait.
     fn has_reached(&self, mark: Mark) -> Result<bool>;
 
     /// On return, of an error too, the work up to `mark` no longer uses any buffer.
     fn wait(&self, mark: Mark) -> Result<()>;
+
+    /// Makes `stream` wait for `mark`, if need be by waiting for it here.
+    #[cfg(feature = "device")]
+    fn hold(&self, mark: Mark, _stream: crate::sys::gpu::Stream) -> Result<()> {
+        self.wait(mark)
+    }
 }
 
 /// Work that has been started. A thread can wait for it, and a task can be woken by it.
@@ -68,6 +85,13 @@ impl Token {
         self.source.wait(self.mark)
     }
 
+    /// Makes `stream` wait for it.
+    #[cfg(feature = "device")]
+    pub fn hold(&self, stream: crate::sys::gpu::Stream) -> Result<()> {
+        self.send();
+        self.source.hold(self.mark, stream)
+    }
+
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_ready(&self) -> bool {
         self.source.runtime().check().is_err() || self.is_complete().unwrap_or(true)
@@ -88,8 +112,10 @@ impl Token {
         }
     }
 
+    /// The worker whose messages announce its end. A GPU announces nothing.
     fn worker(&self) -> Option<usize> {
-        self.source.peer().map(|(worker, _)| worker.index)
+        let peer = self.source.peer().filter(|_| self.mark.gpu == GpuMark::default());
+        peer.map(|(worker, _)| worker.index)
     }
 
     /// Leaving the send to it lets what is started in the meantime share the batch.
@@ -158,6 +184,13 @@ impl Pending {
         self.token.as_ref().map_or(Ok(()), Token::wait)?;
         self.token = None;
         self.outcome.as_ref().and_then(|outcome| outcome.get().cloned()).map_or(Ok(()), Err)
+    }
+
+    /// Does what [`wait`](Self::wait) does, if that would not wait, and says whether it did.
+    #[cfg(feature = "device")]
+    pub fn try_finish(&mut self) -> Result<bool> {
+        let is_ready = self.token.as_ref().inspect(|it| it.send()).is_none_or(Token::is_ready);
+        if is_ready { self.wait().map(|()| true) } else { Ok(false) }
     }
 
     /// Drops it and `buffers` once it is done with those, without waiting for that.

@@ -170,6 +170,14 @@ impl Kernel {
         self.size.into()
     }
 
+    /// The numbers of its [`Scalar`] and its [`Op`], unless it is a binding's own. Compare-and-swap
+    /// comes after the last `Op`.
+    #[cfg(feature = "device")]
+    pub(crate) fn numbers(&self) -> Option<(u32, u32)> {
+        let (id, columns) = (u32::from(self.id), COLUMNS as u32);
+        (self.id < FIRST_CUSTOM).then_some((id / columns, id % columns))
+    }
+
     /// The kernel that a batch names.
     #[inline]
     pub(crate) fn by_id(id: u16, custom: &'static [Self]) -> Option<&'static Self> {

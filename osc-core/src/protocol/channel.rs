@@ -6,7 +6,7 @@
 //! Locks are taken in this order. Against it, they are only tried.
 //!
 //! 1. a window's epoch state
-//! 2. a channel's open batch
+//! 2. a channel's copies of a GPU's buffers, and then its open batch
 //! 3. the runtime's list of deferred work, or the pool of buffers
 //! 4. a worker
 //! 5. what its handlers own: a channel's RDMA queue, backlog and batches in flight, a receiver, a lock bias
@@ -18,6 +18,7 @@ use std::sync::{Arc, Weak};
 use super::aggregated::reply::Whole;
 use super::aggregated::sender::Sender;
 use super::aggregated::zero_copy;
+use super::gpu::Copies;
 use super::outstanding::Outstanding;
 use super::pools::Pools;
 use super::select::{self, Protocol, Via};
@@ -32,10 +33,12 @@ use crate::runtime::progress::{Deferred, Ticked};
 use crate::runtime::topology::Medium;
 use crate::runtime::wait::Wait;
 use crate::runtime::worker::{Worker, WorkerState};
+use crate::sys::ucp::MemoryType;
 
 #[repr(align(128))]
 pub(crate) struct Channel {
     pub sender: Sender,
+    pub copies: Copies,
 }
 
 /// The kind of call that issues an operation.
@@ -142,7 +145,7 @@ impl Channel {
                     id,
                     to,
                 };
-                Self { sender: Sender::new(link, medium) }
+                Self { sender: Sender::new(link, medium), copies: Copies::default() }
             })
         };
         let added = runtime.workers.get(worker).with_state(|state| {
@@ -194,7 +197,7 @@ impl Channel {
         let accepted = match protocol {
             Protocol::Rdma => match transfer.action.kernel() {
                 Some(kernel) => rdma::atomics::issue(link, kernel, transfer).map(|()| true)?,
-                None => link.rdma.issue(link, transfer, issuer)?,
+                None => link.rdma.issue(link, (transfer, MemoryType::Host), issuer)?,
             },
             Protocol::Cma => cma::copy(link, transfer),
             Protocol::SharedCma => cma::share_put(sender, transfer)?,
@@ -221,7 +224,8 @@ impl Channel {
     #[inline]
     pub fn flush(&self) -> Mark {
         let (batches, link) = (self.sender.flush(), self.link());
-        Mark { batches, requests: link.rdma.flush(link), sends: self.sender.backlog.lent() }
+        let (requests, gpu) = (link.rdma.flush(link), self.copies.mark(true));
+        Mark { batches, requests, sends: self.sender.backlog.lent(), gpu }
     }
 
     /// Starts whatever it takes to be done with the origin's buffers, and returns when that will be.
@@ -236,11 +240,32 @@ impl Channel {
     #[inline]
     pub fn local_mark(&self) -> Mark {
         let (batches, requests) = (self.sender.last_fetch(), self.link().rdma.queued());
-        Mark { batches, requests, sends: self.sender.backlog.lent() }
+        Mark { batches, requests, sends: self.sender.backlog.lent(), gpu: self.copies.mark(false) }
+    }
+
+    /// Waits for the operations on a GPU's buffers, which nothing else keeps a signal behind.
+    #[inline]
+    pub fn complete_copies(&self) -> Result<()> {
+        self.copies.wait(self, self.copies.mark(true))
+    }
+
+    /// Gives UCX a contiguous put or get whose buffer is on a GPU, and says whether it took it.
+    #[cfg(feature = "device")]
+    pub fn issue_from_gpu(
+        &self,
+        transfer: (&Transfer, MemoryType),
+        issuer: Issuer,
+    ) -> Result<bool> {
+        self.link().rdma.issue(self.link(), transfer, issuer)
     }
 
     #[inline]
     pub fn is_complete(&self, mark: Mark) -> bool {
+        self.is_complete_on_host(mark) && self.copies.is_complete(mark.gpu)
+    }
+
+    #[inline]
+    fn is_complete_on_host(&self, mark: Mark) -> bool {
         self.sender.is_complete(mark.batches)
             && self.link().rdma.is_complete(mark.requests)
             && self.sender.backlog.has_returned(mark.sends)
@@ -249,9 +274,14 @@ impl Channel {
     /// Notes that the channel is no longer listed as outstanding, if it has no work and can get none
     /// without noticing. See [`Outstanding`]'s rule 2.
     pub(super) fn try_delist(&self) -> bool {
-        let locks =
-            self.sender.lock_if_idle().and_then(|it| Some((it, self.link().rdma.lock_if_idle()?)));
-        locks.inspect(|_| Outstanding::note_removal(&self.link().is_listed)).is_some()
+        let lock = || {
+            Some((
+                self.copies.lock_if_idle()?,
+                self.sender.lock_if_idle()?,
+                self.link().rdma.lock_if_idle()?,
+            ))
+        };
+        lock().inspect(|_| Outstanding::note_removal(&self.link().is_listed)).is_some()
     }
 }
 
@@ -270,12 +300,19 @@ impl Source for Channel {
     }
 
     fn has_reached(&self, mark: Mark) -> Result<bool> {
-        Ok(self.is_complete(mark))
+        Ok(self.copies.test(self, mark.gpu) && self.is_complete_on_host(mark))
     }
 
     #[inline]
     fn wait(&self, mark: Mark) -> Result<()> {
-        self.link().wait(|| self.is_complete(mark))
+        let copied = self.copies.wait(self, mark.gpu);
+        self.link().wait(|| self.is_complete_on_host(mark)).and(copied)
+    }
+
+    #[cfg(feature = "device")]
+    fn hold(&self, mark: Mark, stream: crate::sys::gpu::Stream) -> Result<()> {
+        self.link().wait(|| self.is_complete_on_host(mark))?;
+        self.copies.hold(self, mark.gpu, stream)
     }
 }
 

@@ -24,13 +24,14 @@ pub(crate) struct Size {
     pub unit: usize,
 }
 
-/// Where a rank's part is. Its remote key follows, or what maps its GPU's memory.
+/// Where a rank's part is. What maps its GPU's memory follows, and then its remote key.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Place {
     /// 0 unless a peer has a use for it, so that ranks mostly have equal places.
     pub base: u64,
     pub receiver: HandlerId,
+    /// 0 on the host, and otherwise one more than the length of what maps it.
     pub on_gpu: u32,
 }
 
@@ -79,6 +80,9 @@ impl Directory {
     pub(super) fn target(&self, runtime: &Runtime, rank: usize) -> Target {
         let (world_rank, Size { len, unit }) = (self.members[rank], self.size(rank));
         let (Place { base, receiver, on_gpu }, key) = self.place(rank);
+        let (export, key) =
+            key.split_at_checked(on_gpu.saturating_sub(1) as usize).unwrap_or_default();
+        let owner = || Some((runtime.node.local_peer(world_rank)?.process.pid, export));
         let (is_own, is_direct) =
             (world_rank == runtime.topology.rank, runtime.is_direct(world_rank));
         let part = if on_gpu != 0 { Part::Gpu } else { self.part };
@@ -94,7 +98,7 @@ impl Directory {
             },
             key: key.into(),
             gpu: (via == Via::Ipc)
-                .then(|| Remote::new((!is_own).then_some(key), self.own_gpu))
+                .then(|| Remote::new(rank, owner().filter(|_| !is_own), self.own_gpu))
                 .flatten(),
             control: self.mapped.get(&rank).map(|it| it.0).filter(|_| via == Via::Attached),
             via,

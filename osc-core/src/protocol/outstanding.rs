@@ -11,9 +11,9 @@ pub(super) type ChannelId = (usize, usize);
 
 /// Each channel has a flag that says whether it is listed.
 ///
-/// 1. Whoever gives a channel work [adds](Self::add) it, holding the lock of its open batch or of
-///    its RDMA queue. So an operation is listed before its call returns.
-/// 2. A channel is removed only under both of those locks, with all its work complete and its
+/// 1. Whoever gives a channel work [adds](Self::add) it, holding the lock of its open batch, of
+///    its RDMA queue or of its GPU's copies. So an operation is listed before its call returns.
+/// 2. A channel is removed only under all of those locks, with all its work complete and its
 ///    ring closed. So nobody skips rule 1 on the strength of a flag that is about to be cleared.
 /// 3. The flags and `has_any` change only under `list`'s lock.
 ///

@@ -23,8 +23,7 @@ pub(crate) struct Pools {
     /// For each of [`BUFFERS`], the free ones, and how many are in use.
     buffers: Mutex<[(Vec<Vec<u8>>, usize); BUFFERS.len()]>,
     rings: Box<[OnceLock<Arc<Rings>>]>,
-    #[cfg(feature = "device")]
-    pub(super) staging: super::gpu::Staging,
+    pub staging: super::gpu::Staging,
 }
 
 impl Pools {
@@ -32,7 +31,6 @@ impl Pools {
         Self {
             buffers: Mutex::default(),
             rings: (0..runtime.settings.max_workers).map(|_| OnceLock::new()).collect(),
-            #[cfg(feature = "device")]
             staging: Default::default(),
             runtime,
         }

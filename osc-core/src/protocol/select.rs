@@ -17,8 +17,8 @@
 //!
 //! A protocol that the system refuses falls back to those too. A finished batch then goes
 //! [by RDMA](is_for_rdma) or by one of three [`Carrier`]s.
-//! A buffer on a GPU is copied [by the GPU](for_gpu_buffer) where it
-//! can be, and is otherwise staged through the host and takes the rows above.
+//! A buffer on a GPU goes [to the GPU or to UCX](for_gpu_buffer) where it can, and is otherwise staged
+//! through the host and takes the rows above.
 //!
 //! docs/performance.md has the method of the figures below.
 
@@ -128,7 +128,7 @@ pub(crate) fn wants_rdma(runtime: &Runtime, rank: usize) -> bool {
 pub(super) fn for_target(runtime: &Runtime, rank: usize, part: Part, is_registered: bool) -> Via {
     match (part, runtime.is_direct(rank)) {
         (Part::Dynamic, true) if rank != runtime.topology.rank => Via::Attached,
-        (Part::Dynamic, _) | (Part::Gpu, false) => Via::Messages,
+        (Part::Dynamic, _) => Via::Messages,
         (Part::Gpu, true) => Via::Ipc,
         (Part::Program, true) if rank != runtime.topology.rank => Via::Cma,
         (_, true) => Via::Mapping,
@@ -234,12 +234,52 @@ pub(super) fn for_batch(link: &Link, is_intact: bool, is_awaited: bool, is_alone
     }
 }
 
-/// The target's memory as `device` addresses it, if that GPU can carry out `action` by itself.
+/// What carries out a put or get whose buffer is on a GPU.
+#[cfg(feature = "device")]
+pub(crate) enum GpuProtocol {
+    /// That GPU, on the target's memory as it addresses that.
+    Ipc(std::sync::Arc<super::gpu::Mapping>),
+    /// UCX, on the buffer itself.
+    Rdma(crate::sys::ucp::MemoryType),
+    /// The host's protocols, through pinned memory, for this reason.
+    Staged(std::borrow::Cow<'static, str>),
+}
+
+/// For one operation of `worker`'s on a `buffer` of `device`. `plain` is as for [`for_operation`].
 #[cfg(feature = "device")]
 pub(crate) fn for_gpu_buffer(
+    runtime: &Runtime,
     target: &Target,
-    action: Action,
-    device: crate::sys::gpu::Device,
-) -> Option<std::sync::Arc<super::gpu::Mapping>> {
-    target.route.gpu.as_ref().filter(|_| action.kernel().is_none())?.mapping(device)
+    worker: usize,
+    (device, buffer): (crate::sys::gpu::Device, crate::sys::gpu::MemoryInfo),
+    plain: Option<usize>,
+) -> GpuProtocol {
+    if let Some(remote) = &target.route.gpu {
+        let staged = |why: crate::Error| GpuProtocol::Staged(why.to_string().into());
+        return remote.mapping(device).map_or_else(staged, GpuProtocol::Ipc);
+    }
+    let memory_type = match for_operation(runtime, target, worker, plain, Issuer::Blocking) {
+        Via::Rdma => super::gpu::memory_type(runtime, buffer),
+        _ => Err(why_by_host(runtime, target)),
+    };
+    memory_type.map_or_else(|why| GpuProtocol::Staged(why.into()), GpuProtocol::Rdma)
+}
+
+/// Why neither a GPU nor a network card reaches `target` by itself.
+#[cfg(feature = "device")]
+pub(crate) fn why_by_host(runtime: &Runtime, target: &Target) -> &'static str {
+    let rank = target.route.rank;
+    match target.part {
+        _ if runtime.settings.path == Some(Path::Batched) => "OSC_PATH forces the batched path",
+        Part::Dynamic => "the window is dynamic",
+        Part::Gpu if target.via == Via::Ipc => "this rank has no part on a GPU to copy with",
+        _ if runtime.is_direct(rank) => "the window is in the host memory of this node",
+        _ if !wants_rdma(runtime, rank) => {
+            "the target shares no memory with this rank, and no RDMA device leads to it"
+        }
+        _ if target.via != Via::Rdma => {
+            "the target's UCX could not register its part of the window"
+        }
+        _ => "the endpoint to the target has no RDMA",
+    }
 }

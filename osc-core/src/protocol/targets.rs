@@ -194,21 +194,38 @@ impl Targets {
         self.runtime.check()
     }
 
-    /// Returns the first error that a dynamic window's target has answered with, and forgets the rest.
+    #[inline]
+    fn may_have_refusals(&self) -> bool {
+        self.is_dynamic || self.pools.staging.has_failed()
+    }
+
+    /// Returns the first error that a dynamic window's target has answered with, or that a GPU has
+    /// failed with, and forgets the rest.
     #[inline]
     pub fn take_refusals<'a>(
         &self,
         channels: impl Iterator<Item = &'a Arc<Channel>>,
     ) -> Result<()> {
-        match self.is_dynamic {
-            true => channels.map(|it| it.sender.take_refusal()).fold(Ok(()), Result::and),
+        let take = |it: &Arc<Channel>| it.sender.take_refusal().and(it.copies.take_failure());
+        match self.may_have_refusals() {
+            true => channels.map(take).fold(Ok(()), Result::and),
             false => Ok(()),
         }
     }
 
+    /// The same for a GPU's error alone, before something that must not follow lost data.
+    #[inline]
+    pub fn take_gpu_failure(&self, channel: &Channel) -> Result<()> {
+        if self.pools.staging.has_failed() { channel.copies.take_failure() } else { Ok(()) }
+    }
+
     #[inline]
     pub fn take_all_refusals(&self) -> Result<()> {
-        if self.is_dynamic { self.take_refusals(self.busy_channels().into_iter()) } else { Ok(()) }
+        if self.may_have_refusals() {
+            self.take_refusals(self.busy_channels().into_iter())
+        } else {
+            Ok(())
+        }
     }
 
     /// Sends `signal` so that it takes effect after all operations on `target`. It follows those
@@ -217,6 +234,7 @@ impl Targets {
         let last = target.channels().filter(|channel| channel.sender.has_batches()).last();
         let last = last.unwrap_or_else(|| self.channel(target, 0));
         self.complete(target.channels().filter(|channel| !Arc::ptr_eq(channel, last)))?;
+        last.complete_copies()?;
         last.sender.send_signal(signal, false);
         Ok(())
     }
@@ -248,5 +266,5 @@ fn start_and_wait<'a>(
             unfinished.push((channel, mark));
         }
     });
-    unfinished.iter().try_for_each(|&(channel, mark)| channel.wait(mark))
+    unfinished.iter().map(|&(channel, mark)| channel.wait(mark)).fold(Ok(()), Result::and)
 }

@@ -36,6 +36,7 @@ fn notify_by_message(epochs: &Epochs, target: &Target, counter: usize) -> Result
     if let Some(atomics) = target.used_channel(0).filter(|_| targets.is_ordered && worker != 0) {
         atomics.wait(atomics.flush())?;
     }
+    channel.complete_copies().and_then(|()| targets.take_gpu_failure(channel))?;
     drop(channel.sender.open_batch(Issuer::Blocking)?);
     channel.sender.send_signal(Signal::Notify(counter), !targets.is_dynamic);
     Ok(())

@@ -24,5 +24,7 @@ fn order_by_message(epochs: &Epochs, target: &Target) -> Result<()> {
         return flush::flush_slowly(epochs, target, true);
     }
     epochs.admit(target, Need::QueuedOn(worker))?;
-    targets.channel(target, worker).sender.order()
+    let channel = targets.channel(target, worker);
+    channel.complete_copies().and_then(|()| targets.take_gpu_failure(channel))?;
+    channel.sender.order()
 }

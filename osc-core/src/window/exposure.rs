@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -21,7 +22,7 @@ use crate::protocol::{gpu, select};
 use crate::runtime::Runtime;
 use crate::runtime::message::HandlerId;
 use crate::sync::bias::Bias;
-use crate::sys::ucp::Registration;
+use crate::sys::ucp::{MemoryType, Registration};
 use crate::{Result, wire};
 
 /// Dropping it withdraws it.
@@ -30,8 +31,9 @@ pub(super) struct Exposure {
     /// The id of its receivers, and the key of its bias.
     pub id: HandlerId,
     bias_key: u64,
-    /// `None` once it is withdrawn. Until then it has the registration, if there is one.
-    open: Mutex<Option<Option<Registration>>>,
+    /// `None` once it is withdrawn. Until then it has the registration, if there is one, and the
+    /// files that a GPU's memory is shared by.
+    open: Mutex<Option<(Option<Registration>, Vec<OwnedFd>)>>,
     pub applier: Arc<Applier>,
     pub bias: Option<Arc<Bias>>,
     pub gpu: Option<gpu::Part>,
@@ -62,8 +64,12 @@ impl Exposure {
             _ if gpu.is_some() => Memory::Queued { len },
             _ => Memory::Host { base, len },
         };
-        let wants_key = matches!(memory, Memory::Host { len: 1.., .. })
-            && team.members.iter().any(|&rank| select::wants_rdma(runtime, rank));
+        let memory_type = match memory {
+            Memory::Host { len: 1.., .. } => Some(MemoryType::Host),
+            _ => gpu.and_then(|it: gpu::Part| it.memory_type(runtime)),
+        };
+        let memory_type = memory_type
+            .filter(|_| team.members.iter().any(|&rank| select::wants_rdma(runtime, rank)));
         let (memory, rank) =
             ((memory, queue.map(QueuedBatches::new)), runtime.topology.rank as u32);
         // SAFETY: the control block is the segment's, and the caller vouches for lent memory.
@@ -74,21 +80,24 @@ impl Exposure {
         }
         let applier = Arc::new(applier);
 
-        let registration = runtime.workers.context().filter(|_| wants_key).and_then(|context| {
-            // SAFETY: it is dropped before the applier, and before lent memory is handed back.
-            let register = |()| unsafe { Registration::new(context, base.0, len) };
-            let unregistered = |why: &_| tracing::warn!("a window takes the batched path: {why}");
-            runtime
-                .budget
-                .check_room_to_register(len)
-                .and_then(register)
-                .inspect_err(unregistered)
-                .ok()
-        });
+        let registration =
+            runtime.workers.context().zip(memory_type).and_then(|(context, kind)| {
+                // SAFETY: it is dropped before the applier, and before lent memory is handed back.
+                let register = |()| unsafe { Registration::new(context, base.0, len, kind) };
+                let unregistered =
+                    |why: &_| tracing::warn!("a window takes the batched path: {why}");
+                runtime
+                    .budget
+                    .check_room_to_register(if gpu.is_some() { 0 } else { len })
+                    .and_then(register)
+                    .inspect_err(unregistered)
+                    .ok()
+            });
         let key = registration.as_ref().map(Registration::packed_key).transpose()?;
         let has_local_peers = mapped.len() > 1;
         let needs_base = key.is_some() || (is_lent && has_local_peers);
-        let key = key.or_else(|| gpu.filter(|_| has_local_peers).map(gpu::Part::export));
+        let (export, files) =
+            gpu.filter(|_| has_local_peers).map(gpu::Part::export).unwrap_or_default();
 
         let bias = bias_key
             .map(|key| Arc::new(Bias::new(key, team.members.clone(), team.rank, applier.clone())));
@@ -105,12 +114,13 @@ impl Exposure {
             worker.with_state(|state| state.handlers.add(id, receiver));
         }
         let base = if needs_base { base.0.expose_provenance() as u64 } else { 0 };
+        let on_gpu = gpu.map_or(0, |_| 1 + export.len() as u32);
         let place = wire::join(
-            &Place { base, receiver: id, on_gpu: gpu.is_some().into() },
-            &key.unwrap_or_default(),
+            &Place { base, receiver: id, on_gpu },
+            &[export, key.unwrap_or_default()].concat(),
         );
         let (runtime, open, owner) =
-            (runtime.clone(), Mutex::new(Some(registration)), Mutex::default());
+            (runtime.clone(), Mutex::new(Some((registration, files))), Mutex::default());
         Ok(((Self { runtime, id, bias_key, open, applier, bias, gpu, owner }, mapped), place))
     }
 

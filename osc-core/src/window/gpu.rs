@@ -1,23 +1,36 @@
-//! An operation whose buffers may be on a GPU: it is checked as a whole, and then copied by the GPU
-//! or issued in parts that are staged through the host.
+//! An operation whose buffers may be on a GPU: it is checked as a whole, and then left to the GPU or
+//! to UCX, or staged through the host.
 
 #![allow(unsafe_code)]
 
-use std::iter;
+use std::ops::Range;
 
-use super::dispatch::{Pieces, dispatch};
-use super::issue;
-use super::operation::{Operation, Shape, check_elements};
-use super::pieces;
+use super::dispatch::{Pieces, dispatch, worker_for};
+use super::operation::{OnGpu, Operation, Shape, check_elements};
 use super::unfinished::{Unfinished, Until};
+use super::{issue, pieces};
 use crate::Result;
-use crate::memory::transfer::{Descriptor, Transfer};
+use crate::memory::transfer::{Action, Descriptor, Transfer};
 use crate::protocol::gpu::pipeline::{self, Sides};
-use crate::protocol::select;
+use crate::protocol::select::{self, Atomics, GpuProtocol, Via};
 use crate::protocol::target::Target;
 use crate::settings::Path;
 use crate::sync::epochs::{Epochs, Need};
-use crate::sys::gpu::classify;
+use crate::sys::gpu::{Device, MemoryInfo, Stream, classify};
+
+/// An operation that has been checked and admitted.
+struct Checked<'w> {
+    epochs: &'w Epochs,
+    target: &'w Target,
+    action: Action,
+    /// The bytes of the target that it lies in, and whether it is just those.
+    whole: Range<usize>,
+    is_contiguous: bool,
+    sides: Sides,
+    /// One of its buffers that is on a GPU.
+    buffer: (Device, MemoryInfo),
+    after: Option<Stream>,
+}
 
 /// [`issue::issue`], with its contract, for buffers of any kind.
 #[inline(never)]
@@ -29,7 +42,7 @@ pub(super) unsafe fn issue<'w>(
     displacement: usize,
     until: Until<'_, 'w>,
 ) -> Result<()> {
-    let Operation { action, source, result, .. } = operation;
+    let Operation { action, source, result, gpu: OnGpu { overlaps, after, .. }, .. } = operation;
     let (one, many, whole) = match shape {
         Shape::Contiguous(len) => {
             check_elements(action, len)?;
@@ -44,43 +57,153 @@ pub(super) unsafe fn issue<'w>(
     };
     let mut pieces = one.into_iter().chain(many.into_iter().flatten()).peekable();
     // With a layout, the buffer's own address may lie outside its memory.
-    let sides = pieces.peek().map_or(Ok(Sides::default()), sides_of)?;
-    let Some(device) = sides.source.or(sides.result) else {
-        let operation = Operation { in_any_memory: false, ..operation };
+    let [source, result] = pieces.peek().map_or(Ok([None; 2]), buffers_of)?;
+    let Some(buffer) = source.or(result) else {
+        after.map_or(Ok(()), Stream::synchronize)?;
+        let operation = Operation { gpu: OnGpu::default(), ..operation };
         // SAFETY: the buffers are on the host, and the caller vouches for them.
         return unsafe {
             issue::issue(epochs, operation, shape, target, (displacement, target.unit), until)
         };
     };
     epochs.admit(target, Need::Write)?;
-    // SAFETY: they have been checked, the caller vouches for their buffers, and both ways below are
-    // done with those on return.
-    let (transfers, targets) = (pieces.map(|it| unsafe { Transfer::new(it) }), &epochs.targets);
-    if let Some(mapping) = select::for_gpu_buffer(target, action, device) {
-        targets.complete(target.channels().filter(|channel| channel.sender.keeps_order()))?;
-        targets.runtime.stats.count_operation(Path::Direct);
-        return mapping.copy_on_device(&targets.pools, transfers);
-    }
-    // SAFETY: `sides` is that of these buffers. The pipeline keeps each chunk's slots until its
-    // request has ended.
+    let sides = Sides { source: source.map(|it| it.0), result: result.map(|it| it.0) };
+    let checked = Checked {
+        epochs,
+        target,
+        action,
+        whole,
+        is_contiguous: one.is_some(),
+        sides,
+        buffer,
+        after,
+    };
+    // SAFETY: they have been checked, and the caller vouches for their buffers for as long as `until` says.
     unsafe {
-        pipeline::run(&targets.pools, transfers, sides, |chunk| {
-            let is_block = chunk.target.count == 1;
-            let kind = (action, if is_block { Pieces::Block } else { Pieces::Layout });
-            let issue = |until: Until<'_, 'w>| {
-                dispatch(epochs, kind, iter::once(*chunk), whole.clone(), target, until)
-            };
-            Unfinished::request(targets, true, issue).map(Some)
-        })
+        let transfers = pieces.map(|it| Transfer::new(it));
+        match action.kernel() {
+            Some(_) => checked.update(&Vec::from_iter(transfers)),
+            // A flush of mapped memory looks at no channel, and a refusal belongs to a call.
+            None if target.via == Via::Mapping || epochs.targets.is_dynamic => {
+                checked.stage_at_once(transfers)
+            }
+            None => checked.start(transfers, if overlaps { until } else { Until::Return }),
+        }
     }
 }
 
-fn sides_of(piece: &Descriptor) -> Result<Sides> {
-    let device = |used: bool, buffer: *const u8| {
-        if used { classify(buffer).map(|it| it.device()) } else { Ok(None) }
+/// The source and the result, each if it is used and on a GPU.
+fn buffers_of(piece: &Descriptor) -> Result<[Option<(Device, MemoryInfo)>; 2]> {
+    let on_gpu = |used: bool, buffer: *const u8| {
+        let info = used.then(|| classify(buffer)).transpose()?;
+        Result::<_>::Ok(info.and_then(|info| Some((info.device()?, info))))
     };
-    Ok(Sides {
-        source: device(piece.action.operands() != 0, piece.source)?,
-        result: device(piece.action.fetches(), piece.result)?,
-    })
+    Ok([
+        on_gpu(piece.action.operands() != 0, piece.source)?,
+        on_gpu(piece.action.fetches(), piece.result)?,
+    ])
+}
+
+/// Each method requires that its transfers are the operation's.
+impl<'w> Checked<'w> {
+    /// Starts a put or get.
+    unsafe fn start(
+        &self,
+        mut transfers: impl Iterator<Item = Transfer>,
+        until: Until<'_, 'w>,
+    ) -> Result<()> {
+        let &Self { epochs, target, action, .. } = self;
+        let (runtime, worker) = (epochs.runtime(), worker_for(epochs, action));
+        let (channel, issuer) = (epochs.targets.channel(target, worker), until.issuer(action));
+        let plain = self.is_contiguous.then_some(self.whole.len());
+        let protocol = select::for_gpu_buffer(runtime, target, worker, self.buffer, plain);
+        let (after, mut refused) = (self.after.map(Stream::end).transpose()?, None);
+        if !matches!(protocol, GpuProtocol::Staged(_)) {
+            epochs
+                .targets
+                .complete(target.channels().filter(|channel| channel.sender.keeps_order()))?;
+        }
+        match protocol {
+            GpuProtocol::Ipc(mapping) => {
+                // SAFETY: the mapping is that of the buffer's device.
+                unsafe { channel.copies.start_direct(channel, &mapping, transfers, after) }?;
+                runtime.stats.count_operation(Path::Direct);
+                return until.track(channel);
+            }
+            GpuProtocol::Rdma(memory) => {
+                // UCX knows nothing of streams.
+                after.as_ref().map_or(Ok(()), |event| event.wait())?;
+                refused = transfers.next();
+                if refused.map_or(Ok(true), |it| channel.issue_from_gpu((&it, memory), issuer))? {
+                    runtime.stats.count_operation(Path::Native);
+                    return until.track(channel);
+                }
+                static LOGGED: std::sync::Once = std::sync::Once::new();
+                LOGGED.call_once(|| {
+                    tracing::warn!("a buffer is staged through the host: UCX cannot register it")
+                });
+            }
+            GpuProtocol::Staged(_) => {}
+        }
+        let via = match select::for_operation(runtime, target, worker, Some(usize::MAX), issuer) {
+            Via::Ipc => Via::Messages,
+            via => via,
+        };
+        let (staged, is_awaited) =
+            ((refused.into_iter().chain(transfers), self.sides), matches!(until, Until::Return));
+        // SAFETY: `sides` is that of these buffers.
+        unsafe { channel.copies.start_staged(channel, staged, (via, after), is_awaited) }?;
+        runtime.stats.count_operation(via.path());
+        until.track(channel)
+    }
+
+    /// Carries out an atomic: on the target's memory if this GPU can, and otherwise by its owner.
+    unsafe fn update(&self, transfers: &[Transfer]) -> Result<()> {
+        let (&Self { target, action, sides, buffer: (device, _), .. }, targets) =
+            (self, &self.epochs.targets);
+        let is_here = |is_used: bool, side| !is_used || side == Some(device);
+        let may_launch = targets.runtime.settings.gpu_kernels
+            && targets.atomics == Atomics::Any
+            && is_here(action.operands() != 0, sides.source)
+            && is_here(action.fetches(), sides.result);
+        let remote = target.route.gpu.as_ref().filter(|_| may_launch);
+        if let (Some(Ok(mapping)), Some(kernel)) =
+            (remote.map(|it| it.mapping(device)), action.kernel())
+        {
+            // It must not overtake the atomics that have gone to the owner.
+            targets.complete(target.channels().filter(|channel| channel.sender.has_batches()))?;
+            if mapping.update(&targets.pools, (kernel, action.fetches()), transfers, self.after)? {
+                targets.runtime.stats.count_operation(Path::Direct);
+                return Ok(());
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.stage_at_once(transfers.iter().copied()) }
+    }
+
+    /// Issues it in chunks that are staged through the host, and is done with its buffers on return.
+    unsafe fn stage_at_once(&self, transfers: impl Iterator<Item = Transfer>) -> Result<()> {
+        let (&Self { epochs, target, action, .. }, targets) = (self, &self.epochs.targets);
+        self.after.map_or(Ok(()), Stream::synchronize)?;
+        let way =
+            (targets.runtime.workers.get(worker_for(epochs, action)), Some(target.route.rank));
+        // SAFETY: `sides` is that of these buffers. The pipeline keeps each chunk's slots until its
+        // request has ended.
+        unsafe {
+            pipeline::run(&targets.pools, transfers, self.sides, way, |chunk| {
+                let is_block = matches!(chunk, [only] if only.target.count == 1);
+                let kind = (action, if is_block { Pieces::Block } else { Pieces::Layout });
+                Unfinished::request(targets, true, |until| {
+                    dispatch(
+                        epochs,
+                        kind,
+                        chunk.iter().map(|it| **it),
+                        self.whole.clone(),
+                        target,
+                        until,
+                    )
+                })
+            })
+        }
+    }
 }

@@ -11,7 +11,7 @@ use std::{iter, ptr};
 
 use super::coverage::Coverage;
 use super::dispatch::{Pieces, admit_nothing, dispatch, worker_for};
-use super::operation::{Layouts, Operation, Shape, check_elements};
+use super::operation::{Layouts, OnGpu, Operation, Shape, check_elements};
 use super::pieces;
 use super::unfinished::Until;
 use crate::Result;
@@ -42,16 +42,8 @@ pub(crate) unsafe fn issue_to_rank<'w>(
             Some(target) => issue(coverage.epochs, operation, shape, target, place, until),
             None => {
                 racy::rarely();
-                let Operation { action, source, result, in_any_memory, .. } = operation;
-                issue_lazy(
-                    *coverage,
-                    action,
-                    (source, result),
-                    in_any_memory,
-                    shape,
-                    (rank, place.0),
-                    until,
-                )
+                let Operation { action, source, result, gpu, .. } = operation;
+                issue_lazy(*coverage, action, (source, result), gpu, shape, (rank, place.0), until)
             }
         }
     }
@@ -63,12 +55,12 @@ unsafe fn issue_lazy<'w>(
     coverage: Coverage<'w>,
     action: Action,
     (source, result): (*const u8, *mut u8),
-    in_any_memory: bool,
+    gpu: OnGpu,
     shape: Shape<'_>,
     (rank, displacement): (usize, usize),
     until: Until<'_, 'w>,
 ) -> Result<()> {
-    let operation = Operation { action, source, result, in_any_memory, lends_source: false };
+    let operation = Operation { action, source, result, gpu, lends_source: false };
     let target = coverage.target(rank)?;
     // SAFETY: the caller's promise.
     unsafe { issue(coverage.epochs, operation, shape, target, (displacement, target.unit), until) }
@@ -91,7 +83,7 @@ pub(crate) unsafe fn issue<'w>(
 ) -> Result<()> {
     let Operation { action, source, result, .. } = operation;
     #[cfg(feature = "device")]
-    if operation.in_any_memory {
+    if operation.gpu.may_be {
         // SAFETY: the caller's promise.
         return unsafe { super::gpu::issue(epochs, operation, shape, target, displacement, until) };
     }

@@ -108,6 +108,7 @@ impl Resource for Window {
     }
 
     fn close(&self) {
+        self.epochs.targets.pools.staging.stop();
         self.epochs.close();
         self.exposure.withdraw();
     }

@@ -16,14 +16,26 @@ pub struct Operation {
     pub(crate) action: Action,
     pub(crate) source: *const u8,
     pub(crate) result: *mut u8,
-    pub(crate) in_any_memory: bool,
+    pub(crate) gpu: OnGpu,
     pub(crate) lends_source: bool,
+}
+
+/// Whether an operation's buffers may be on a GPU, and the stream that it starts after.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct OnGpu {
+    #[cfg(feature = "device")]
+    pub may_be: bool,
+    /// Whether it may use one there after its call has returned.
+    #[cfg(feature = "device")]
+    pub overlaps: bool,
+    #[cfg(feature = "device")]
+    pub after: Option<crate::sys::gpu::Stream>,
 }
 
 impl Operation {
     #[inline(always)]
     fn new(action: Action, source: *const u8, result: *mut u8) -> Self {
-        Self { action, source, result, in_any_memory: false, lends_source: false }
+        Self { action, source, result, gpu: OnGpu::default(), lends_source: false }
     }
 
     /// Copies `source` to the target.
@@ -74,7 +86,25 @@ impl Operation {
     #[inline]
     #[must_use]
     pub fn in_any_memory(self) -> Self {
-        Self { in_any_memory: true, ..self }
+        Self { gpu: OnGpu { may_be: true, ..self.gpu }, ..self }
+    }
+
+    /// As [`in_any_memory`](Self::in_any_memory), but a put or get may use a buffer on a device for as
+    /// long as it would one on the host, so that several overlap.
+    #[cfg(feature = "device")]
+    #[inline]
+    #[must_use]
+    pub fn overlapping(self) -> Self {
+        Self { gpu: OnGpu { may_be: true, overlaps: true, ..self.gpu }, ..self }
+    }
+
+    /// As [`overlapping`](Self::overlapping), and it starts only after the work that `stream` has
+    /// when it is issued. See [`After`](crate::device::After).
+    #[cfg(feature = "device")]
+    #[inline]
+    #[must_use]
+    pub fn after(self, stream: crate::sys::gpu::Stream) -> Self {
+        Self { gpu: OnGpu { may_be: true, overlaps: true, after: Some(stream) }, ..self }
     }
 }
 

@@ -6,7 +6,7 @@ use osc_core::raw::Operation;
 #[inline(always)]
 pub fn anywhere(operation: Operation) -> Operation {
     #[cfg(feature = "device")]
-    let operation = operation.in_any_memory();
+    let operation = operation.overlapping();
     operation
 }
 

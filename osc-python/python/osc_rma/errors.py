@@ -37,5 +37,9 @@ class ResourceError(Error):
     """The system refused memory, descriptors or a thread, or the peer has too many notifications."""
 
 
+class DeviceError(Error):
+    """A GPU or its driver has failed or is missing, here or at the peer."""
+
+
 class ClosedError(Error):
     """The agent is closed, or the world has ended."""

@@ -1,15 +1,11 @@
 /* A stand-in for libcuda.so.1. Where NVIDIA's header is at hand, it supplies every type and number. */
-#include "gpu.h"
-
-#if __has_include(<cuda.h>)
-#include <cuda.h>
-#else
 #include "cuda_subset.h"
-#endif
+#include "gpu.h"
 
 #include <stdatomic.h>
 
 _Static_assert((int)CUDA_ERROR_NOT_READY == GPU_NOT_READY, "statuses pass through");
+_Static_assert(CU_STREAM_CAPTURE_MODE_RELAXED == 2, "modes pass through");
 _Static_assert(sizeof(CUipcMemHandle) == GPU_HANDLE_SIZE, "handles pass through");
 
 /* The primary contexts, which are reset when their last reference goes. */
@@ -156,3 +152,21 @@ CUresult cuEventRecord(CUevent event, CUstream stream) { return gpu_record_event
 CUresult cuEventQuery(CUevent event) { return gpu_query_event(event); }
 CUresult cuEventSynchronize(CUevent event) { return gpu_wait_for_event(event); }
 CUresult cuEventDestroy_v2(CUevent event) { return gpu_destroy_event(event); }
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+    return flags ? GPU_INVALID_VALUE : gpu_follow_event(stream, event);
+}
+
+CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
+    return gpu_begin_capture(stream, mode);
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { return *graph = NULL, gpu_end_capture(stream); }
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *answer) {
+    return gpu_capture_status(stream, (int *)answer);
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    return gpu_swap_capture_mode((int *)mode);
+}

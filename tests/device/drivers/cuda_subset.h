@@ -1,14 +1,42 @@
-/* As much of NVIDIA's cuda.h as the stand-in needs, for machines without it. */
+/* NVIDIA's cuda.h, or on a machine without it as much as the stand-in needs. */
 #pragma once
+
+#if __has_include(<cuda.h>)
+#include <cuda.h>
+#undef cuDeviceGetUuid /* The library asks for the first version. */
+#else
 
 #include <stddef.h>
 
-typedef unsigned CUresult, CUpointer_attribute, CUmemorytype;
+typedef unsigned CUresult, CUpointer_attribute, CUmemorytype, CUstreamCaptureMode, CUstreamCaptureStatus,
+    CUdevice_P2PAttribute, CUmemAllocationHandleType;
 typedef int CUdevice;
-typedef unsigned long long CUdeviceptr;
+typedef unsigned long long CUdeviceptr, CUmemGenericAllocationHandle;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUstream_st *CUstream;
 typedef struct CUevent_st *CUevent;
+typedef struct CUgraph_st *CUgraph;
+typedef struct CUmod_st *CUmodule;
+typedef struct CUfunc_st *CUfunction;
+
+typedef struct {
+    char bytes[16];
+} CUuuid;
+
+typedef struct {
+    unsigned type;
+    int id;
+} CUmemLocation;
+
+typedef struct {
+    CUmemLocation location;
+    unsigned flags;
+} CUmemAccessDesc;
+
+typedef struct {
+    unsigned type, requestedHandleTypes;
+    CUmemLocation location;
+} CUmemAllocationProp;
 
 typedef struct {
     char reserved[64];
@@ -47,4 +75,11 @@ enum {
     CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE = 10,
     CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11,
     CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12,
+    CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+    CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED = 3,
+    CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1,
+    CU_MEM_LOCATION_TYPE_DEVICE = 1,
+    CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3,
 };
+
+#endif

@@ -9,6 +9,7 @@
 #include <string.h>
 
 _Static_assert((int)hipErrorNotReady == GPU_NOT_READY, "statuses pass through");
+_Static_assert(hipStreamCaptureModeRelaxed == 2, "modes pass through");
 _Static_assert(sizeof(hipIpcMemHandle_t) == GPU_HANDLE_SIZE, "handles pass through");
 
 enum { CPU_AGENT = 0x100, FIRST_GPU_AGENT };
@@ -110,6 +111,26 @@ hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
 hipError_t hipEventQuery(hipEvent_t event) { return gpu_query_event(event); }
 hipError_t hipEventSynchronize(hipEvent_t event) { return gpu_wait_for_event(event); }
 hipError_t hipEventDestroy(hipEvent_t event) { return gpu_destroy_event(event); }
+
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
+    return flags ? GPU_INVALID_VALUE : gpu_follow_event(stream, event);
+}
+
+hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
+    return gpu_begin_capture(stream, mode);
+}
+
+hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t *graph) {
+    return *graph = NULL, gpu_end_capture(stream);
+}
+
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *answer) {
+    return gpu_capture_status(stream, (int *)answer);
+}
+
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
+    return gpu_swap_capture_mode((int *)mode);
+}
 
 hsa_status_t hsa_shut_down(void) { gpu_die("HSA was shut down under the program"); }
 

@@ -19,7 +19,7 @@ use crate::{Element, Refused, Result, View};
 /// Dropping it [revokes](Self::revoke) it.
 pub struct Region<T = u8> {
     pub(super) agent: Arc<agent::Agent>,
-    pub(super) shared: Arc<region::Region>,
+    pub(crate) shared: Arc<region::Region>,
     /// The parts of the vector that it was given, which is empty if it was lent memory.
     elements: (NonNull<T>, usize, usize),
 }
@@ -44,6 +44,7 @@ impl Agent {
     }
 
     /// Makes a region of memory that stays the caller's. Its view and what `revoke` returns are empty.
+    /// With the `device` feature it may be a GPU's.
     ///
     /// # Safety
     ///
@@ -88,9 +89,16 @@ impl Agent {
         static REGIONS: AtomicU64 = AtomicU64::new(0);
         self.inner.check()?;
         let (number, secret) = (REGIONS.fetch_add(1, Relaxed), Secret::new()?);
-        let key = Key { number, secret, len, is_writable: is_writable.into() };
+        let gpu = self.inner.gpus.of(base, len, self.inner.runtime.settings.gpu_kernels)?;
+        let key = Key {
+            number,
+            secret,
+            len,
+            is_writable: is_writable.into(),
+            is_on_gpu: gpu.is_some().into(),
+        };
         // SAFETY: the caller's promise. A closed agent touches no region.
-        let shared = Arc::new(unsafe { region::Region::new(base, key) });
+        let shared = Arc::new(unsafe { region::Region::new(base, key, gpu) });
         self.inner.exposed.regions.lock().insert(number, shared.clone());
         Ok(shared)
     }

@@ -18,6 +18,8 @@ use crate::{Number, Op, Result};
 pub struct Remote {
     agent: Arc<agent::Agent>,
     token: Arc<Token>,
+    #[cfg(feature = "device")]
+    pub(crate) after: Option<crate::device::Stream>,
 }
 
 impl Agent {
@@ -29,7 +31,12 @@ impl Agent {
 
     /// [`open`](Self::open), without waiting. If the token is stale, its transfers fail.
     pub fn open_unconfirmed(&self, token: &[u8]) -> Result<Remote> {
-        Ok(Remote { agent: self.inner.clone(), token: Arc::new(Token::decode(token)?) })
+        Ok(Remote {
+            agent: self.inner.clone(),
+            token: Arc::new(Token::decode(token)?),
+            #[cfg(feature = "device")]
+            after: None,
+        })
     }
 }
 
@@ -44,6 +51,11 @@ impl Remote {
         self.token.key.is_writable == 0
     }
 
+    /// Whether it is in a GPU's memory.
+    pub fn is_on_gpu(&self) -> bool {
+        self.token.key.is_on_gpu != 0
+    }
+
     /// The [id](Agent::id) of its agent.
     pub fn owner(&self) -> u64 {
         self.token.contact.id
@@ -56,7 +68,7 @@ impl Remote {
 
     /// Starts a transfer of nothing, which succeeds if the region is still there.
     pub fn confirm(&self) -> Result<Transfer> {
-        let request = Request { action: Action::Read, pieces: Vec::new(), bytes: 0, payload: None };
+        let request = self.request(Action::Read, Vec::new(), 0)?;
         Ok(Transfer::new(self.agent.start_transfer(&self.token, request, None)?, drop))
     }
 
@@ -101,6 +113,17 @@ impl Remote {
         self.update(T::compare_swap_kernel(), [expected, new], offset)
     }
 
+    fn request(&self, action: Action, pieces: Vec<Piece>, bytes: usize) -> Result<Request> {
+        #[cfg(feature = "device")]
+        let after = self
+            .after
+            .map(|it| self.agent.check().and_then(|()| agent::gpu::After::new(it)))
+            .transpose()?;
+        #[cfg(not(feature = "device"))]
+        let after = None;
+        Ok(Request { action, pieces, bytes, payload: None, is_on_gpu: false, after })
+    }
+
     fn check_writable(&self) -> Result<()> {
         ensure!(!self.is_read_only(), ReadOnly, "the remote region is read-only");
         Ok(())
@@ -123,7 +146,7 @@ impl Remote {
         operands[..2 * len].copy_from_slice(bytemuck::bytes_of(&values));
         let (action, pieces) =
             (Action::Update(kernel, operands), vec![Piece { local: 0, remote: offset, len }]);
-        let request = Request { action, pieces, bytes: len, payload: None };
+        let request = self.request(action, pieces, len)?;
         let old = |bytes: [u8; 8]| bytemuck::pod_read_unaligned(&bytes[..size_of::<T>()]);
         Ok(Transfer::new(self.agent.start_transfer(&self.token, request, None)?, old))
     }
@@ -148,7 +171,8 @@ impl Remote {
         );
         let pieces = Vec::from_iter(pieces.into_iter().take(MOST_PIECES + 1));
         let bytes = check_list(&pieces, local.size(), self.size())?;
-        let request = Request { action, pieces, bytes, payload: notify.map(<[u8]>::to_vec) };
+        let (payload, is_on_gpu) = (notify.map(<[u8]>::to_vec), local.shared.gpu.is_some());
+        let request = Request { payload, is_on_gpu, ..self.request(action, pieces, bytes)? };
         let ticket = self.agent.start_transfer(&self.token, request, Some(local.shared.clone()))?;
         Ok(Transfer::new(ticket, drop))
     }

@@ -19,7 +19,7 @@ use crate::error::error;
 #[must_use = "a transfer's error is seen only by waiting for it"]
 pub struct Transfer<T = ()> {
     ticket: Arc<Ticket>,
-    token: Token,
+    pub(crate) token: Token,
     output: fn([u8; 8]) -> T,
 }
 

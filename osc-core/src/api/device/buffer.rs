@@ -146,6 +146,15 @@ impl<T: Element> DeviceSlice<T> {
         self.part(range).map(|(start, len)| unsafe { Self::from_raw_parts_mut(start, len) })
     }
 
+    /// The elements before `middle`, and the rest, so that two gets can fill them at once.
+    pub fn split_at_mut(&mut self, middle: usize) -> Result<(&mut Self, &mut Self)> {
+        let (front, back) = (self.part(..middle)?, self.part(middle..)?);
+        // SAFETY: they are separate parts of this slice, which is borrowed for as long.
+        Ok(unsafe {
+            (Self::from_raw_parts_mut(front.0, front.1), Self::from_raw_parts_mut(back.0, back.1))
+        })
+    }
+
     /// Fills `into` from the elements at `offset`, after the work in the GPU's default stream.
     pub fn read(&self, offset: usize, into: &mut [T]) -> Result<()> {
         let from = self.slice(offset..)?.slice(..into.len())?;
@@ -217,8 +226,8 @@ macro_rules! buffers {
                 ptr::slice_from_raw_parts(self.as_ptr(), self.len())
             }
 
-            fn mark(operation: Operation) -> Operation {
-                operation.in_any_memory()
+            fn mark(&self, operation: Operation) -> Operation {
+                operation.overlapping()
             }
         }
 

@@ -22,8 +22,9 @@
 //! # Ok::<(), osc_core::Error>(())
 //! ```
 //!
-//! The library copies on streams of its own, which wait for none of the program's. So a kernel or
-//! a copy must have finished with some memory before an operation uses it.
+//! The library copies on streams of its own, which wait for none of the program's unless an
+//! operation's buffer is an [`After`]. Otherwise a kernel or a copy must have finished with some
+//! memory before an operation uses it.
 //!
 //! # For language bindings
 //!
@@ -31,13 +32,22 @@
 //! |---|---|
 //! | tell what a pointer points to | [`classify`] |
 //! | issue an operation on buffers of any kind | [`Operation::in_any_memory`](crate::raw::Operation::in_any_memory) |
+//! | let puts and gets on them overlap | [`Operation::overlapping`](crate::raw::Operation::overlapping) |
+//! | start one after the work of a stream | [`Operation::after`](crate::raw::Operation::after) |
 //! | make a raw window over memory of any kind | [`Flavor::Lend`](crate::raw::Flavor::Lend), which classifies its pointer |
 //! | read or write device memory | [`DeviceSlice::from_raw_parts`] |
 
+mod accumulate;
 mod buffer;
+mod region;
+mod route;
+mod stream;
 mod window;
 
 pub use buffer::{DeviceBuffer, DeviceSlice};
+pub use region::DeviceRegion;
+pub use route::{Route, Way};
+pub use stream::{After, Started};
 pub use window::DeviceWindow;
 
-pub use crate::sys::gpu::{Backend, Device, MemoryInfo, MemoryKind, classify};
+pub use crate::sys::gpu::{Backend, Device, MemoryInfo, MemoryKind, Stream, classify};

@@ -20,7 +20,7 @@ use crate::{
 ///
 /// The other ranks' parts may be on any GPU, or on the host if they call [`Group::create`].
 pub struct DeviceWindow<T> {
-    window: Window<T>,
+    pub(super) window: Window<T>,
     /// The address and number of this rank's elements.
     elements: (usize, usize),
     /// Unless the memory is lent. The raw window shares it for as long as peers can reach it.

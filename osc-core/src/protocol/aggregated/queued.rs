@@ -55,8 +55,11 @@ impl QueuedBatches {
         backlog: &mut Backlog,
     ) {
         let Some(Work { queue, .. }) = &mut *self.work.lock() else { return };
-        // Blocks that overlap must each see the update of the one before.
-        let one_by_one = action.kernel().is_some() && span.stride.unsigned_abs() < span.block;
+        // Blocks that overlap must each see the update of the one before, and those that are aligned
+        // may be updated by another means than the rest.
+        let stride = span.stride.unsigned_abs();
+        let one_by_one =
+            action.kernel().is_some_and(|it| stride < span.block || stride % it.size() != 0);
         let (parts, count) = if one_by_one { (span.count, 1) } else { (1, span.count) };
         let each = operands.len() / parts;
         for index in 0..parts {

@@ -1,11 +1,17 @@
-//! What the engine sees of GPUs without the `device` feature: neither type has a value.
+//! What the engine sees of GPUs without the `device` feature: there is no part, and never a copy.
 
 #![allow(unsafe_code)]
 
+use std::os::fd::OwnedFd;
+
+use super::channel::Channel;
 use super::pools::Pools;
 use crate::Result;
+use crate::completion::GpuMark;
 use crate::memory::kind::QueuedMemory;
 use crate::memory::transfer::Transfer;
+use crate::runtime::Runtime;
+use crate::sys::ucp::MemoryType;
 
 pub(crate) fn is_on_device(_: *const u8) -> Result<bool> {
     Ok(false)
@@ -23,7 +29,11 @@ impl Part {
         Ok(None)
     }
 
-    pub fn export(self) -> Vec<u8> {
+    pub fn memory_type(self, _: &Runtime) -> Option<MemoryType> {
+        match self {}
+    }
+
+    pub fn export(self) -> (Vec<u8>, Vec<OwnedFd>) {
         match self {}
     }
 }
@@ -31,7 +41,7 @@ impl Part {
 pub(crate) enum Remote {}
 
 impl Remote {
-    pub fn new(_: Option<&[u8]>, _: Option<Part>) -> Option<Self> {
+    pub fn new(_: usize, _: Option<(u32, &[u8])>, _: Option<Part>) -> Option<Self> {
         None
     }
 
@@ -40,4 +50,51 @@ impl Remote {
     }
 
     pub fn unmap(&self) {}
+}
+
+#[derive(Default)]
+pub(crate) struct Staging {}
+
+impl Staging {
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        false
+    }
+
+    pub fn stop(&self) {}
+}
+
+#[derive(Default)]
+pub(crate) struct Copies {}
+
+impl Copies {
+    #[inline]
+    pub fn mark(&self, _: bool) -> GpuMark {
+        GpuMark::default()
+    }
+
+    #[inline]
+    pub fn is_complete(&self, _: GpuMark) -> bool {
+        true
+    }
+
+    #[inline]
+    pub fn lock_if_idle(&self) -> Option<()> {
+        Some(())
+    }
+
+    #[inline]
+    pub fn take_failure(&self) -> Result<()> {
+        Ok(())
+    }
+
+    #[inline]
+    pub fn test(&self, _: &Channel, _: GpuMark) -> bool {
+        true
+    }
+
+    #[inline]
+    pub fn wait(&self, _: &Channel, _: GpuMark) -> Result<()> {
+        Ok(())
+    }
 }

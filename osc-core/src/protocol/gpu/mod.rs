@@ -1,8 +1,11 @@
 //! A GPU's memory, as a window and as the origin's buffer.
 //!
-//! [`queue`] applies batches to this rank's part, [`remote`] maps a local peer's, and [`pipeline`]
-//! stages a buffer through the pinned [`slot`]s of a [`pool`].
+//! All work goes on a [`lane`]: a stream with pinned [`slot`]s, from a [`pool`]. At the owner of a
+//! [`part`], [`queue`] applies batches. An origin maps a [`remote`] part, or else stages its buffer
+//! through a [`pipeline`], and a channel's [`copies`] track either until it is complete.
 
+mod copies;
+mod lane;
 mod part;
 pub(crate) mod pipeline;
 mod pool;
@@ -10,6 +13,9 @@ mod queue;
 mod remote;
 mod slot;
 
-pub(crate) use part::{Part, is_on_device};
+pub(crate) use copies::Copies;
+pub(crate) use lane::Lane;
+pub(crate) use part::{Part, is_on_device, memory_type};
 pub(crate) use pool::Staging;
 pub(crate) use remote::{Mapping, Remote};
+pub(crate) use slot::Slot;

@@ -1,21 +1,24 @@
 //! Carrying out transfers whose buffers are on a device, chunk by chunk through pinned memory.
 //!
 //! While one chunk is copied from the device, those before it travel, and the one before those is
-//! copied to the device.
+//! copied to the device. Short transfers share a chunk, which the GPU packs or unpacks as one list.
 
 #![allow(unsafe_code)]
 
-use std::iter;
+use std::collections::VecDeque;
+use std::{iter, mem};
 
-use smallvec::SmallVec;
-
-use super::pool::{DEPTH, Lease};
-use super::slot::Chunk;
+use super::lane::{DEPTH, Lane};
+use super::pool::Lease;
 use crate::Result;
 use crate::completion::Pending;
 use crate::memory::transfer::{Position, Transfer};
 use crate::protocol::pools::Pools;
-use crate::sys::gpu::Device;
+use crate::runtime::Runtime;
+use crate::runtime::wait::Wait;
+use crate::runtime::worker::Worker;
+use crate::sys::gpu::handles::Event;
+use crate::sys::gpu::{Device, Move};
 
 /// The most bytes in a chunk: enough to hide the cost of a driver call, and still to fit a cache.
 const CHUNK: usize = 256 << 10;
@@ -27,25 +30,217 @@ pub(crate) struct Sides {
     pub result: Option<Device>,
 }
 
-/// A chunk that is under way.
-struct Flight {
-    number: usize,
-    /// As the caller gave it.
-    part: Transfer,
-    /// The same, with slots in place of device memory.
-    staged: Transfer,
-    request: Option<Pending>,
+/// As much of a transfer as fits a chunk.
+struct Part {
+    transfer: Transfer,
+    sides: Sides,
+    /// What it, and so all behind it, must not start before.
+    after: Option<Event>,
 }
 
-struct Pipeline {
+/// A chunk that is under way. `R` says when it has travelled.
+struct Flight<R> {
+    number: usize,
+    sides: Sides,
+    /// Its parts, with slots in place of device memory.
+    staged: Vec<Transfer>,
+    /// What takes their results from the slot to the device.
+    uploads: Vec<Move>,
+    stage: Stage<R>,
+}
+
+enum Stage<R> {
+    Downloading,
+    Travelling(R),
+    Uploading,
+}
+
+/// No method of it waits. Parts are counted, and complete in their order.
+pub(super) struct Pipeline<R> {
+    waiting: VecDeque<Part>,
     /// Oldest first. Declared before the lanes, so that after an error the requests end first.
-    flights: SmallVec<[Flight; DEPTH]>,
+    flights: VecDeque<Flight<R>>,
     source: Option<Lease>,
     result: Option<Lease>,
+    chunks: usize,
 }
 
-/// Has `carry` carry out each chunk of `transfers`, in order, on host memory alone. It returns a
-/// request unless it is done with that memory. On return, of an error too, no buffer is in use.
+impl<R> Default for Pipeline<R> {
+    fn default() -> Self {
+        let (waiting, flights, source, result, chunks) = Default::default();
+        Self { waiting, flights, source, result, chunks }
+    }
+}
+
+impl<R> Pipeline<R> {
+    /// Adds `transfers`, and says how many parts they are.
+    ///
+    /// # Safety
+    ///
+    /// Their buffers are on the devices that `sides` names, and are valid until those parts are
+    /// done with them or the pipeline is dropped.
+    pub unsafe fn push(
+        &mut self,
+        transfers: impl Iterator<Item = Transfer>,
+        sides: Sides,
+        mut after: Option<Event>,
+    ) -> usize {
+        let before = self.waiting.len();
+        self.waiting.extend(transfers.flat_map(parts).map(|transfer| Part {
+            transfer,
+            sides,
+            after: after.take(),
+        }));
+        self.waiting.len() - before
+    }
+
+    /// How many parts are not complete, and how many from the first of those that uses its buffer.
+    pub fn unfinished(&self) -> (usize, usize) {
+        let is_free =
+            |it: &&Flight<R>| it.sides.result.is_none() && !matches!(it.stage, Stage::Downloading);
+        let count = |it: &Flight<R>| it.staged.len();
+        let all = self.waiting.len() + self.flights.iter().map(count).sum::<usize>();
+        (all, all - self.flights.iter().take_while(is_free).map(count).sum::<usize>())
+    }
+
+    /// Does what can be done now, and says whether there was any. `carry` starts a chunk's parts,
+    /// which are in host memory, and `has_travelled` says whether it is done with that.
+    pub fn advance(
+        &mut self,
+        pools: &Pools,
+        mut carry: impl FnMut(&[Transfer]) -> Result<R>,
+        mut has_travelled: impl FnMut(&mut R) -> Result<bool>,
+    ) -> Result<bool> {
+        let mut advanced = false;
+        while self.stage_next(pools)? {
+            advanced = true;
+        }
+        let Self { flights, source, result, .. } = self;
+        for flight in flights.iter_mut().filter(|it| matches!(it.stage, Stage::Downloading)) {
+            if !is_idle(flight.sides.source.and(source.as_deref_mut()), flight.number)? {
+                break;
+            }
+            (flight.stage, advanced) = (Stage::Travelling(carry(&flight.staged)?), true);
+        }
+        for flight in flights.iter_mut().filter(|it| !matches!(it.stage, Stage::Uploading)) {
+            let Stage::Travelling(receipt) = &mut flight.stage else { break };
+            if !has_travelled(receipt)? {
+                break;
+            }
+            (flight.stage, advanced) = (Stage::Uploading, true);
+            if let Some(lane) = flight.sides.result.and(result.as_deref_mut()) {
+                // SAFETY: `push`'s caller vouches for the results, and the slot is lent until they have it.
+                unsafe { lane.copy(&flight.uploads) }.and_then(|()| lane.lend(flight.number))?;
+            }
+        }
+        while let Some(Flight { number, sides, stage: Stage::Uploading, .. }) = flights.front()
+            && is_idle(sides.result.and(result.as_deref_mut()), *number)?
+        {
+            advanced = flights.pop_front().is_some();
+        }
+        Ok(advanced)
+    }
+
+    /// Gives it up after an error, without waiting for a peer. No buffer of the program's is in use
+    /// on return. The slots of chunks that are travelling may be, so those are never freed.
+    pub fn abandon(mut self) {
+        if self.flights.iter().any(|it| matches!(it.stage, Stage::Travelling(_))) {
+            for lane in [self.source.take(), self.result.take()].into_iter().flatten() {
+                let _ = lane.stream.wait();
+                mem::forget(lane);
+            }
+        }
+    }
+
+    /// Begins a chunk, if there is a part that may start and a slot for it.
+    fn stage_next(&mut self, pools: &Pools) -> Result<bool> {
+        let Some(&Part { sides, ref after, .. }) = self.waiting.front() else { return Ok(false) };
+        if self.flights.len() == DEPTH || !after.as_ref().map_or(Ok(true), |it| it.has_passed())? {
+            return Ok(false);
+        }
+        for (device, lane) in [(sides.source, &mut self.source), (sides.result, &mut self.result)] {
+            let Some(device) =
+                device.filter(|&it| lane.as_ref().is_none_or(|lane| lane.device() != it))
+            else {
+                continue;
+            };
+            if lane.is_some() && !self.flights.is_empty() {
+                return Ok(false);
+            }
+            *lane = Some(Lease::take(pools, device)?);
+        }
+        let (mut parts, mut bytes) = (Vec::new(), 0);
+        while let Some(&Part { transfer, sides: own, ref after }) = self.waiting.front()
+            && (parts.is_empty()
+                || own == sides && after.is_none() && bytes + transfer.target.bytes() <= CHUNK)
+        {
+            bytes += transfer.target.bytes();
+            parts.push(transfer);
+            self.waiting.pop_front();
+        }
+        self.stage(parts, sides, bytes).map(|()| true)
+    }
+
+    fn stage(&mut self, mut parts: Vec<Transfer>, sides: Sides, bytes: usize) -> Result<()> {
+        let (number, operands) = (self.chunks, parts[0].action.operands());
+        let mut source = sides.source.and(self.source.as_deref_mut());
+        let reserve = |lane: &mut Lane, len| lane.slot(number)?.reserve(len);
+        let mut from = source.as_mut().map(|lane| reserve(lane, bytes * operands)).transpose()?;
+        let mut to = sides
+            .result
+            .and(self.result.as_deref_mut())
+            .map(|lane| reserve(lane, bytes))
+            .transpose()?;
+        let (mut downloads, mut uploads) = (Vec::new(), Vec::new());
+        for part in &mut parts {
+            let (mut staged, count) = (**part, part.target.count);
+            if let Some(at) = &mut from {
+                let block = part.target.block * operands;
+                let packed = (mem::replace(at, at.wrapping_add(block * count)), block as isize);
+                downloads.push(Move {
+                    from: (part.source.cast_mut(), part.source_stride),
+                    to: packed,
+                    block,
+                    count,
+                });
+                (staged.source, staged.source_stride) = (packed.0, packed.1);
+            }
+            if let Some(at) = &mut to {
+                let block = part.target.block;
+                let packed = (mem::replace(at, at.wrapping_add(block * count)), block as isize);
+                uploads.push(Move {
+                    from: packed,
+                    to: (part.result, part.result_stride),
+                    block,
+                    count,
+                });
+                (staged.result, staged.result_stride) = packed;
+            }
+            // SAFETY: the slots are not reused before the chunk has travelled.
+            *part = unsafe { Transfer::new(staged) };
+        }
+        if let Some(lane) = source {
+            // SAFETY: `push`'s caller vouches for the sources, and the slot is lent until it has them.
+            unsafe { lane.copy(&downloads) }.and_then(|()| lane.lend(number))?;
+        }
+        self.chunks += 1;
+        self.flights.push_back(Flight {
+            number,
+            sides,
+            staged: parts,
+            uploads,
+            stage: Stage::Downloading,
+        });
+        Ok(())
+    }
+}
+
+fn is_idle(lane: Option<&mut Lane>, number: usize) -> Result<bool> {
+    lane.map_or(Ok(true), |lane| lane.slot(number)?.is_idle())
+}
+
+/// Has `carry` carry out each chunk of `transfers`, in order, on host memory alone and by a worker to
+/// a rank. On return, of an error too, no buffer is in use.
 ///
 /// # Safety
 ///
@@ -54,69 +249,40 @@ pub(crate) unsafe fn run(
     pools: &Pools,
     transfers: impl Iterator<Item = Transfer>,
     sides: Sides,
-    mut carry: impl FnMut(Transfer) -> Result<Option<Pending>>,
+    way: (&Worker, Option<usize>),
+    mut carry: impl FnMut(&[Transfer]) -> Result<Pending>,
 ) -> Result<()> {
-    let lease = |side: Option<Device>| side.map(|it| Lease::take(pools, it)).transpose();
-    let (source, result) = (lease(sides.source)?, lease(sides.result)?);
-    let mut pipeline = Pipeline { flights: SmallVec::new(), source, result };
-    for (number, part) in transfers.flat_map(chunks).enumerate() {
-        if pipeline.flights.len() == DEPTH - 1 {
-            pipeline.land_oldest()?;
-        }
-        // SAFETY: the caller vouches for the buffers, and the lanes are drained before it is back.
-        let next = unsafe { pipeline.stage(number, part) }?;
-        pipeline.launch_newest(&mut carry)?;
-        pipeline.flights.push(next);
-    }
-    pipeline.launch_newest(&mut carry)?;
-    while !pipeline.flights.is_empty() {
-        pipeline.land_oldest()?;
-    }
-    pipeline.result.as_mut().map_or(Ok(()), |lane| lane.drain())
+    let mut pipeline = Pipeline::default();
+    // SAFETY: the caller vouches for the buffers, and the pipeline is dropped before it is back.
+    unsafe { pipeline.push(transfers, sides, None) };
+    drive(&pools.runtime, way, || {
+        let advanced = pipeline.advance(pools, &mut carry, Pending::try_finish)?;
+        Ok((pipeline.unfinished().0 == 0, advanced))
+    })
 }
 
-impl Pipeline {
-    /// The chunk that had these slots has landed.
-    unsafe fn stage(&mut self, number: usize, part: Transfer) -> Result<Flight> {
-        let (mut staged, span) = (*part, part.target);
-        if let Some(lane) = &mut self.source {
-            let block = span.block * part.action.operands();
-            let chunk = Chunk::Device((part.source.cast_mut(), part.source_stride));
-            // SAFETY: the caller's promise.
-            staged.source = unsafe { lane.slot(number).stage(chunk, block, span.count) }?;
-            staged.source_stride = block as isize;
+/// Waits until `step`, which also says whether it has advanced, says that it is done.
+pub(super) fn drive(
+    runtime: &Runtime,
+    (worker, rank): (&Worker, Option<usize>),
+    mut step: impl FnMut() -> Result<(bool, bool)>,
+) -> Result<()> {
+    let peers = || Vec::from_iter(rank);
+    let wait = Wait::new(runtime, "a GPU's transfer", &peers).on(worker).without_doorbell();
+    loop {
+        // Each advance begins the wait anew, so that it does not fall asleep amid a long transfer.
+        let stepped =
+            wait.until_some(|| Some(step()).filter(|it| !matches!(it, Ok((false, false)))))?;
+        match stepped {
+            Err(_) if runtime.health.is_ending() => return Err(runtime.health.final_error()),
+            Ok((false, _)) => {}
+            other => return other.map(drop),
         }
-        if let Some(lane) = &mut self.result {
-            // SAFETY: the caller's promise.
-            staged.result =
-                unsafe { lane.slot(number).stage(Chunk::Blank, span.block, span.count) }?;
-            staged.result_stride = span.block as isize;
-        }
-        // SAFETY: the slots are not reused before the chunk's request has ended.
-        Ok(Flight { number, part, staged: unsafe { Transfer::new(staged) }, request: None })
-    }
-
-    fn launch_newest(
-        &mut self,
-        carry: impl FnOnce(Transfer) -> Result<Option<Pending>>,
-    ) -> Result<()> {
-        let Some(flight) = self.flights.last_mut() else { return Ok(()) };
-        self.source.as_mut().map_or(Ok(()), |lane| lane.slot(flight.number).wait())?;
-        flight.request = carry(flight.staged)?;
-        Ok(())
-    }
-
-    fn land_oldest(&mut self) -> Result<()> {
-        let Flight { number, part, request, .. } = self.flights.remove(0);
-        request.map_or(Ok(()), |mut request| request.wait())?;
-        let Some(lane) = &mut self.result else { return Ok(()) };
-        // SAFETY: `run`'s caller vouches for the result, and the request has filled the slot.
-        unsafe { lane.slot(number).upload((part.result, part.result_stride)) }
     }
 }
 
 /// Cuts a transfer into parts of whole elements, none longer than a chunk.
-fn chunks(transfer: Transfer) -> impl Iterator<Item = Transfer> {
+fn parts(transfer: Transfer) -> impl Iterator<Item = Transfer> {
     let (span, mut at) = (transfer.target, Position::default());
     let most = CHUNK - CHUNK % transfer.action.granule();
     iter::from_fn(move || {

@@ -1,50 +1,39 @@
-//! The streams, events and staging buffers of a runtime, which its clean-up callback releases.
+//! The lanes of a runtime, which its clean-up callback releases.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::slot::Slot;
+use super::lane::{Lane, Streams};
 use crate::Result;
 use crate::protocol::pools::Pools;
-use crate::runtime::Runtime;
 use crate::sys::gpu::Device;
-use crate::sys::gpu::handles::Stream;
-
-/// The chunks that one transfer, or one window's owner, has under way.
-pub(super) const DEPTH: usize = 4;
-
-/// A stream and a ring of slots on it, for one user at a time.
-pub(super) struct Lane {
-    slots: Vec<Slot>,
-    pub stream: Arc<Stream>,
-}
-
-impl Lane {
-    fn new(runtime: &Arc<Runtime>, device: Device) -> Result<Self> {
-        let stream = Arc::new(Stream::new(device)?);
-        let slots =
-            (0..DEPTH).map(|_| Slot::new(runtime, stream.clone())).collect::<Result<_>>()?;
-        Ok(Self { slots, stream })
-    }
-
-    /// The slot of the chunk with this number.
-    pub fn slot(&mut self, number: usize) -> &mut Slot {
-        &mut self.slots[number % DEPTH]
-    }
-
-    /// Waits for every slot, whatever fails.
-    pub fn drain(&mut self) -> Result<()> {
-        self.slots.iter_mut().map(Slot::wait).fold(Ok(()), Result::and)
-    }
-}
 
 /// The lanes that nobody uses, or `None` once the clean-up callback has run.
 type Idle = Arc<Mutex<Option<Vec<Lane>>>>;
 
 #[derive(Default)]
-pub(crate) struct Staging(OnceLock<Idle>);
+pub(crate) struct Staging {
+    idle: OnceLock<Idle>,
+    streams: Arc<Streams>,
+    pub(super) has_failed: AtomicBool,
+}
+
+impl Staging {
+    /// Whether some channel's copies have ever failed.
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(Relaxed)
+    }
+
+    /// For the end of the runtime. On return no GPU touches a buffer of the program's again.
+    pub fn stop(&self) {
+        self.streams.stop();
+    }
+}
 
 /// A lane that goes back to its pool when dropped, once its copies have completed.
 ///
@@ -58,20 +47,18 @@ pub(super) struct Lease {
 impl Lease {
     pub fn take(pools: &Pools, device: Device) -> Result<Self> {
         let runtime = &pools.runtime;
-        let pool = pools.staging.0.get_or_init(|| {
+        let pool = pools.staging.idle.get_or_init(|| {
             let pool = Arc::new(Mutex::new(Some(Vec::new())));
             let released = pool.clone();
             runtime.shutdown.on_finalize(Box::new(move || drop(released.lock().take())));
             pool
         });
         let idle = pool.lock().as_mut().and_then(|lanes: &mut Vec<Lane>| {
-            let index = lanes.iter().rposition(|lane| lane.stream.device() == device)?;
+            let index = lanes.iter().rposition(|lane| lane.device() == device)?;
             Some(lanes.swap_remove(index))
         });
-        Ok(Self {
-            lane: Some(idle.map_or_else(|| Lane::new(runtime, device), Ok)?),
-            pool: pool.clone(),
-        })
+        let new = || Lane::new(device, runtime.settings.gpu_kernels, pools.staging.streams.clone());
+        Ok(Self { lane: Some(idle.map_or_else(new, Ok)?), pool: pool.clone() })
     }
 }
 

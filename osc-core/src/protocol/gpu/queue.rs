@@ -1,59 +1,81 @@
 //! The transfers that wait for a window's device, which start and complete in the order pushed.
 //!
-//! An atomic is a copy from the device, the kernel on the staged bytes, and a copy back. All copies
-//! share one stream, and none that overlaps an atomic starts between its two. That makes it atomic.
+//! Transfers of one action that wait together are one job, and so one list for the GPU. An atomic that
+//! the GPU lacks is a job alone: a copy from the device, the reduction on the staged bytes, and a copy
+//! back. All work shares one stream, and none that overlaps such an atomic starts between its two
+//! copies. That makes it atomic.
 
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::slice;
+use std::{mem, slice};
 
 use rustc_hash::FxHashMap;
 
-use super::pool::{DEPTH, Lease};
-use super::slot::Chunk;
+use super::lane::DEPTH;
+use super::pool::Lease;
 use crate::Result;
 use crate::memory::kind::QueuedMemory;
 use crate::memory::transfer::{Action, Span};
-use crate::sys::gpu::Rows;
+use crate::sys::gpu::Move;
+use crate::sys::gpu::kernels::Entry;
+
+/// A job takes no further transfer beyond this many bytes, which a slot holds with their operands.
+const LONGEST_JOB: usize = 16 << 10;
 
 pub(super) struct Queue {
     lane: Lease,
     base: *mut u8,
-    /// Those not yet complete. The first has the number `completed`, and `started` have a slot.
+    /// Those not yet complete. The first has the slot `first`, and `started` have one.
     jobs: VecDeque<Job>,
-    completed: usize,
+    first: usize,
     started: usize,
+    /// These count transfers.
+    pushed: usize,
+    completed: usize,
     /// By the number of the transfer.
     fetched: FxHashMap<usize, Vec<u8>>,
 }
 
-// SAFETY: the pointers are to device memory, which any thread may use, and to the lane's slots.
+// SAFETY: the pointer is to device memory, which any thread may use.
 unsafe impl Send for Queue {}
 
+/// Its slot has the operands, and then the bytes that it has found in the window.
 struct Job {
     action: Action,
-    span: Span,
+    /// Whether it is an atomic that the host has to apply.
+    is_on_host: bool,
+    /// The number of its first transfer.
+    number: usize,
+    spans: Vec<Span>,
+    bytes: usize,
+    extent: Range<usize>,
     operands: Vec<u8>,
-    /// Where its slot receives the window's bytes, until they have been dealt with.
-    reading: Option<*mut u8>,
+    /// Whether the window's bytes are on their way to the slot, or have yet to be dealt with.
+    is_reading: bool,
 }
 
 impl Job {
-    fn rows(&self, base: *mut u8) -> Rows {
-        (base.wrapping_add(self.span.offset), self.span.stride)
-    }
-
-    fn extent(&self) -> Range<usize> {
-        self.span.extent().unwrap_or(0..usize::MAX)
-    }
-
     /// Whether it has yet to write back bytes that `other` may touch.
     fn holds_up(&self, other: &Self) -> bool {
-        let (own, other) = (self.extent(), other.extent());
-        let will_write = self.reading.is_some() && !self.operands.is_empty();
+        let (own, other) = (&self.extent, &other.extent);
+        let will_write = self.is_on_host && self.is_reading && !self.operands.is_empty();
         will_write && own.start < other.end && other.start < own.end
+    }
+
+    /// From `packed`, which has `scale` bytes for each of the window's, to the window.
+    fn moves(
+        &self,
+        window: *mut u8,
+        mut packed: *mut u8,
+        scale: usize,
+    ) -> impl Iterator<Item = Move> {
+        self.spans.iter().map(move |&Span { offset, block, count, stride }| {
+            let next = packed.wrapping_add(block * count * scale);
+            let from = (mem::replace(&mut packed, next), (block * scale) as isize);
+            Move { from, to: (window.wrapping_add(offset), stride), block, count }
+        })
     }
 }
 
@@ -61,20 +83,113 @@ impl Queue {
     /// # Safety
     ///
     /// Every span that is pushed is valid from `base`, on the lane's device, while the queue lives.
-    pub unsafe fn new(lane: Lease, base: *mut u8) -> Self {
-        let (jobs, fetched) = Default::default();
-        Self { lane, base, jobs, completed: 0, started: 0, fetched }
+    pub unsafe fn new(mut lane: Lease, base: *mut u8) -> Result<Self> {
+        // Later, a lack of pinned memory would end the job.
+        (0..DEPTH).try_for_each(|number| lane.slot(number).map(drop))?;
+        let (jobs, first, started, pushed, completed, fetched) = Default::default();
+        Ok(Self { lane, base, jobs, first, started, pushed, completed, fetched })
+    }
+
+    fn start_next(&mut self) -> Result<()> {
+        let (job, slot) = (&mut self.jobs[self.started], self.first + self.started);
+        job.is_reading = job.action.fetches() || job.is_on_host;
+        let operands = self
+            .lane
+            .slot(slot)?
+            .reserve(job.operands.len() + job.bytes * usize::from(job.is_reading))?;
+        let found = operands.wrapping_add(job.operands.len());
+        let reads =
+            job.moves(self.base, found, 1).map(|it| Move { from: it.to, to: it.from, ..it });
+        let writes = job.moves(self.base, operands, job.action.operands());
+        // SAFETY: the spans are valid, and the slot has room for their operands and their bytes, packed.
+        // It is lent until the work has completed. `push` has checked an atomic's type and alignment.
+        unsafe {
+            operands.copy_from_nonoverlapping(job.operands.as_ptr(), job.operands.len());
+            match (job.action, job.action.kernel().filter(|_| !job.is_on_host)) {
+                (Action::Put, _) => self.lane.copy(&Vec::from_iter(writes)),
+                (_, None) => self.lane.copy(&Vec::from_iter(reads)),
+                (_, Some(kernel)) => {
+                    let old =
+                        |read: Move| if job.is_reading { Entry::from(&read).to } else { [0; 2] };
+                    let entries = writes
+                        .zip(reads)
+                        .map(|(write, read)| Entry { old: old(read), ..Entry::from(&write) });
+                    self.lane.update(kernel, entries, job.is_reading)
+                }
+            }?;
+        }
+        self.started += 1;
+        self.lane.lend(slot)
+    }
+
+    /// Fetches and updates the bytes that have arrived in the job's slot.
+    fn finish_reading(&mut self, index: usize) -> Result<()> {
+        let (job, slot) = (&mut self.jobs[index], self.first + index);
+        let found = self.lane.slot(slot)?.base().wrapping_add(job.operands.len());
+        job.is_reading = false;
+        if job.action.fetches() {
+            // SAFETY: the slot is idle, and holds the spans, packed.
+            let mut rest = unsafe { slice::from_raw_parts(found, job.bytes) };
+            for (number, span) in (job.number..).zip(&job.spans) {
+                self.fetched
+                    .insert(number, rest.split_off(..span.bytes()).unwrap_or_default().to_vec());
+            }
+        }
+        let Some(kernel) =
+            job.action.kernel().filter(|_| job.is_on_host && !job.operands.is_empty())
+        else {
+            return Ok(());
+        };
+        // SAFETY: as above. The blocks are whole elements, each with its operands.
+        unsafe {
+            (kernel.apply)(found, job.operands.as_ptr(), job.bytes / kernel.size());
+            self.lane.copy(&Vec::from_iter(job.moves(self.base, found, 1)))?;
+        }
+        self.lane.lend(slot)
     }
 }
 
 impl QueuedMemory for Queue {
     fn push(&mut self, action: Action, span: Span, operands: &[u8]) {
         assert_eq!(operands.len(), span.bytes() * action.operands());
-        self.jobs.push_back(Job { action, span, operands: operands.to_vec(), reading: None });
+        let bits = self.base.addr().wrapping_add(span.offset)
+            | if span.count > 1 { span.stride as usize } else { 0 };
+        let is_on_host = action
+            .kernel()
+            .is_some_and(|it| !self.lane.can_update(it) || !bits.is_multiple_of(it.size()));
+        let (extent, number) = (span.extent().unwrap_or(0..usize::MAX), self.pushed);
+        self.pushed += 1;
+        let kind = |action: Action| (mem::discriminant(&action), action.kernel().map(|it| it.id));
+        let may_join = self.jobs.len() > self.started && !is_on_host;
+        match self
+            .jobs
+            .back_mut()
+            .filter(|it| may_join && !it.is_on_host && kind(it.action) == kind(action))
+        {
+            Some(job) if job.bytes < LONGEST_JOB => {
+                job.extent = job.extent.start.min(extent.start)..job.extent.end.max(extent.end);
+                job.bytes += span.bytes();
+                job.spans.push(span);
+                job.operands.extend(operands);
+            }
+            _ => {
+                let (spans, bytes, operands) = (vec![span], span.bytes(), operands.to_vec());
+                self.jobs.push_back(Job {
+                    action,
+                    is_on_host,
+                    number,
+                    spans,
+                    bytes,
+                    extent,
+                    operands,
+                    is_reading: false,
+                });
+            }
+        }
     }
 
     fn pushed(&self) -> usize {
-        self.completed + self.jobs.len()
+        self.pushed
     }
 
     fn completed(&self) -> usize {
@@ -87,18 +202,19 @@ impl QueuedMemory for Queue {
 
     fn advance(&mut self) -> Result<()> {
         for index in 0..self.started {
-            let Some(staged) = self.jobs[index].reading else { continue };
-            if !self.lane.slot(self.completed + index).is_idle()? {
-                break;
+            if self.jobs[index].is_reading {
+                if !self.lane.slot(self.first + index)?.is_idle()? {
+                    break;
+                }
+                self.finish_reading(index)?;
             }
-            self.finish_reading(index, staged)?;
         }
         while self.started != 0
-            && self.jobs[0].reading.is_none()
-            && self.lane.slot(self.completed).is_idle()?
+            && !self.jobs[0].is_reading
+            && self.lane.slot(self.first)?.is_idle()?
         {
-            self.jobs.pop_front();
-            (self.completed, self.started) = (self.completed + 1, self.started - 1);
+            self.completed += self.jobs.pop_front().map_or(0, |job| job.spans.len());
+            (self.first, self.started) = (self.first + 1, self.started - 1);
         }
         while self.started < DEPTH
             && let Some(next) = self.jobs.get(self.started)
@@ -107,44 +223,5 @@ impl QueuedMemory for Queue {
             self.start_next()?;
         }
         Ok(())
-    }
-}
-
-impl Queue {
-    fn start_next(&mut self) -> Result<()> {
-        let job = &mut self.jobs[self.started];
-        let slot = self.lane.slot(self.completed + self.started);
-        let (window, Span { block, count, .. }) = (job.rows(self.base), job.span);
-        // SAFETY: the span is valid, a put's operands are its blocks, packed, and the job that had
-        // the slot has completed.
-        unsafe {
-            if let Action::Put = job.action {
-                slot.stage(Chunk::Host((job.operands.as_mut_ptr(), block as isize)), block, count)?;
-                slot.upload(window)?;
-            } else {
-                job.reading = Some(slot.stage(Chunk::Device(window), block, count)?);
-            }
-        }
-        self.started += 1;
-        Ok(())
-    }
-
-    /// Fetches and updates the bytes that have arrived at `staged`.
-    fn finish_reading(&mut self, index: usize, staged: *mut u8) -> Result<()> {
-        let (job, number) = (&mut self.jobs[index], self.completed + index);
-        let len = job.span.bytes();
-        job.reading = None;
-        if job.action.fetches() {
-            // SAFETY: the slot is idle, and holds the span, packed.
-            self.fetched.insert(number, unsafe { slice::from_raw_parts(staged, len) }.to_vec());
-        }
-        let Some(kernel) = job.action.kernel().filter(|_| !job.operands.is_empty()) else {
-            return Ok(());
-        };
-        // SAFETY: as above. The blocks are whole elements, each with its operands.
-        unsafe {
-            (kernel.apply)(staged, job.operands.as_ptr(), len / kernel.size());
-            self.lane.slot(number).upload(job.rows(self.base))
-        }
     }
 }

@@ -21,7 +21,7 @@ use crate::runtime::message::{ENVELOPE, Envelope};
 use crate::runtime::stats::Count;
 use crate::runtime::worker::WorkerState;
 use crate::sys::cma::Direction;
-use crate::sys::ucp::{Alert, Endpoint, RemoteKey, Request, Started, Status};
+use crate::sys::ucp::{Alert, Endpoint, MemoryType, RemoteKey, Request, Started, Status};
 
 /// The requests that may be unfinished.
 const IN_FLIGHT: u64 = 1024;
@@ -136,7 +136,12 @@ impl Queue {
     }
 
     /// Starts a contiguous put or get on a route that has a key, unless UCX cannot use its buffer.
-    pub fn issue(&self, link: &Link, transfer: &Transfer, issuer: Issuer) -> Result<bool> {
+    pub fn issue(
+        &self,
+        link: &Link,
+        (transfer, memory): (&Transfer, MemoryType),
+        issuer: Issuer,
+    ) -> Result<bool> {
         for within in (0..transfer.target.block).step_by(LONGEST) {
             self.make_room(link, issuer)?;
             let len = LONGEST.min(transfer.target.block - within);
@@ -148,8 +153,10 @@ impl Queue {
             let started = link.worker().with_state(|worker| {
                 // SAFETY: a transfer is valid until its request has finished.
                 unsafe {
-                    let can_transfer = worker.connections.ucp.context.can_transfer(buffer, len);
-                    can_transfer.then(|| self.start(link, worker, (way, buffer, part.target)))
+                    let can_transfer =
+                        worker.connections.ucp.context.can_transfer(buffer, len, memory);
+                    can_transfer
+                        .then(|| self.start(link, worker, (way, buffer, part.target), memory))
                 }
             });
             if started.ok_or_else(|| link.runtime.health.final_error())?.is_none() {
@@ -175,7 +182,13 @@ impl Queue {
     /// The span is one block of the target's window. UCX can use `buffer`, which stays valid until
     /// the queue's requests so far have finished.
     #[inline]
-    unsafe fn start(&self, link: &Link, worker: &WorkerState, (way, buffer, span): PlainCopy) {
+    unsafe fn start(
+        &self,
+        link: &Link,
+        worker: &WorkerState,
+        (way, buffer, span): PlainCopy,
+        memory: MemoryType,
+    ) {
         let (len, address) = (span.block, link.route.base + span.offset as u64);
         let state = &mut *self.state.lock();
         link.note_work();
@@ -183,8 +196,8 @@ impl Queue {
         let is_queued = self.enqueue(link, worker, state, |endpoint, state| unsafe {
             let key = state.key(link, endpoint)?;
             match way {
-                Direction::Read => endpoint.get(buffer, len, address, key, &self.alert),
-                Direction::Write => endpoint.put(buffer, len, address, key, &self.alert),
+                Direction::Read => endpoint.get((buffer, memory), len, address, key, &self.alert),
+                Direction::Write => endpoint.put((buffer, memory), len, address, key, &self.alert),
             }
         });
         if let Direction::Write = way {
@@ -203,7 +216,9 @@ impl Queue {
         let copies = plain_copies(records, fetches, link.runtime.kernels, FEW);
         copies.is_some_and(|it| {
             // SAFETY: a batch's operands and results are valid.
-            it.iter().all(|&(_, at, span)| unsafe { context.can_transfer(at, span.block) })
+            it.iter().all(|&(_, at, span)| unsafe {
+                context.can_transfer(at, span.block, MemoryType::Host)
+            })
         })
     }
 
@@ -222,7 +237,7 @@ impl Queue {
         {
             // SAFETY: an open batch holds only checked transfers. The queue keeps the message, and
             // the results are valid until the batch is acknowledged.
-            unsafe { self.start(link, worker, copy) };
+            unsafe { self.start(link, worker, copy, MemoryType::Host) };
             link.runtime.stats.recount_as_native();
         }
         message
@@ -294,7 +309,13 @@ impl Queue {
             // first byte. The worker keeps the channel, and so the result, until then.
             self.enqueue(link, worker, state, |endpoint, state| unsafe {
                 let key = state.key(link, endpoint)?;
-                endpoint.get(self.unread.as_ptr(), 1, link.route.base, key, &self.alert)
+                endpoint.get(
+                    (self.unread.as_ptr(), MemoryType::Host),
+                    1,
+                    link.route.base,
+                    key,
+                    &self.alert,
+                )
             });
         }
         // SAFETY: the worker is locked.

@@ -1,10 +1,12 @@
 //! Naming a GPU, and calling its driver with it current.
 
+#![allow(unsafe_code)]
+
 use std::ffi::c_int;
 use std::fmt::{self, Display};
 use std::hash::{Hash, Hasher};
 
-use super::driver::{self, Calls, Driver, Permit, Status, succeeded};
+use super::driver::{self, Calls, CudaCalls, Driver, Permit, Status, succeeded};
 use crate::error::{ensure, error};
 use crate::{Error, Result};
 
@@ -67,10 +69,58 @@ impl Device {
     }
 
     /// Makes it current on this thread. There is no other way to its driver.
+    ///
+    /// The thread's capture mode is relaxed meanwhile. Otherwise, while any thread captures a graph,
+    /// the driver would refuse to query an event or to allocate, and spoil that capture.
     pub(super) fn enter(self) -> Result<Current> {
         let permit = driver::permit()?;
         let entered = self.driver.enter(self.ordinal).map_err(|why| self.failed("be used", why))?;
-        Ok(Current { device: self, entered, _permit: permit })
+        let mut capture_mode = driver::CAPTURE_MODE_RELAXED;
+        // SAFETY: the mode is valid, and the call cannot fail for another reason.
+        unsafe { (self.driver.calls().swap_capture_mode)(&mut capture_mode) };
+        Ok(Current { device: self, entered, capture_mode, _permit: permit })
+    }
+
+    /// [`call`](Self::call), for what only CUDA has.
+    pub(super) fn call_cuda(
+        self,
+        doing: impl Display,
+        call: impl FnOnce(&CudaCalls) -> Status,
+    ) -> Result<()> {
+        let calls = self.driver.cuda().ok_or_else(|| error!(Device, "{self} cannot {doing}"))?;
+        self.call(doing, |_| call(calls))
+    }
+
+    /// What names a CUDA GPU in every process, whatever its ordinal there.
+    pub(crate) fn uuid(self) -> Result<[u8; 16]> {
+        let mut uuid = [0; 16];
+        // SAFETY: the result is valid, and a `CUdevice` is its ordinal.
+        self.call_cuda("name itself", |it| unsafe { (it.uuid)(&mut uuid, self.ordinal) })?;
+        Ok(uuid)
+    }
+
+    /// Whether its atomics on the memory of the GPU `uuid` are atomic against that GPU's own. Over
+    /// PCIe they are not.
+    pub(crate) fn has_atomics_on(self, uuid: [u8; 16]) -> Result<bool> {
+        const NATIVE_ATOMIC_SUPPORTED: u32 = 3;
+        let mut answer = c_int::from(self.uuid()? == uuid);
+        for ordinal in (0..self.backend().device_count()? as c_int).filter(|&it| it != self.ordinal)
+        {
+            let mut other = [0; 16];
+            // SAFETY: the results are valid. Asking needs no context on the other GPU.
+            self.call_cuda("describe a link", |it| unsafe {
+                match (it.uuid)(&mut other, ordinal) {
+                    driver::SUCCESS if other == uuid => (it.link_attribute)(
+                        &mut answer,
+                        NATIVE_ATOMIC_SUPPORTED,
+                        self.ordinal,
+                        ordinal,
+                    ),
+                    status => status,
+                }
+            })?;
+        }
+        Ok(answer != 0)
     }
 
     /// Makes one call with it current. `doing` completes "cannot" in the error.
@@ -119,6 +169,7 @@ impl fmt::Debug for Device {
 pub(super) struct Current {
     device: Device,
     entered: c_int,
+    capture_mode: c_int,
     _permit: Permit,
 }
 
@@ -134,6 +185,8 @@ impl Current {
 
 impl Drop for Current {
     fn drop(&mut self) {
+        // SAFETY: the mode is the one that the driver gave.
+        unsafe { (self.device.driver.calls().swap_capture_mode)(&mut self.capture_mode) };
         self.device.driver.leave(self.entered);
     }
 }

@@ -8,8 +8,8 @@ use std::{process, ptr};
 
 use bytemuck::Zeroable;
 
-use super::Device;
 use super::driver::{self, Calls, Handle, IpcHandle, Move, NOT_READY, SUCCESS, Status};
+use super::{Device, Stream};
 use crate::Result;
 
 /// Something of a device's, and the call that releases it.
@@ -104,10 +104,10 @@ pub(crate) fn export(device: Device, base: *mut u8) -> Result<IpcHandle> {
     Ok(handle)
 }
 
-/// A queue of copies, which waits for no other.
-pub(crate) struct Stream(Owned<std::ffi::c_void>);
+/// A stream of the library's, which waits for no other unless it is told to.
+pub(crate) struct OwnStream(Owned<std::ffi::c_void>);
 
-impl Stream {
+impl OwnStream {
     pub fn new(device: Device) -> Result<Self> {
         // SAFETY: the result is valid, and the calls are a pair.
         unsafe {
@@ -118,6 +118,11 @@ impl Stream {
 
     pub fn device(&self) -> Device {
         self.0.device
+    }
+
+    pub fn as_stream(&self) -> Stream {
+        // SAFETY: this crate uses it only while it has the owner.
+        unsafe { Stream::from_raw(self.0.device, self.0.pointer) }
     }
 
     /// Starts a copy. If that fails, none of it is left running.
@@ -133,7 +138,7 @@ impl Stream {
 
     /// Waits for all its copies. After an error, too, none is running.
     pub fn wait(&self) -> Result<()> {
-        wait_for_stream(self.device(), self.0.pointer)
+        self.as_stream().wait()
     }
 }
 
@@ -149,11 +154,22 @@ impl Event {
         }
     }
 
-    /// Moves it to the end of `stream`. If that fails, none of the stream's copies is running.
-    pub fn record(&self, stream: &Stream) -> Result<()> {
+    /// Moves it to the end of `stream`, which is of its device.
+    pub fn record(&self, stream: Stream) -> Result<()> {
         // SAFETY: both handles are alive.
-        let record = |it: &Calls| unsafe { (it.record_event)(self.0.pointer, stream.0.pointer) };
-        self.0.device.call("record an event", record).inspect_err(|_| _ = stream.wait())
+        let record = |it: &Calls| unsafe { (it.record_event)(self.0.pointer, stream.as_raw()) };
+        self.0.device.call("record an event", record)
+    }
+
+    /// Makes what is added to `stream` from now on wait for it. Only between the drivers of two
+    /// makers does the host have to wait.
+    pub fn hold(&self, stream: Stream) -> Result<()> {
+        if stream.device().backend() != self.0.device.backend() {
+            return self.wait();
+        }
+        // SAFETY: both handles are alive, and may be of different devices.
+        let follow = |it: &Calls| unsafe { (it.follow_event)(stream.as_raw(), self.0.pointer, 0) };
+        stream.device().call("make a stream wait", follow)
     }
 
     pub fn has_passed(&self) -> Result<bool> {
@@ -171,8 +187,7 @@ impl Event {
     }
 }
 
-const COMPLETE: &str = "complete a copy";
-const DEFAULT_STREAM: Handle = ptr::null_mut();
+pub(super) const COMPLETE: &str = "complete a copy";
 
 /// Copies `len` bytes behind the work in the device's default stream, and waits for that.
 ///
@@ -185,10 +200,8 @@ pub(crate) unsafe fn copy_now(
     to: *mut u8,
     len: usize,
 ) -> Result<()> {
-    let blocks = Move { from: (from.cast_mut(), 0), to: (to, 0), block: len, count: 1 };
     // SAFETY: the caller vouches for both sides, and the copy completes before this returns.
-    unsafe { start_copy(device, blocks, DEFAULT_STREAM) }?;
-    wait_for_stream(device, DEFAULT_STREAM)
+    now(device, |stream| unsafe { start_copy(device, Move::block(from, to, len), stream) })
 }
 
 /// As [`copy_now`], from zeros.
@@ -197,14 +210,18 @@ pub(crate) unsafe fn copy_now(
 ///
 /// The memory is valid.
 pub(crate) unsafe fn zero_now(device: Device, memory: *mut u8, len: usize) -> Result<()> {
-    // SAFETY: the caller vouches for the memory, which is filled before this returns.
-    device.call("clear memory", |calls| unsafe { (calls.fill)(memory, 0, len, DEFAULT_STREAM) })?;
-    wait_for_stream(device, DEFAULT_STREAM)
+    now(device, |stream| {
+        // SAFETY: the caller vouches for the memory, which is filled before this returns.
+        device.call("clear memory", |it| unsafe { (it.fill)(memory, 0, len, stream) })
+    })
 }
 
-fn wait_for_stream(device: Device, stream: Handle) -> Result<()> {
-    // SAFETY: this module passes only streams that are alive.
-    device.call(COMPLETE, |calls| unsafe { (calls.wait_for_stream)(stream) })
+/// Using the default stream would spoil the capture of any stream that waits for it.
+fn now(device: Device, start: impl FnOnce(Handle) -> Result<()>) -> Result<()> {
+    let default = Stream::default_of(device);
+    let own = default.check_not_captured().is_err().then(|| OwnStream::new(device)).transpose()?;
+    let stream = own.as_ref().map_or(default, OwnStream::as_stream);
+    start(stream.as_raw()).and_then(|()| stream.wait())
 }
 
 unsafe fn start_copy(device: Device, mut blocks: Move, stream: Handle) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use super::{Device, driver};
 use crate::Result;
+use crate::error::ensure;
 
 /// The kinds of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,12 +25,21 @@ pub enum MemoryKind {
 pub struct MemoryInfo {
     pub(super) kind: MemoryKind,
     pub(super) device: Option<Device>,
-    /// The address and length of the whole allocation, if it can give an IPC handle.
-    pub(crate) allocation: Option<(usize, usize)>,
+    pub(crate) sharing: Sharing,
+}
+
+/// How another process might map some memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Sharing {
+    None,
+    /// By the IPC handle of the whole allocation, which has this address and length.
+    Allocation(usize, usize),
+    /// By file descriptors, if it is from `cuMemCreate` and was made to have them.
+    Descriptors,
 }
 
 impl MemoryInfo {
-    const HOST: Self = Self { kind: MemoryKind::Host, device: None, allocation: None };
+    const HOST: Self = Self { kind: MemoryKind::Host, device: None, sharing: Sharing::None };
     pub(super) const PINNED: Self = Self { kind: MemoryKind::Pinned, ..Self::HOST };
 
     /// The kind of the memory.
@@ -44,7 +54,16 @@ impl MemoryInfo {
 
     /// Whether it can give an IPC handle, by which the node's other processes map it.
     pub fn supports_ipc(&self) -> bool {
-        self.allocation.is_some()
+        matches!(self.sharing, Sharing::Allocation(..))
+    }
+
+    /// Checks that its allocation, if that is known, has `len` bytes from `base` on.
+    pub(crate) fn check_len(&self, base: *const u8, len: usize) -> Result<()> {
+        if let (Some(device), Sharing::Allocation(start, size)) = (self.device, self.sharing) {
+            let rest = size - (base.addr() - start);
+            ensure!(len <= rest, Argument, "{device} has {rest} bytes at {base:p}, not {len}");
+        }
+        Ok(())
     }
 }
 

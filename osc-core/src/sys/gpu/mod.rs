@@ -3,8 +3,13 @@
 mod device;
 mod driver;
 pub(crate) mod handles;
+pub(crate) mod kernels;
 mod kind;
+mod stream;
+pub(crate) mod virtual_memory;
 
 pub use device::{Backend, Device};
-pub(crate) use driver::{IpcHandle, Move, Rows};
+pub(crate) use driver::{IpcHandle, Move};
+pub(crate) use kind::Sharing;
 pub use kind::{MemoryInfo, MemoryKind, classify};
+pub use stream::Stream;

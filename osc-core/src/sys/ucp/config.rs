@@ -149,7 +149,7 @@ fn key(name: &str, version: (u32, u32)) -> &str {
 }
 
 /// The loader may have found a newer UCX than the headers were of, such as an MPI library's own.
-fn loaded_version() -> (u32, u32) {
+pub(super) fn loaded_version() -> (u32, u32) {
     let (mut major, mut minor, mut release) = (0, 0, 0);
     // SAFETY: the pointers are to integers.
     unsafe { sys::ucp_get_version(&mut major, &mut minor, &mut release) };

@@ -10,7 +10,7 @@ use std::ptr::{self, NonNull};
 use ucx_sys::{self as sys, ucp_op_attr_t, ucs_status_t};
 
 use super::worker::MESSAGE_ID;
-use super::{Alert, Status, printed};
+use super::{Alert, MemoryType, Status, printed};
 
 /// What starting an operation gives: no request if it is already complete here.
 pub(crate) type Started = Result<Option<Request>, Status>;
@@ -118,7 +118,7 @@ impl Endpoint {
     #[inline]
     pub unsafe fn put(
         self,
-        source: *const u8,
+        (source, memory): (*const u8, MemoryType),
         len: usize,
         address: u64,
         key: &RemoteKey,
@@ -126,7 +126,7 @@ impl Endpoint {
     ) -> Started {
         // SAFETY: the caller's promise.
         started(unsafe {
-            sys::ucp_put_nbx(self.0, source.cast(), len, address, key.0, &host_params(alert))
+            sys::ucp_put_nbx(self.0, source.cast(), len, address, key.0, &params(alert, memory))
         })
     }
 
@@ -136,7 +136,7 @@ impl Endpoint {
     #[inline]
     pub unsafe fn get(
         self,
-        result: *mut u8,
+        (result, memory): (*mut u8, MemoryType),
         len: usize,
         address: u64,
         key: &RemoteKey,
@@ -144,7 +144,7 @@ impl Endpoint {
     ) -> Started {
         // SAFETY: the caller's promise.
         started(unsafe {
-            sys::ucp_get_nbx(self.0, result.cast(), len, address, key.0, &host_params(alert))
+            sys::ucp_get_nbx(self.0, result.cast(), len, address, key.0, &params(alert, memory))
         })
     }
 
@@ -244,9 +244,14 @@ impl Endpoint {
 /// Parameters that spare UCX from finding out what kind of memory a buffer is.
 #[inline]
 fn host_params(alert: &Alert) -> sys::ucp_request_param_t {
+    params(alert, MemoryType::Host)
+}
+
+#[inline]
+fn params(alert: &Alert, memory: MemoryType) -> sys::ucp_request_param_t {
     let mut params = alert.params();
     params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_MEMORY_TYPE.0;
-    params.memory_type = sys::ucs_memory_type::UCS_MEMORY_TYPE_HOST;
+    params.memory_type = memory.raw();
     params
 }
 

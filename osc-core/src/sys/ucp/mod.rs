@@ -25,7 +25,7 @@ pub(crate) use alert::{Alert, Alerts};
 pub(crate) use config::{Setting, ZERO_COPY_FROM, is_verbs};
 pub(crate) use context::Context;
 pub(crate) use endpoint::{Atomic, Borrowed, Endpoint, RemoteKey, Request, Started};
-pub(crate) use registration::Registration;
+pub(crate) use registration::{MemoryType, Registration};
 pub(crate) use worker::{Listener, Reach, Worker};
 
 use crate::error::error;

@@ -8,6 +8,26 @@ use ucx_sys::{self as sys, ucp_mem_map_params_field as field};
 use super::{Context, Status, attempt};
 use crate::Result;
 
+/// Where some memory is. UCX is always told, which spares it asking a driver.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(feature = "device"), expect(dead_code, reason = "all memory is the host's"))]
+pub(crate) enum MemoryType {
+    Host,
+    Cuda,
+    Rocm,
+}
+
+impl MemoryType {
+    #[inline]
+    pub(super) fn raw(self) -> sys::ucs_memory_type {
+        match self {
+            Self::Host => sys::ucs_memory_type::UCS_MEMORY_TYPE_HOST,
+            Self::Cuda => sys::ucs_memory_type::UCS_MEMORY_TYPE_CUDA,
+            Self::Rocm => sys::ucs_memory_type::UCS_MEMORY_TYPE_ROCM,
+        }
+    }
+}
+
 /// A window's memory. It neither inherits a registration from UCX's cache nor leaves one there: UCX
 /// does not see memory go if an allocator makes its own system calls, and a key that stays cached
 /// stays valid, and its pages pinned.
@@ -21,6 +41,17 @@ pub(crate) struct Registration {
 unsafe impl Send for Registration {}
 
 impl Context {
+    /// Whether its puts and gets take such memory. Before 1.16 they take any for the host's.
+    #[cfg(feature = "device")]
+    pub fn supports(&self, memory: MemoryType) -> bool {
+        let field_mask = sys::ucp_context_attr_field::UCP_ATTR_FIELD_MEMORY_TYPES.0.into();
+        let mut attributes = sys::ucp_context_attr_t { field_mask, ..Default::default() };
+        // SAFETY: the context is live. A failure leaves the answer empty.
+        unsafe { sys::ucp_context_query(self.handle(), &mut attributes) };
+        attributes.memory_types >> memory.raw().0 & 1 != 0
+            && super::config::loaded_version() >= (1, 16)
+    }
+
     /// Whether UCX can use these bytes as the buffer of a put or get. It registers a long one, as
     /// writable even for a put, and its failure to would break the connection. What this registers
     /// is then in its cache.
@@ -29,14 +60,14 @@ impl Context {
     ///
     /// The bytes are valid.
     #[inline]
-    pub unsafe fn can_transfer(&self, buffer: *const u8, len: usize) -> bool {
+    pub unsafe fn can_transfer(&self, buffer: *const u8, len: usize, memory: MemoryType) -> bool {
         // SAFETY: the caller vouches for the bytes, whose handle nothing else sees.
-        len < self.registers_from()
-            || unsafe { self.map(buffer.cast_mut(), len).map(|it| self.unmap(it)).is_ok() }
+        (len < self.registers_from() && memory == MemoryType::Host)
+            || unsafe { self.map(buffer.cast_mut(), len, memory).map(|it| self.unmap(it)).is_ok() }
     }
 
     #[inline(never)]
-    unsafe fn map(&self, base: *mut u8, len: usize) -> Result<sys::ucp_mem_h> {
+    unsafe fn map(&self, base: *mut u8, len: usize, memory: MemoryType) -> Result<sys::ucp_mem_h> {
         let fields = field::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
             | field::UCP_MEM_MAP_PARAM_FIELD_LENGTH
             | field::UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
@@ -44,7 +75,7 @@ impl Context {
             field_mask: fields.0.into(),
             address: base.cast(),
             length: len,
-            memory_type: sys::ucs_memory_type::UCS_MEMORY_TYPE_HOST,
+            memory_type: memory.raw(),
             ..Default::default()
         };
         let mut handle = ptr::null_mut();
@@ -63,11 +94,16 @@ impl Registration {
     /// # Safety
     ///
     /// The `len` bytes at `base` outlive the registration, and peers may write them at any time.
-    pub unsafe fn new(context: Arc<Context>, base: *mut u8, len: usize) -> Result<Self> {
+    pub unsafe fn new(
+        context: Arc<Context>,
+        base: *mut u8,
+        len: usize,
+        kind: MemoryType,
+    ) -> Result<Self> {
         let memory = ptr::slice_from_raw_parts_mut(base, len);
         evict(memory);
         // SAFETY: the caller's promise.
-        let handle = unsafe { context.map(base, len) }?;
+        let handle = unsafe { context.map(base, len, kind) }?;
         Ok(Self { handle, memory, context })
     }
 

@@ -10,7 +10,7 @@ use super::library::{Loader, functions};
 use super::{Calls, Driver, Handle, Move, Rows, SUCCESS, Status, permit, succeeded};
 use crate::Result;
 use crate::error::error;
-use crate::sys::gpu::{Backend, Device, MemoryInfo, MemoryKind};
+use crate::sys::gpu::{Backend, Device, MemoryInfo, MemoryKind, Sharing};
 
 pub(super) static LIBRARY: Loader<Cuda> =
     Loader::new("NVIDIA's CUDA driver", &["libcuda.so.1"], |library| {
@@ -41,7 +41,7 @@ mod attribute {
 
 /// `CUDA_MEMCPY2D`.
 #[repr(C)]
-struct Copy2d {
+pub(in crate::sys::gpu) struct Copy2d {
     from: Side,
     to: Side,
     width: usize,
@@ -66,8 +66,11 @@ impl Side {
     }
 }
 
+/// `CUmemAccessDesc`: a type of location, its number, and flags.
+pub(in crate::sys::gpu) type Access = [c_int; 3];
+
 functions! {
-    struct OwnCalls {
+    pub(in crate::sys::gpu) struct OwnCalls {
         name_error(Status, *mut *const c_char) = "cuGetErrorName";
         device(*mut c_int, c_int) = "cuDeviceGet";
         retain_primary_context(*mut Handle, c_int) = "cuDevicePrimaryCtxRetain";
@@ -76,6 +79,26 @@ functions! {
         copy(*mut u8, *const u8, usize, Handle) = "cuMemcpyAsync";
         copy_2d(*const Copy2d, Handle) = "cuMemcpy2DAsync_v2";
         attributes(c_uint, *mut u32, *mut *mut c_void, *const u8) = "cuPointerGetAttributes";
+        uuid(*mut [u8; 16], c_int) = "cuDeviceGetUuid";
+        link_attribute(*mut c_int, c_uint, c_int, c_int) = "cuDeviceGetP2PAttribute";
+
+        load_module(*mut Handle, *const c_char) = "cuModuleLoadData";
+        function(*mut Handle, Handle, *const c_char) = "cuModuleGetFunction";
+        launch(
+            Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle,
+            *mut *mut c_void, *mut *mut c_void
+        ) = "cuLaunchKernel";
+
+        mapping_at(*mut usize, *mut usize, usize) = "cuMemGetAddressRange_v2";
+        retain(*mut u64, usize) = "cuMemRetainAllocationHandle";
+        release(u64) = "cuMemRelease";
+        export(*mut c_int, u64, c_uint, u64) = "cuMemExportToShareableHandle";
+        import(*mut u64, usize, c_uint) = "cuMemImportFromShareableHandle";
+        reserve(*mut usize, usize, usize, usize, u64) = "cuMemAddressReserve";
+        unreserve(usize, usize) = "cuMemAddressFree";
+        map(usize, usize, usize, u64, u64) = "cuMemMap";
+        unmap(usize, usize) = "cuMemUnmap";
+        set_access(usize, usize, *const Access, usize) = "cuMemSetAccess";
     }
 }
 
@@ -110,6 +133,10 @@ impl Driver for Cuda {
 
     fn calls(&self) -> &Calls {
         &self.calls
+    }
+
+    fn cuda(&self) -> Option<&OwnCalls> {
+        Some(&self.own)
     }
 
     fn name_of(&self, status: Status) -> *const c_char {
@@ -182,7 +209,10 @@ pub(super) fn inspect(pointer: *const u8) -> Result<Option<MemoryInfo>> {
         _ => return Ok(None),
     };
     let device = Device::known(Backend::Cuda, int(ordinal) as c_int)?;
-    let shareable = kind == MemoryKind::Cuda && ipc != 0;
-    let allocation = shareable.then_some((start as usize, len as usize));
-    Ok(Some(MemoryInfo { kind, device: Some(device), allocation }))
+    let sharing = match kind {
+        MemoryKind::Cuda if ipc != 0 => Sharing::Allocation(start as usize, len as usize),
+        MemoryKind::Cuda => Sharing::Descriptors,
+        _ => Sharing::None,
+    };
+    Ok(Some(MemoryInfo { kind, device: Some(device), sharing }))
 }

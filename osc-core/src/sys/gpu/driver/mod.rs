@@ -14,6 +14,7 @@ use std::sync::OnceLock;
 
 use bytemuck::{Pod, Zeroable};
 
+pub(super) use self::cuda::{Access, OwnCalls as CudaCalls};
 use self::library::functions;
 pub(super) use self::library::{Permit, permit};
 use super::{Backend, MemoryInfo};
@@ -33,6 +34,7 @@ pub(super) const PINNED_FOR_ALL_DEVICES: c_uint = 1;
 pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const EVENT_WITHOUT_TIMING: c_uint = 2;
 pub(super) const IPC_ENABLE_PEER_ACCESS: c_uint = 1;
+pub(super) const CAPTURE_MODE_RELAXED: c_int = 2;
 
 /// What another process maps an allocation by.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -52,6 +54,10 @@ functions! {
         create_stream(*mut Handle, c_uint) = "cuStreamCreate" | "hipStreamCreateWithFlags";
         wait_for_stream(Handle) = "cuStreamSynchronize" | "hipStreamSynchronize";
         destroy_stream(Handle) = "cuStreamDestroy_v2" | "hipStreamDestroy";
+        follow_event(Handle, Handle, c_uint) = "cuStreamWaitEvent" | "hipStreamWaitEvent";
+        capture_status(Handle, *mut c_int) = "cuStreamIsCapturing" | "hipStreamIsCapturing";
+        swap_capture_mode(*mut c_int)
+            = "cuThreadExchangeStreamCaptureMode" | "hipThreadExchangeStreamCaptureMode";
         create_event(*mut Handle, c_uint) = "cuEventCreate" | "hipEventCreateWithFlags";
         record_event(Handle, Handle) = "cuEventRecord" | "hipEventRecord";
         query_event(Handle) = "cuEventQuery" | "hipEventQuery";
@@ -75,11 +81,22 @@ pub(crate) struct Move {
     pub count: usize,
 }
 
+impl Move {
+    pub fn block(from: *const u8, to: *mut u8, len: usize) -> Self {
+        Self { from: (from.cast_mut(), 0), to: (to, 0), block: len, count: 1 }
+    }
+}
+
 /// Where CUDA and HIP differ. Every method needs a [`Permit`].
 pub(super) trait Driver: Sync {
     fn backend(&self) -> Backend;
 
     fn calls(&self) -> &Calls;
+
+    /// The calls that are used on CUDA alone.
+    fn cuda(&self) -> Option<&CudaCalls> {
+        None
+    }
 
     /// A static string, or null.
     fn name_of(&self, status: Status) -> *const c_char;

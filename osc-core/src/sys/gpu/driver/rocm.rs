@@ -7,7 +7,7 @@ use super::library::{Loader, functions};
 use super::{Calls, Driver, Handle, Move, SUCCESS, Status, permit};
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::sys::gpu::{Backend, Device, MemoryInfo, MemoryKind};
+use crate::sys::gpu::{Backend, Device, MemoryInfo, MemoryKind, Sharing};
 
 const HIP_NAMES: &[&str] = &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"];
 
@@ -175,14 +175,14 @@ pub(super) fn inspect(pointer: *const u8) -> Result<Option<MemoryInfo>> {
     // HSA allocates pinned host memory too, which only the owner tells from a GPU's.
     if info.pointer_type == pointer_type::HSA && hsa.is_gpu(info.owner)? {
         let device = Some(HIP.load()?.device_of(pointer)?);
-        let allocation = Some((info.agent_base, info.len));
-        return Ok(Some(MemoryInfo { kind: MemoryKind::Rocm, device, allocation }));
+        let sharing = Sharing::Allocation(info.agent_base, info.len);
+        return Ok(Some(MemoryInfo { kind: MemoryKind::Rocm, device, sharing }));
     }
     if let Some(hip) = HIP.resident()?
         && hip.attribute(HIP_POINTER_ATTRIBUTE_IS_MANAGED, pointer).is_some_and(|is| is != 0)
     {
         let device = Some(hip.device_of(pointer)?);
-        return Ok(Some(MemoryInfo { kind: MemoryKind::Managed, device, allocation: None }));
+        return Ok(Some(MemoryInfo { kind: MemoryKind::Managed, device, sharing: Sharing::None }));
     }
     match info.pointer_type {
         pointer_type::UNKNOWN => Ok(None),

@@ -1,0 +1,115 @@
+//! Asking which way a buffer's bytes take.
+
+use std::fmt;
+
+use super::{DeviceWindow, classify};
+use crate::protocol::select::{self, GpuProtocol, Part};
+use crate::{Element, Region, Remote, Result, Source, Window, raw};
+
+/// How the bytes of a put or get travel, as far as GPUs go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Way {
+    /// Neither side is on a GPU.
+    Host,
+    /// This process's GPU copies, on the target's memory as it is mapped here.
+    Ipc,
+    /// UCX is given the GPU's memory itself.
+    Rdma,
+    /// Through pinned host memory, at one end or at both.
+    Staged,
+}
+
+/// A [`Way`], and why it is taken.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Route {
+    /// What a long, contiguous transfer takes.
+    pub way: Way,
+    /// For people to read. Its words may change.
+    pub reason: String,
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Host => "host",
+            Self::Ipc => "ipc",
+            Self::Rdma => "rdma",
+            Self::Staged => "staged",
+        })
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.way, self.reason)
+    }
+}
+
+fn route(way: Way, reason: impl ToString) -> Route {
+    Route { way, reason: reason.to_string() }
+}
+
+impl raw::Window {
+    /// The way between the buffer at `buffer` and `target`'s part. It needs no epoch, and tries to map
+    /// that part or to connect to it as an operation would.
+    pub fn route(&self, buffer: *const u8, target: usize) -> Result<Route> {
+        let (runtime, info) = (self.0.epochs.runtime(), classify(buffer)?);
+        let target = runtime.check().and_then(|()| self.0.epochs.targets.get(target))?;
+        let (worker, long) = (runtime.thread_worker(), Some(usize::MAX));
+        let Some(device) = info.device() else {
+            let via = select::for_operation(
+                runtime,
+                target,
+                worker,
+                long,
+                crate::protocol::channel::Issuer::Blocking,
+            );
+            return Ok(match target.route.gpu.as_ref().and_then(|it| it.home_mapping()) {
+                _ if target.part != Part::Gpu => route(Way::Host, "neither side is on a GPU"),
+                Some(Ok(_)) => route(
+                    Way::Ipc,
+                    "the window is mapped here, and the buffer is copied through pinned memory",
+                ),
+                Some(Err(why)) => route(Way::Staged, why),
+                None if via == select::Via::Rdma => {
+                    route(Way::Rdma, "the target's UCX has registered its GPU's memory")
+                }
+                None => route(Way::Staged, select::why_by_host(runtime, target)),
+            });
+        };
+        Ok(match select::for_gpu_buffer(runtime, target, worker, (device, info), long) {
+            GpuProtocol::Ipc(_) => {
+                route(Way::Ipc, format_args!("the window is mapped on {device}"))
+            }
+            GpuProtocol::Rdma(_) => route(Way::Rdma, "UCX supports this GPU's memory"),
+            GpuProtocol::Staged(why) => route(Way::Staged, why),
+        })
+    }
+}
+
+impl<T: Element> Window<T> {
+    /// See [`DeviceWindow::route`].
+    pub fn route(&self, buffer: &(impl Source<T> + ?Sized), target: usize) -> Result<Route> {
+        self.raw.route(buffer.elements().cast(), target)
+    }
+}
+
+impl<T: Element> DeviceWindow<T> {
+    /// The way that a put or get takes between `buffer` and `target`'s part, and why. It needs no epoch.
+    pub fn route(&self, buffer: &(impl Source<T> + ?Sized), target: usize) -> Result<Route> {
+        self.window.route(buffer, target)
+    }
+}
+
+impl Remote {
+    /// The way that a transfer takes between `local` and this region, and why.
+    pub fn route<T>(&self, local: &Region<T>) -> Route {
+        const WHY: &str = "a region that a peer had mapped or registered could not be revoked";
+        match local.shared.gpu.is_some() || self.is_on_gpu() {
+            true => route(Way::Staged, WHY),
+            false => route(Way::Host, "neither side is on a GPU"),
+        }
+    }
+}

@@ -1,0 +1,360 @@
+//! A channel's puts and gets whose buffers are on a GPU, from their start to their completion.
+//!
+//! They are numbered from 1 and complete in that order. They are either all *direct*, as work of one
+//! stream on the target's mapped memory, or all *staged* through a [`Pipeline`] into the channel's
+//! other protocols. One of the other kind waits until none is left.
+//!
+//! 1. The counts change only under `state`'s lock, which comes before the open batch's.
+//! 2. `complete <= released <= started`. A put is released once it is done with its buffer.
+//! 3. Nobody waits, for a GPU or a peer, while holding the lock.
+
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::pipeline::{self, Pipeline, Sides};
+use super::pool::Lease;
+use super::remote::Mapping;
+use crate::completion::{GpuMark, Mark};
+use crate::memory::transfer::Transfer;
+use crate::protocol::channel::{Channel, Issuer};
+use crate::protocol::select::Via;
+use crate::runtime::watchers;
+use crate::sys::gpu::Stream;
+use crate::sys::gpu::handles::Event;
+use crate::{Error, Result};
+
+#[derive(Default)]
+pub(crate) struct Copies {
+    started: AtomicU64,
+    released: AtomicU64,
+    complete: AtomicU64,
+    /// Those up to this number may have failed, and up to that one nobody has been told.
+    failed: AtomicU64,
+    unreported: AtomicU64,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    work: Work,
+    error: Option<Error>,
+    /// Whether the library's thread advances the pipeline.
+    is_watched: bool,
+}
+
+// SAFETY: its pointers are to pinned memory, and to buffers that are lent to any thread.
+unsafe impl Send for State {}
+
+#[derive(Default)]
+enum Work {
+    #[default]
+    None,
+    Direct(Direct),
+    Staged(Box<Pipeline<Mark>>, Via),
+}
+
+struct Direct {
+    lane: Box<Lease>,
+    /// Each follows the operation of its number. One is recorded only when somebody asks.
+    events: VecDeque<(u64, Arc<Event>)>,
+    mapping: Arc<Mapping>,
+}
+
+impl Direct {
+    /// The first event that follows `number`, of `started` operations.
+    fn event_after(&mut self, number: u64, started: u64) -> Result<(u64, Arc<Event>)> {
+        let index = self.events.partition_point(|it| it.0 < number);
+        if index == self.events.len() {
+            let event =
+                self.lane.spare_events.pop().map_or_else(|| Event::new(self.mapping.device), Ok)?;
+            event.record(self.lane.stream.as_stream())?;
+            self.events.push_back((started, Arc::new(event)));
+        }
+        Ok(self.events[index].clone())
+    }
+}
+
+impl Copies {
+    /// When all that have been started will be complete `at_target`, or else done with their buffers.
+    #[inline]
+    pub fn mark(&self, at_target: bool) -> GpuMark {
+        let mark = GpuMark { number: self.started.load(Acquire), at_target };
+        let is_over = self.count(mark) >= mark.number && self.unreported.load(Relaxed) == 0;
+        if is_over { GpuMark::default() } else { mark }
+    }
+
+    /// Whether [`wait`](Self::wait) has nothing to do or to say.
+    #[inline]
+    pub fn is_complete(&self, mark: GpuMark) -> bool {
+        mark.number == 0 || (self.count(mark) >= mark.number && !self.has_failed(mark))
+    }
+
+    /// Keeps operations out, if all that there have been are complete.
+    pub fn lock_if_idle(&self) -> Option<MutexGuard<'_, State>> {
+        self.state.try_lock().filter(|_| self.mark(true).number == 0)
+    }
+
+    /// The error of a failure that no call has returned yet.
+    pub fn take_failure(&self) -> Result<()> {
+        let state = self.state.lock();
+        state.error.clone().filter(|_| self.unreported.swap(0, Relaxed) != 0).map_or(Ok(()), Err)
+    }
+
+    /// Has the GPU start `transfers` on the mapped memory, behind the work of the stream `after`.
+    ///
+    /// # Safety
+    ///
+    /// Their buffers are on the mapping's device.
+    pub unsafe fn start_direct(
+        &self,
+        channel: &Channel,
+        mapping: &Arc<Mapping>,
+        transfers: impl Iterator<Item = Transfer>,
+        after: Option<Event>,
+    ) -> Result<()> {
+        let mut state = self.lock_for(
+            channel,
+            |it| matches!(it, Work::Direct(it) if Arc::ptr_eq(&it.mapping, mapping)),
+        )?;
+        if let Work::None = state.work {
+            let lane = Box::new(Lease::take(&channel.link().pools, mapping.device)?);
+            state.work =
+                Work::Direct(Direct { lane, events: VecDeque::new(), mapping: mapping.clone() });
+        }
+        let Work::Direct(direct) = &mut state.work else { unreachable!("it is locked for that") };
+        let before = self.started.load(Relaxed);
+        channel.link().note_work();
+        self.started.store(before + 1, Release);
+        let start = || {
+            if let Some(event) = after {
+                // Those before it must be seen to complete whether or not that stream goes on.
+                if self.complete.load(Relaxed) < before {
+                    direct.event_after(before, before)?;
+                }
+                event.hold(direct.lane.stream.as_stream())?;
+            }
+            // SAFETY: the caller's promise. The work keeps the mapping, and is counted until it ends.
+            unsafe { mapping.start(&mut direct.lane, transfers) }
+        };
+        let outcome = start();
+        outcome.or_else(|error| {
+            self.fail(channel, &mut state, error);
+            drop(state);
+            self.wait(channel, self.mark(false))
+        })
+    }
+
+    /// Starts to stage `transfers`, which then go `via`, once `after` has passed. Unless the caller is
+    /// about to wait, the library's thread keeps them going.
+    ///
+    /// # Safety
+    ///
+    /// Their buffers are where `sides` says.
+    pub unsafe fn start_staged(
+        &self,
+        channel: &Arc<Channel>,
+        (transfers, sides): (impl Iterator<Item = Transfer>, Sides),
+        (via, after): (Via, Option<Event>),
+        is_awaited: bool,
+    ) -> Result<()> {
+        let mut state =
+            self.lock_for(channel, |it| matches!(it, Work::Staged(_, it) if *it == via))?;
+        if let Work::None = state.work {
+            state.work = Work::Staged(Box::default(), via);
+        }
+        let Work::Staged(pipeline, _) = &mut state.work else {
+            unreachable!("it is locked for that")
+        };
+        channel.link().note_work();
+        // SAFETY: the caller's promise. A transfer's buffers are valid until it is released.
+        let parts = unsafe { pipeline.push(transfers, sides, after) };
+        self.started.fetch_add(parts as u64, Release);
+        self.advance(channel, &mut state, 0);
+        if !is_awaited && !mem::replace(&mut state.is_watched, true) {
+            drop(state);
+            let watched = channel.clone();
+            watchers::watch(&channel.link().runtime, None, move || watched.copies.go_on(&watched));
+        }
+        Ok(())
+    }
+
+    /// Whether `mark` has been reached, after doing what can be done without waiting.
+    pub fn test(&self, channel: &Channel, mark: GpuMark) -> bool {
+        let (link, is_over) = (channel.link(), || self.count(mark) >= mark.number);
+        if mark.number != 0 && link.runtime.check().is_ok() {
+            // Whoever watches such a mark does not have the worker polled for it.
+            link.worker().poll();
+            if !is_over() {
+                self.advance(channel, &mut self.state.lock(), mark.number);
+            }
+        }
+        is_over()
+    }
+
+    /// Waits for `mark`. A failure is left for [`take_failure`](Self::take_failure) if that is at the
+    /// target, so that an epoch can end first.
+    #[inline]
+    pub fn wait(&self, channel: &Channel, mark: GpuMark) -> Result<()> {
+        if self.is_complete(mark) { Ok(()) } else { self.wait_slowly(channel, mark) }
+    }
+
+    /// Makes `stream` wait for `mark`. The host has to wait for a staged one, whose last copy
+    /// cannot be queued before its data has come.
+    pub fn hold(&self, channel: &Channel, mark: GpuMark, stream: Stream) -> Result<()> {
+        match self.event_for(channel, mark)? {
+            Some((_, event)) => event.hold(stream),
+            None => self.wait(channel, mark),
+        }
+    }
+
+    #[inline]
+    fn count(&self, mark: GpuMark) -> u64 {
+        if mark.at_target { &self.complete } else { &self.released }.load(Acquire)
+    }
+
+    #[inline]
+    fn has_failed(&self, mark: GpuMark) -> bool {
+        !mark.at_target && mark.number <= self.failed.load(Relaxed)
+    }
+
+    #[inline(never)]
+    fn wait_slowly(&self, channel: &Channel, mark: GpuMark) -> Result<()> {
+        let link = channel.link();
+        if let Some((number, event)) = self.event_for(channel, mark)? {
+            let outcome = event.wait();
+            drop(event);
+            self.note(channel, &mut self.state.lock(), outcome.map(|()| number));
+        }
+        pipeline::drive(&link.runtime, (link.worker(), Some(link.route.rank)), || {
+            let is_over = || self.count(mark) >= mark.number;
+            let advanced = !is_over() && self.advance(channel, &mut self.state.lock(), mark.number);
+            Ok((is_over(), advanced))
+        })?;
+        if !self.has_failed(mark) {
+            return Ok(());
+        }
+        if link.runtime.health.is_ending() {
+            return Err(link.runtime.health.final_error());
+        }
+        let state = self.state.lock();
+        let _ = self.unreported.compare_exchange(mark.number, 0, Relaxed, Relaxed);
+        state.error.clone().map_or(Ok(()), Err)
+    }
+
+    /// The event that `mark` is waiting for and its number, if the work is direct.
+    fn event_for(&self, channel: &Channel, mark: GpuMark) -> Result<Option<(u64, Arc<Event>)>> {
+        channel.link().runtime.check()?;
+        let state = &mut *self.state.lock();
+        let (Work::Direct(direct), true) = (&mut state.work, self.count(mark) < mark.number) else {
+            return Ok(None);
+        };
+        let event = direct.event_after(mark.number, self.started.load(Relaxed));
+        Ok(event.map_err(|error| self.fail(channel, state, error)).ok())
+    }
+
+    /// Locks it once there is no work but what `is_alike`.
+    fn lock_for(
+        &self,
+        channel: &Channel,
+        is_alike: impl Fn(&Work) -> bool,
+    ) -> Result<MutexGuard<'_, State>> {
+        loop {
+            channel.link().runtime.check()?;
+            let state = self.state.lock();
+            if matches!(state.work, Work::None) || is_alike(&state.work) {
+                return Ok(state);
+            }
+            drop(state);
+            self.wait(channel, self.mark(true))?;
+        }
+    }
+
+    /// The library's thread's turn. Says whether it is needed no more.
+    fn go_on(&self, channel: &Channel) -> bool {
+        let link = channel.link();
+        while !link.runtime.health.is_ending() {
+            link.worker().poll();
+            let state = &mut *self.state.lock();
+            if !self.advance(channel, state, 0) {
+                state.is_watched = matches!(state.work, Work::Staged(..));
+                return !state.is_watched;
+            }
+        }
+        true
+    }
+
+    /// Does what can be done now, and says whether there was any. Direct work is looked at only as
+    /// far as the operation `wanted`.
+    fn advance(&self, channel: &Channel, state: &mut State, wanted: u64) -> bool {
+        let started = self.started.load(Relaxed);
+        let reached = match &mut state.work {
+            Work::Direct(direct) if wanted > self.complete.load(Relaxed) => {
+                let event = direct.event_after(wanted, started);
+                event.and_then(|(number, event)| Ok(event.has_passed()?.then_some(number)))
+            }
+            Work::None | Work::Direct(_) => Ok(None),
+            Work::Staged(pipeline, via) => {
+                let (pools, via) = (&channel.link().pools, *via);
+                let carry = |chunk: &[Transfer]| carry(channel, via, chunk);
+                let advanced =
+                    pipeline.advance(pools, carry, |mark| Ok(channel.is_complete(*mark)));
+                let (unfinished, unreleased) = pipeline.unfinished();
+                advanced.map(|advanced| {
+                    self.released.store(started - unreleased as u64, Release);
+                    advanced.then_some(started - unfinished as u64)
+                })
+            }
+        };
+        reached.transpose().map(|reached| self.note(channel, state, reached)).is_some()
+    }
+
+    /// Notes that all up to a number are complete, or that the work has failed.
+    fn note(&self, channel: &Channel, state: &mut State, reached: Result<u64>) {
+        let number = match reached {
+            Ok(number) => number,
+            Err(error) => return self.fail(channel, state, error),
+        };
+        if let Work::Direct(Direct { lane, events, .. }) = &mut state.work {
+            let passed = events.drain(..events.partition_point(|it| it.0 <= number));
+            lane.spare_events.extend(passed.filter_map(|it| Arc::into_inner(it.1)));
+        }
+        // Before the counts, so that a window which is freed on seeing them has no mapping left.
+        if number == self.started.load(Relaxed) {
+            state.work = Work::None;
+        }
+        self.released.fetch_max(number, Release);
+        self.complete.fetch_max(number, Release);
+    }
+
+    /// Ends all that have been started, since a GPU does not say which of them it has failed in.
+    #[cold]
+    fn fail(&self, channel: &Channel, state: &mut State, error: Error) {
+        match mem::take(&mut state.work) {
+            Work::None => {}
+            Work::Direct(direct) => _ = direct.lane.stream.wait(),
+            Work::Staged(pipeline, _) => pipeline.abandon(),
+        }
+        let started = self.started.load(Relaxed);
+        state.error = Some(error);
+        channel.link().pools.staging.has_failed.store(true, Relaxed);
+        for count in [&self.failed, &self.unreported, &self.released, &self.complete] {
+            count.store(started, Release);
+        }
+    }
+}
+
+/// Gives a staged chunk to the channel's other protocols, and says when it will be at the target.
+fn carry(channel: &Channel, via: Via, chunk: &[Transfer]) -> Result<Mark> {
+    let via = if matches!(chunk, [only] if only.target.count == 1) { via } else { Via::Messages };
+    for transfer in chunk {
+        channel.issue(via, transfer, None, Issuer::Request { lends_source: true })?;
+    }
+    Ok(Mark { gpu: GpuMark::default(), ..channel.flush() })
+}

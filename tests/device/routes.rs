@@ -1,0 +1,163 @@
+//! Which way a pair of buffers takes, asking for that, and hearing of a fall to staging.
+
+use anyhow::Result;
+use osc_core::device::{Backend, Device, DeviceBuffer, Route, Way};
+use osc_core::{Op, Path, World};
+use osc_tests::{Job, Outcome};
+
+use crate::platform::{Platform, on_every_gpu, on_stand_ins};
+use crate::program::{Allocation, Driver};
+use crate::{LONG, assert_same, neighbours, pattern, stand_ins};
+
+#[track_caller]
+fn assert_route(route: osc_core::Result<Route>, way: Way, words: &str) {
+    let route = route.unwrap();
+    assert!(route.way == way && route.reason.contains(words), "{route}");
+}
+
+/// Puts and gets through a window over `memory`, by `way`. Gives the operations that were direct,
+/// native and batched.
+fn transfer(
+    world: &World,
+    device: Device,
+    memory: *mut u64,
+    way: Way,
+    words: &str,
+) -> Result<[u64; 3]> {
+    let (left, right) = neighbours(world);
+    // SAFETY: the memory is never freed, and nothing else uses it.
+    let window = unsafe { world.window().lend_device(memory, LONG) }?;
+    let (data, mut back) = (
+        DeviceBuffer::from_slice(device, &pattern(world.rank(), LONG))?,
+        DeviceBuffer::zeroed(device, LONG)?,
+    );
+    assert_route(window.route(&data, right), way, words);
+    let counts = || world.stats().map(|it| [it.direct, it.native, it.batched]).unwrap();
+    let (mut fence, before) = (window.fence()?, counts());
+    fence.put(&data, right, 0)?;
+    fence.next_phase()?;
+    fence.get(&mut back, right, 0)?;
+    let after = counts();
+    fence.next_phase()?;
+    fence.accumulate(Op::Sum, &[0], right, 0)?;
+    fence.end()?;
+    assert_same(&window.memory().to_vec()?, &pattern(left, LONG), "the window");
+    assert_same(&back.to_vec()?, &pattern(world.rank(), LONG), "the buffer");
+    window.free()?;
+    Ok([0, 1, 2].map(|index| after[index] - before[index]))
+}
+
+fn counted() -> Job {
+    Job::new(2).env("OSC_STATS", "1")
+}
+
+#[test]
+fn memory_from_cu_mem_create_is_shared_if_it_can_be_exported() {
+    for platform in Platform::all().filter(|it| it.backend == Backend::Cuda) {
+        platform.run(&counted(), |world, device| {
+            let driver = Driver::of(device)?;
+            let (shared, private) =
+                (driver.allocate_virtual(LONG, true)?, driver.allocate_virtual(LONG, false)?);
+            assert_eq!(transfer(world, device, shared, Way::Ipc, "mapped")?, [2, 0, 0]);
+            assert_eq!(
+                transfer(world, device, private, Way::Staged, "exportable handle")?,
+                [0, 0, 2]
+            );
+            let held = || {
+                anyhow::Ok((
+                    std::fs::read_dir("/proc/self/fd")?.count(),
+                    driver.count("live_objects").ok(),
+                ))
+            };
+            let before = held()?;
+            transfer(world, device, shared, Way::Ipc, "mapped")?;
+            assert_eq!(held()?, before);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn each_pairing_names_its_way_and_the_reason() {
+    on_every_gpu(Job::new(2), |world, device| {
+        let (buffer, (_, right)) = (DeviceBuffer::<u64>::zeroed(device, 8)?, neighbours(world));
+        let (on_gpu, on_host) = (world.allocate_device(device, 8)?, world.allocate(8)?);
+        assert_route(on_gpu.route(&buffer, right), Way::Ipc, "mapped");
+        assert_route(on_gpu.route(&[0], right), Way::Ipc, "pinned");
+        assert_route(on_host.route(&buffer, right), Way::Staged, "host memory");
+        assert_route(on_host.route(&[0], right), Way::Host, "neither");
+        assert_route(world.dynamic()?.route(&buffer, right), Way::Staged, "dynamic");
+        assert!(on_gpu.route(&buffer, 2).is_err());
+        Ok(())
+    });
+    on_stand_ins(counted().env("OSC_RANKS_PER_NODE", "1"), |world, device| {
+        let memory = Driver::of(device)?.allocate(Allocation::Plain, LONG)?;
+        transfer(world, device, memory, Way::Staged, "no RDMA device").map(drop)
+    });
+}
+
+#[test]
+fn the_first_fall_from_ipc_to_staging_is_logged_with_its_reason() {
+    for platform in Platform::stand_ins() {
+        let body = || {
+            tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+            let (world, device) = (World::init()?, platform.device()?);
+            let driver = Driver::of(device)?;
+            transfer(&world, device, driver.allocate(Allocation::Plain, LONG)?, Way::Ipc, "")?;
+            transfer(
+                &world,
+                device,
+                driver.allocate(Allocation::Managed, LONG)?,
+                Way::Staged,
+                "managed",
+            )?;
+            driver.switch("refuse_mapping")?;
+            transfer(
+                &world,
+                device,
+                driver.allocate(Allocation::Plain, LONG)?,
+                Way::Staged,
+                "cannot map",
+            )?;
+            Ok(world.finalize()?)
+        };
+        platform.adopt(&counted()).launch(body, |outcome: &Outcome| {
+            outcome.assert_success();
+            let log = outcome.stderr();
+            let falls =
+                Vec::from_iter(log.lines().filter(|line| line.contains("with rank 1 are staged")));
+            assert!(
+                falls.len() == 2 && falls[0].contains("managed") && falls[1].contains("cannot map"),
+                "{log}"
+            );
+        });
+    }
+}
+
+/// `OSC_PATH=native` stands for an RDMA device, and `drivers/ucx.c` for UCX's support of GPUs.
+#[test]
+fn ucx_is_given_device_memory_only_if_it_supports_that_and_has_rdma() {
+    let supported = || counted().env("LD_PRELOAD", stand_ins::folder("ucx").join("preload.so"));
+    on_stand_ins(supported().paths([Path::Native]), |world, device| {
+        let driver = Driver::of(device)?;
+        let (plain, managed) = (
+            driver.allocate(Allocation::Plain, LONG)?,
+            driver.allocate(Allocation::Managed, LONG)?,
+        );
+        let before = driver.count("copies")?;
+        assert_eq!(transfer(world, device, plain, Way::Rdma, "UCX supports")?, [0, 2, 0]);
+        // Filling and reading the buffers, and the accumulate. Staging would take twenty more.
+        assert!(driver.count("copies")? - before <= 6);
+        assert_eq!(transfer(world, device, managed, Way::Staged, "could not register")?, [0, 0, 2]);
+        Ok(())
+    });
+    for (job, words) in [
+        (supported().paths([Path::Native]).env("OSC_GPU_RDMA", "0"), "OSC_GPU_RDMA"),
+        (supported().env("OSC_RANKS_PER_NODE", "1"), "no RDMA device"),
+        (counted().paths([Path::Native]), "lacks support"),
+    ] {
+        on_stand_ins(job, |world, device| {
+            transfer(world, device, vec![0; LONG].leak().as_mut_ptr(), Way::Staged, words).map(drop)
+        });
+    }
+}

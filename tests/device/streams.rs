@@ -1,0 +1,98 @@
+//! Operations that follow a stream of the program's, and streams that follow operations.
+
+use osc_core::Op;
+use osc_core::device::{After, DeviceBuffer, Way};
+use osc_tests::Job;
+
+use crate::overlap::each_way;
+use crate::platform::{on_every_gpu, on_stand_ins};
+use crate::program::Driver;
+use crate::{LONG, assert_same, neighbours, pattern};
+
+#[test]
+fn operations_see_a_streams_work_and_its_later_work_sees_theirs() {
+    for job in each_way() {
+        on_every_gpu(job, |world, device| {
+            let (driver, (left, right)) = (Driver::of(device)?, neighbours(world));
+            let (stream, zeros) = (driver.stream()?, || DeviceBuffer::<u64>::zeroed(device, LONG));
+            let (data, window) = (
+                DeviceBuffer::from_slice(device, &pattern(world.rank(), LONG))?,
+                world.allocate_device(device, LONG)?,
+            );
+            let (sent, fetched, copy, epoch) = (zeros()?, zeros()?, zeros()?, window.lock_all()?);
+
+            driver.copy(stream, data.as_ptr(), &sent)?;
+            epoch.put(&After { stream, buffer: &*sent }, right, 0)?;
+            epoch.flush(right)?;
+
+            // The stream's earlier write of the buffer must not come after the get's.
+            let address = fetched.as_ptr();
+            driver.copy(stream, copy.as_ptr(), &fetched)?;
+            let request = epoch.request_get(After { stream, buffer: fetched }, right, 0)?;
+            stream.wait_for(&request)?;
+            driver.copy(stream, address, &copy)?;
+            stream.synchronize()?;
+            assert_same(&copy.to_vec()?, &pattern(world.rank(), LONG), "what the stream has read");
+            let operands = request.wait()?.buffer;
+
+            world.barrier()?;
+            assert_same(&window.memory().to_vec()?, &pattern(left, LONG), "the window");
+            world.barrier()?;
+            let late = zeros()?;
+            driver.copy(stream, operands.as_ptr(), &late)?;
+            epoch.accumulate_device(Op::BitXor, &After { stream, buffer: &*late }, right, 0)?;
+            epoch.unlock()?;
+            world.barrier()?;
+            assert_same(&window.memory().to_vec()?, &vec![0; LONG], "the window, less what it had");
+            Ok(())
+        });
+    }
+}
+
+/// The stand-ins abort if the host waits for a stream that is occupied.
+#[test]
+fn the_host_does_not_wait_for_a_kernel_and_nor_do_earlier_operations() {
+    for job in each_way() {
+        on_stand_ins(job, |world, device| {
+            let (driver, (left, right)) = (Driver::of(device)?, neighbours(world));
+            let (stream, next) = (driver.stream()?, driver.stream()?);
+            let (data, buffer) = (
+                DeviceBuffer::from_slice(device, &pattern(world.rank(), 99))?,
+                DeviceBuffer::zeroed(device, 99)?,
+            );
+            let window = world.allocate_device::<u64>(device, 100)?;
+            let (epoch, is_ipc) = (window.lock_all()?, window.route(&data, right)?.way == Way::Ipc);
+
+            driver.occupy(stream)?;
+            driver.copy(stream, data.as_ptr(), &buffer)?;
+            let earlier = epoch.request_put(DeviceBuffer::zeroed(device, 1)?, right, 99)?;
+            let mut request = epoch.request_put(After { stream, buffer }, right, 0)?;
+            if is_ipc {
+                next.wait_for(&request)?;
+            }
+            earlier.wait()?;
+            world.barrier()?;
+            assert!(!request.test()?);
+            driver.switch("release")?;
+            request.wait()?;
+            epoch.unlock()?;
+            world.barrier()?;
+            assert_same(&window.memory().to_vec()?[..99], &pattern(left, 99), "the window");
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_put_to_mapped_host_memory_follows_the_stream_too() {
+    on_every_gpu(Job::new(1), |world, device| {
+        let (driver, window) = (Driver::of(device)?, world.allocate::<u64>(99)?);
+        let (data, buffer) =
+            (DeviceBuffer::from_slice(device, &pattern(0, 99))?, DeviceBuffer::zeroed(device, 99)?);
+        let stream = driver.stream()?;
+        driver.copy(stream, data.as_ptr(), &buffer)?;
+        window.lock_all()?.put(&After { stream, buffer }, 0, 0)?;
+        assert_same(&window.local().to_vec(), &pattern(0, 99), "the window");
+        Ok(())
+    });
+}
