@@ -134,7 +134,7 @@ impl Window {
     ) -> PyResult<()> {
         let (target, offset) = place;
         let [source, result] =
-            [arrays.0, arrays.1].map(|it| it.as_ref().map(Buffer::of).transpose());
+            [arrays.0, arrays.1].map(|it| it.as_ref().map(Buffer::on_host).transpose());
         let kernel = |(op, name): (String, String)| {
             Kernel::new(scalar_named(&name)?, op_named(&op)?).map_err(raise)
         };

@@ -131,6 +131,15 @@ def reports_a_failing_gpu(gpu: Gpu) -> None:
             remote.write(region, 0, 8, 8).wait(10)
 
 
+def refuses_it_in_a_windows_operation(gpu: Gpu) -> None:
+    tensor: Any = Tensor(gpu, DATA)
+    tensor.dtype = np.dtype(np.uint8)
+    with osc_rma.World() as world:
+        window = world.allocate(SIZE, np.uint8)
+        with window.lock_all(), pytest.raises(osc_rma.ArgumentError, match="host memory"):
+            window.get(tensor, 0)
+
+
 def run_on_stand_in(library: str, case: Callable[[Gpu], None]) -> None:
     case(Gpu(library))
 
@@ -144,7 +153,13 @@ def stand_in(tmp_path_factory: pytest.TempPathFactory) -> str:
 
 
 @pytest.mark.parametrize(
-    "case", [registers_after_the_exporters_work, follows_each_kind_of_stream, reports_a_failing_gpu]
+    "case",
+    [
+        registers_after_the_exporters_work,
+        follows_each_kind_of_stream,
+        reports_a_failing_gpu,
+        refuses_it_in_a_windows_operation,
+    ],
 )
 def test_on_the_stand_in(stand_in: str, case: Callable[[Gpu], None]) -> None:
     process = multiprocessing.get_context("spawn").Process(target=run_on_stand_in, args=(stand_in, case), daemon=True)

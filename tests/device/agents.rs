@@ -203,3 +203,23 @@ fn a_gpu_that_fails_fails_the_transfers_that_use_it_and_no_other() {
         Ok(())
     });
 }
+
+#[test]
+fn a_flag_on_the_host_does_not_overtake_data_for_a_gpu() {
+    on_every_gpu(job(), |world, device| {
+        let (agent, own, remote) = open(world, device, &[0; LONG])?;
+        let (flag, data) = (agent.register(vec![0u64])?, agent.register(pattern(0, LONG))?);
+        let token = world.all_gather(&if world.rank() == 1 { flag.token() } else { Vec::new() })?;
+        if world.rank() == 0 {
+            let flag = agent.open(&token)?;
+            let _write = remote.write(&data, whole(LONG), None)?;
+            flag.fetch_op(Op::Sum, 1u64, 0)?.wait()?;
+        } else {
+            while flag.view().to_vec() == [0] {}
+            let mut last = [0];
+            own.memory().read(LONG - 1, &mut last)?;
+            assert_eq!(last, pattern(0, LONG)[LONG - 1..]);
+        }
+        Ok(world.barrier()?)
+    });
+}

@@ -3,13 +3,13 @@
 use std::time::Duration;
 use std::{mem, thread};
 
-use osc_core::device::{DeviceBuffer, DeviceSlice};
+use osc_core::device::{After, DeviceBuffer, DeviceSlice};
 use osc_core::raw::{Flavor, Operation, Shape};
 use osc_core::{ErrorKind, LockKind, Path, Request, World};
 use osc_tests::{Job, Launcher, Transport, block_on};
 
 use crate::platform::{Platform, on_every_gpu, on_stand_ins};
-use crate::program::Driver;
+use crate::program::{Allocation, Driver};
 use crate::{LONG, assert_same, neighbours, pattern};
 
 /// By IPC, and staged to a local peer and to a distant one.
@@ -219,4 +219,66 @@ fn no_copy_uses_a_buffer_once_the_job_has_failed() {
             .adopt(&Job::new(2).launcher(Launcher::Spawner))
             .launch(body, |it| assert!(it.ranks[0].finished));
     }
+}
+
+#[test]
+fn puts_to_mapped_host_memory_overlap_and_are_completed_like_any_other() {
+    on_stand_ins(Job::new(2), |world, device| {
+        let (driver, (left, right)) = (Driver::of(device)?, neighbours(world));
+        let (window, stream) = (world.allocate::<u64>(100)?, driver.stream()?);
+        for round in 0..4 {
+            let buffer = DeviceBuffer::from_slice(device, &pattern(10 * round + world.rank(), 99))?;
+            let lock = window.lock(right, LockKind::Shared)?;
+            // From here on, a flush would go inline.
+            lock.put(&[1], right, 99)?;
+            driver.occupy(stream)?;
+            mem::forget(lock.request_put(After { stream, buffer }, right, 0)?);
+            driver.switch("release")?;
+            match round {
+                0 => lock.flush(right)?,
+                1 => lock.notify(right, 0)?,
+                2 => lock.order(right)?,
+                _ => drop(lock),
+            }
+            world.barrier()?;
+            assert_same(&window.local().to_vec()[..99], &pattern(10 * round + left, 99), round);
+            world.barrier()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_scope_fails_if_any_of_its_gets_has() {
+    on_stand_ins(Job::new(1), |world, device| {
+        let (driver, window) = (Driver::of(device)?, world.allocate::<u64>(8)?);
+        let (epoch, mut buffer) = (window.lock_all()?, DeviceBuffer::zeroed(device, 8)?);
+        let (first, second) = buffer.split_at_mut(4)?;
+        driver.switch("refuse_pinning")?;
+        let error = epoch.scope(|s| s.get(first, 0, 0).and(s.get(second, 0, 4))).unwrap_err();
+        assert!(error.to_string().contains("OUT_OF_MEMORY"), "{error}");
+        Ok(epoch.unlock()?)
+    });
+}
+
+#[test]
+fn streams_do_not_grow_with_the_targets_in_use() {
+    on_stand_ins(Job::new(1), |world, device| {
+        let (driver, stream) = (Driver::of(device)?, Driver::of(device)?.stream()?);
+        let buffer = DeviceBuffer::<u64>::zeroed(device, 1)?;
+        // SAFETY: the windows are never freed, and the buffer outlives their flushes.
+        unsafe {
+            let memory = driver.allocate(Allocation::Plain, 1)?;
+            let windows = Vec::from_iter(
+                (0..100).map(|_| world.window().raw(Flavor::Lend(memory.cast(), 8), 8).unwrap()),
+            );
+            let (put, before) =
+                (Operation::put(bytes(&buffer)).after(stream), driver.count("live_objects")?);
+            windows
+                .iter()
+                .try_for_each(|it| it.lock_all().and(it.issue(put, Shape::Contiguous(8), 0, 0)))?;
+            assert!((64..70).contains(&(driver.count("live_objects")? - before)));
+            Ok(windows.iter().try_for_each(|it| it.unlock_all())?)
+        }
+    });
 }

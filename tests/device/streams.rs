@@ -51,7 +51,7 @@ fn operations_see_a_streams_work_and_its_later_work_sees_theirs() {
 
 /// The stand-ins abort if the host waits for a stream that is occupied.
 #[test]
-fn the_host_does_not_wait_for_a_kernel_and_nor_do_earlier_operations() {
+fn the_host_does_not_wait_for_a_kernel_and_nor_do_other_operations() {
     for job in each_way() {
         on_stand_ins(job, |world, device| {
             let (driver, (left, right)) = (Driver::of(device)?, neighbours(world));
@@ -60,17 +60,20 @@ fn the_host_does_not_wait_for_a_kernel_and_nor_do_earlier_operations() {
                 DeviceBuffer::from_slice(device, &pattern(world.rank(), 99))?,
                 DeviceBuffer::zeroed(device, 99)?,
             );
-            let window = world.allocate_device::<u64>(device, 100)?;
+            let window = world.allocate_device::<u64>(device, 99 + LONG)?;
             let (epoch, is_ipc) = (window.lock_all()?, window.route(&data, right)?.way == Way::Ipc);
 
+            // It makes the staging buffers grow.
+            let long = DeviceBuffer::zeroed(device, LONG)?;
             driver.occupy(stream)?;
             driver.copy(stream, data.as_ptr(), &buffer)?;
-            let earlier = epoch.request_put(DeviceBuffer::zeroed(device, 1)?, right, 99)?;
+            let earlier = epoch.request_put(long, right, 99)?;
             let mut request = epoch.request_put(After { stream, buffer }, right, 0)?;
             if is_ipc {
                 next.wait_for(&request)?;
             }
-            earlier.wait()?;
+            let _long = earlier.wait()?;
+            epoch.get(&mut [0], right, 99)?;
             world.barrier()?;
             assert!(!request.test()?);
             driver.switch("release")?;

@@ -190,7 +190,8 @@ impl Gpu {
         if state.unpacked < flow.awaited {
             self.noting(state.reap())?;
         }
-        Some(state.unpacked >= flow.awaited)
+        // After a failure, a slot may seem idle whose copy was lost.
+        self.failure.get().is_none().then_some(state.unpacked >= flow.awaited)
     }
 
     /// Updates a word on the host, between two copies, and gives its old value.

@@ -29,8 +29,8 @@ pub(crate) struct Request {
     /// The sum of their lengths.
     pub bytes: usize,
     pub payload: Option<Vec<u8>>,
-    /// Whether its local region is on a GPU, and what it must not start before.
-    pub is_on_gpu: bool,
+    /// Its local region's [stream](super::region::Region::stream), and what it must not start before.
+    pub stream: usize,
     pub after: Option<After>,
 }
 
@@ -66,7 +66,7 @@ impl Origin {
         let (spans, notifies) = (request.pieces.len() as u32, request.payload.is_some().into());
         let (region, secret) = (key.number, key.secret);
         let begin = Some(Begin { region, secret, spans, action, kernel, notifies, operands });
-        self.uses_gpu |= request.is_on_gpu || request.after.is_some();
+        self.uses_gpu |= request.stream != 0 || request.after.is_some();
         let progress = Progress::default();
         self.unsent.push_back(Job {
             request,
@@ -122,6 +122,14 @@ impl Origin {
     pub fn receive(&mut self, message: &mut &[u8]) -> Result<()> {
         while !message.is_empty() {
             let (kind, mut body) = frame::take(message)?;
+            let stream = |job: &Job| job.request.stream;
+            if self
+                .landing
+                .last()
+                .is_some_and(|it| self.unanswered.front().map(stream) != Some(stream(it)))
+            {
+                self.finish_landing();
+            }
             let Job { request, ticket, progress, .. } =
                 self.unanswered.front_mut().ok_or_else(|| garbled("a reply to nothing"))?;
             let awaited = if let Action::Read = request.action { request.bytes } else { 0 };
@@ -138,7 +146,7 @@ impl Origin {
                         Some(Done { refusal: code @ 1.., .. }) => Err(Refusal::error(code)),
                         _ => return Err(garbled("the end of a transfer before its data")),
                     };
-                    if request.is_on_gpu && outcome.is_ok() {
+                    if request.stream != 0 && outcome.is_ok() {
                         self.landing.extend(self.unanswered.pop_front().filter(|job| !job.land()));
                     } else {
                         ticket.finish(outcome);
@@ -151,13 +159,18 @@ impl Origin {
         Ok(())
     }
 
+    /// Waits for the GPU, so that what follows on the host or on another does not overtake them.
+    fn finish_landing(&mut self) {
+        for job in self.landing.drain(..) {
+            while !job.land() {
+                job.ticket.copy(|region| Some(region).inspect(|it| it.settle()).map(drop));
+            }
+        }
+    }
+
     pub fn fail_all(&mut self, error: &Error) {
         // These need nothing more of the peer.
-        for job in self.landing.drain(..) {
-            job.ticket.copy(|region| Some(region).inspect(|it| it.settle()).map(drop));
-            job.land();
-            job.ticket.finish(Err(error.clone()));
-        }
+        self.finish_landing();
         for job in self.unanswered.drain(..).chain(self.unsent.drain(..)) {
             job.ticket.finish(Err(error.clone()));
         }
@@ -176,13 +189,12 @@ impl Job {
     /// Notes whether it is stalled, and gives the bytes of a write that can be sent now.
     #[inline]
     fn prepare(&mut self) -> usize {
-        let Self {
-            request: Request { action, pieces, bytes, is_on_gpu, after, .. }, ticket, ..
-        } = self;
+        let Self { request: Request { action, pieces, bytes, stream, after, .. }, ticket, .. } =
+            self;
         let has_passed =
             |it: &After| it.is_over().map_err(|why| ticket.finish(Err(why))).unwrap_or(true);
         after.take_if(|it| ticket.is_finished() || has_passed(it));
-        let packs = *is_on_gpu && matches!(action, Action::Write) && *bytes != 0;
+        let packs = *stream != 0 && matches!(action, Action::Write) && *bytes != 0;
         let ready = match after {
             Some(_) => Some(0),
             None if packs => {

@@ -104,7 +104,13 @@ impl Owner {
         while !(message.is_empty() || self.is_reading() || self.replies.len() >= MOST_REPLIES) {
             let (kind, body) = frame::take(message)?;
             match (kind, &mut self.job) {
-                (kind::BEGIN, None) => self.job = Some(Job::begin(&self.exposed, body)?),
+                (kind::BEGIN, None) => {
+                    let job = self.job.insert(Job::begin(&self.exposed, body)?);
+                    // Only on one stream does it stay behind the writes that have yet to land.
+                    let stream = job.region.as_ref().map_or(0, |region| region.stream());
+                    let latest = self.replies.iter().rev().find_map(|it| it.landing.as_deref());
+                    latest.filter(|it| it.0.stream() != stream).inspect(|it| it.0.settle());
+                }
                 (kind::LIST, Some(job)) => job.list(body)?,
                 (kind::DATA, Some(job)) if job.unlisted == 0 && body.len() <= job.bytes => {
                     job.bytes -= body.len();

@@ -53,6 +53,11 @@ impl Region {
         self.settle();
     }
 
+    /// The same for regions whose copies keep their order among themselves, and 0 on the host.
+    pub fn stream(&self) -> usize {
+        self.gpu.as_ref().map_or(0, |gpu| Arc::as_ptr(gpu).addr())
+    }
+
     /// Waits for the copies that a GPU has been given.
     pub(super) fn settle(&self) {
         self.gpu.as_ref().inspect(|gpu| gpu.settle());

@@ -25,7 +25,7 @@ use super::select::{self, Protocol, Via};
 use super::target::Route;
 use super::{cma, rdma};
 use crate::Result;
-use crate::completion::{Mark, Source};
+use crate::completion::{GpuMark, Mark, Source};
 use crate::memory::transfer::Transfer;
 use crate::runtime::Runtime;
 use crate::runtime::message::{Address, Envelope, Handler, HandlerId, Resumed};
@@ -228,7 +228,7 @@ impl Channel {
         Mark { batches, requests, sends: self.sender.backlog.lent(), gpu }
     }
 
-    /// Starts whatever it takes to be done with the origin's buffers, and returns when that will be.
+    /// Starts whatever it takes to be done with the origin's host buffers, and returns when that will be.
     #[inline]
     pub fn flush_local(&self) -> Mark {
         let mark = self.local_mark();
@@ -236,17 +236,28 @@ impl Channel {
         mark
     }
 
-    /// When all that has been issued will be done with the origin's buffers, once it has been sent.
+    /// When all that has been issued will be done with those, once it has been sent.
     #[inline]
     pub fn local_mark(&self) -> Mark {
         let (batches, requests) = (self.sender.last_fetch(), self.link().rdma.queued());
-        Mark { batches, requests, sends: self.sender.backlog.lent(), gpu: self.copies.mark(false) }
+        Mark { batches, requests, sends: self.sender.backlog.lent(), gpu: GpuMark::default() }
     }
 
     /// Waits for the operations on a GPU's buffers, which nothing else keeps a signal behind.
     #[inline]
     pub fn complete_copies(&self) -> Result<()> {
         self.copies.wait(self, self.copies.mark(true))
+    }
+
+    /// Waits until those are done with their buffers, and returns the error of any that has failed.
+    #[inline]
+    pub fn release_copies(&self) -> Result<()> {
+        let mark = self.copies.mark(false);
+        if mark == GpuMark::default() {
+            Ok(())
+        } else {
+            self.copies.wait(self, mark).and(self.copies.take_failure())
+        }
     }
 
     /// Gives UCX a contiguous put or get whose buffer is on a GPU, and says whether it took it.

@@ -15,7 +15,7 @@ use super::outstanding::Outstanding;
 use super::pools::Pools;
 use super::select::{Atomics, Part, Via};
 use super::target::{Channels, Target};
-use crate::completion::{Mark, Source, Token};
+use crate::completion::{GpuMark, Mark, Source, Token};
 use crate::error::error;
 use crate::runtime::Runtime;
 use crate::runtime::stats::Count;
@@ -177,13 +177,18 @@ impl Targets {
         self.sync()
     }
 
-    /// Waits until the operations of `channels` are done with the origin's buffers.
+    /// Waits until the operations of `channels` are done with the origin's buffers: the host's, and
+    /// those `on_gpus`.
     pub fn complete_locally<'a>(
         &self,
-        channels: impl Iterator<Item = &'a Arc<Channel>>,
+        channels: impl Iterator<Item = &'a Arc<Channel>> + Clone,
+        on_gpus: bool,
     ) -> Result<()> {
         self.runtime.check()?;
-        start_and_wait(channels, Channel::flush_local)?;
+        start_and_wait(channels.clone(), Channel::flush_local)?;
+        if cfg!(feature = "device") && on_gpus {
+            channels.map(|it| it.release_copies()).fold(Ok(()), Result::and)?;
+        }
         self.runtime.check()
     }
 
@@ -213,10 +218,16 @@ impl Targets {
         }
     }
 
-    /// The same for a GPU's error alone, before something that must not follow lost data.
+    /// Completes the operations on `target` whose buffers are on a GPU, before a signal or an operation
+    /// that must neither overtake them nor follow their failure.
     #[inline]
-    pub fn take_gpu_failure(&self, channel: &Channel) -> Result<()> {
-        if self.pools.staging.has_failed() { channel.copies.take_failure() } else { Ok(()) }
+    pub fn complete_copies(&self, target: &Target) -> Result<()> {
+        if !cfg!(feature = "device") {
+            return Ok(());
+        }
+        let mut channels =
+            target.channels().filter(|it| it.copies.mark(true) != GpuMark::default());
+        channels.try_for_each(|it| it.complete_copies().and_then(|()| it.copies.take_failure()))
     }
 
     #[inline]

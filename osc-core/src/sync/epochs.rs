@@ -284,10 +284,23 @@ impl Epochs {
             state.opened.push(target.rank);
         }
         target.set_access(match need {
-            _ if !self.goes_inline(target) => CachedAccess::OPEN,
+            _ if !self.goes_inline(target) || target.access() == CachedAccess::OPEN => {
+                CachedAccess::OPEN
+            }
             Need::Read if target.access() != CachedAccess::WRITE => CachedAccess::READ,
             _ => CachedAccess::WRITE,
         });
+    }
+
+    /// Keeps operations and flushes on `target` out of line for the rest of its epoch, so that those
+    /// look at its channels.
+    #[cfg(feature = "device")]
+    pub fn stop_inlining(&self, target: &Target) -> Result<()> {
+        let _state = self.state()?;
+        if target.admits_inline(false, 0) {
+            target.set_access(CachedAccess::OPEN);
+        }
+        Ok(())
     }
 
     /// Inline operations are not counted, so that the statistics cost them nothing when off.

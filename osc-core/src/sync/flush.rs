@@ -54,7 +54,7 @@ pub(crate) fn flush_local(epochs: &Epochs, target: &Target) -> Result<()> {
         CachedAccess::CLOSED => _ = epochs.state()?.admit(target.rank)?,
         _ => {}
     }
-    epochs.targets.complete_locally(target.channels())?;
+    epochs.targets.complete_locally(target.channels(), true)?;
     epochs.targets.take_refusals(target.channels())
 }
 
@@ -69,7 +69,7 @@ pub(crate) fn flush_local_all(epochs: &Epochs) -> Result<()> {
 fn flush_local_busy(epochs: &Epochs) -> Result<()> {
     check_some_epoch(epochs, "flush_local_all")?;
     epochs.runtime().check()?;
-    epochs.targets.complete_locally(epochs.targets.busy_channels().into_iter())?;
+    epochs.targets.complete_locally(epochs.targets.busy_channels().iter().copied(), true)?;
     epochs.targets.take_all_refusals()
 }
 

@@ -18,6 +18,7 @@ use crate::runtime::watchers::Wakeup;
 #[inline]
 pub(crate) fn notify(epochs: &Epochs, target: &Target, counter: usize) -> Result<()> {
     check_counter(counter)?;
+    epochs.targets.complete_copies(target)?;
     let Some(control) = target.control.as_ref().filter(|_| epochs.targets.is_all_mapped(target))
     else {
         return notify_by_message(epochs, target, counter);
@@ -36,7 +37,6 @@ fn notify_by_message(epochs: &Epochs, target: &Target, counter: usize) -> Result
     if let Some(atomics) = target.used_channel(0).filter(|_| targets.is_ordered && worker != 0) {
         atomics.wait(atomics.flush())?;
     }
-    channel.complete_copies().and_then(|()| targets.take_gpu_failure(channel))?;
     drop(channel.sender.open_batch(Issuer::Blocking)?);
     channel.sender.send_signal(Signal::Notify(counter), !targets.is_dynamic);
     Ok(())

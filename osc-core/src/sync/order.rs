@@ -9,6 +9,7 @@ use crate::sys::fence;
 
 #[inline]
 pub(crate) fn order(epochs: &Epochs, target: &Target) -> Result<()> {
+    epochs.targets.complete_copies(target)?;
     if !epochs.targets.is_all_mapped(target) {
         return order_by_message(epochs, target);
     }
@@ -24,7 +25,5 @@ fn order_by_message(epochs: &Epochs, target: &Target) -> Result<()> {
         return flush::flush_slowly(epochs, target, true);
     }
     epochs.admit(target, Need::QueuedOn(worker))?;
-    let channel = targets.channel(target, worker);
-    channel.complete_copies().and_then(|()| targets.take_gpu_failure(channel))?;
-    channel.sender.order()
+    targets.channel(target, worker).sender.order()
 }

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::Once;
 
 use super::dispatch::{Pieces, dispatch, worker_for};
 use super::operation::{OnGpu, Operation, Shape, check_elements};
@@ -11,6 +12,7 @@ use super::unfinished::{Unfinished, Until};
 use super::{issue, pieces};
 use crate::Result;
 use crate::memory::transfer::{Action, Descriptor, Transfer};
+use crate::protocol::gpu::Onward;
 use crate::protocol::gpu::pipeline::{self, Sides};
 use crate::protocol::select::{self, Atomics, GpuProtocol, Via};
 use crate::protocol::target::Target;
@@ -83,10 +85,8 @@ pub(super) unsafe fn issue<'w>(
         let transfers = pieces.map(|it| Transfer::new(it));
         match action.kernel() {
             Some(_) => checked.update(&Vec::from_iter(transfers)),
-            // A flush of mapped memory looks at no channel, and a refusal belongs to a call.
-            None if target.via == Via::Mapping || epochs.targets.is_dynamic => {
-                checked.stage_at_once(transfers)
-            }
+            // A refusal belongs to the call that it is for.
+            None if epochs.targets.is_dynamic => checked.stage_at_once(transfers),
             None => checked.start(transfers, if overlaps { until } else { Until::Return }),
         }
     }
@@ -112,49 +112,58 @@ impl<'w> Checked<'w> {
         mut transfers: impl Iterator<Item = Transfer>,
         until: Until<'_, 'w>,
     ) -> Result<()> {
-        let &Self { epochs, target, action, .. } = self;
+        let (&Self { epochs, target, action, .. }, targets) = (self, &self.epochs.targets);
         let (runtime, worker) = (epochs.runtime(), worker_for(epochs, action));
-        let (channel, issuer) = (epochs.targets.channel(target, worker), until.issuer(action));
-        let plain = self.is_contiguous.then_some(self.whole.len());
+        // A target that is mapped is cheaper without a channel, so none is made before it is needed.
+        let (channel, issuer) = (|| targets.channel(target, worker), until.issuer(action));
+        let overlaps = !matches!(until, Until::Return) && channel().copies.has_room(&targets.pools);
+        let (plain, mut refused) = (self.is_contiguous.then_some(self.whole.len()), None);
         let protocol = select::for_gpu_buffer(runtime, target, worker, self.buffer, plain);
-        let (after, mut refused) = (self.after.map(Stream::end).transpose()?, None);
         if !matches!(protocol, GpuProtocol::Staged(_)) {
-            epochs
-                .targets
-                .complete(target.channels().filter(|channel| channel.sender.keeps_order()))?;
+            targets.complete(target.channels().filter(|channel| channel.sender.keeps_order()))?;
         }
+        let after = || self.after.map(Stream::end).transpose();
         match protocol {
             GpuProtocol::Ipc(mapping) => {
                 // SAFETY: the mapping is that of the buffer's device.
-                unsafe { channel.copies.start_direct(channel, &mapping, transfers, after) }?;
+                unsafe { channel().copies.start_direct(channel(), &mapping, transfers, after()?) }?;
                 runtime.stats.count_operation(Path::Direct);
-                return until.track(channel);
+                return if overlaps { until } else { Until::Return }.track_copy(channel());
             }
             GpuProtocol::Rdma(memory) => {
                 // UCX knows nothing of streams.
-                after.as_ref().map_or(Ok(()), |event| event.wait())?;
+                self.after.map_or(Ok(()), Stream::synchronize)?;
                 refused = transfers.next();
-                if refused.map_or(Ok(true), |it| channel.issue_from_gpu((&it, memory), issuer))? {
+                if refused.map_or(Ok(true), |it| channel().issue_from_gpu((&it, memory), issuer))? {
                     runtime.stats.count_operation(Path::Native);
-                    return until.track(channel);
+                    return until.track(channel());
                 }
-                static LOGGED: std::sync::Once = std::sync::Once::new();
+                static LOGGED: Once = Once::new();
                 LOGGED.call_once(|| {
                     tracing::warn!("a buffer is staged through the host: UCX cannot register it")
                 });
             }
             GpuProtocol::Staged(_) => {}
         }
-        let via = match select::for_operation(runtime, target, worker, Some(usize::MAX), issuer) {
-            Via::Ipc => Via::Messages,
-            via => via,
+        let transfers = refused.into_iter().chain(transfers);
+        if !overlaps {
+            // SAFETY: the caller's promise.
+            return unsafe { self.stage_at_once(transfers) };
+        }
+        let via = select::for_operation(runtime, target, worker, Some(usize::MAX), issuer);
+        let onward = match via {
+            Via::Mapping => {
+                epochs.stop_inlining(target).map(|()| Onward::Mapped(target.memory.0))?
+            }
+            Via::Ipc => Onward::Via(Via::Messages),
+            via => Onward::Via(via),
         };
-        let (staged, is_awaited) =
-            ((refused.into_iter().chain(transfers), self.sides), matches!(until, Until::Return));
-        // SAFETY: `sides` is that of these buffers.
-        unsafe { channel.copies.start_staged(channel, staged, (via, after), is_awaited) }?;
+        // SAFETY: `sides` is that of these buffers, and the window the target's.
+        unsafe {
+            channel().copies.start_staged(channel(), (transfers, self.sides), (onward, after()?))
+        }?;
         runtime.stats.count_operation(via.path());
-        until.track(channel)
+        until.track_copy(channel())
     }
 
     /// Carries out an atomic: on the target's memory if this GPU can, and otherwise by its owner.

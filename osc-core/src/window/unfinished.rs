@@ -31,6 +31,17 @@ impl<'w> Until<'_, 'w> {
         Ok(())
     }
 
+    /// The same for one that the channel's copies have.
+    #[cfg(feature = "device")]
+    pub(super) fn track_copy(self, channel: &'w Arc<Channel>) -> Result<()> {
+        match self {
+            Self::Return => return channel.copies.wait(channel, channel.copies.mark(false)),
+            Self::Flush => {}
+            Self::Waited(unfinished) => unfinished.on_gpus.set(true),
+        }
+        self.track(channel)
+    }
+
     /// Whether the call may wait for its target.
     #[inline(always)]
     pub(super) fn may_wait(self) -> bool {
@@ -57,6 +68,8 @@ pub(crate) struct Unfinished<'w> {
     channel: Cell<Option<&'w Arc<Channel>>>,
     several: Cell<bool>,
     several_targets: Cell<bool>,
+    /// Whether any has a buffer on a GPU.
+    on_gpus: Cell<bool>,
     /// The thread's worker, if any has used it.
     worker: Cell<usize>,
     pub(super) outcome: Option<Box<Outcome>>,
@@ -85,7 +98,8 @@ impl<'w> Unfinished<'w> {
             let mark = channel.local_mark();
             let batches =
                 if this.fetches.get() { mark.batches } else { channel.sender.awaited_for_credit() };
-            Token::new(channel.clone(), Mark { batches, ..mark })
+            let gpu = if this.on_gpus.get() { channel.copies.mark(false) } else { mark.gpu };
+            Token::new(channel.clone(), Mark { batches, gpu, ..mark })
         });
         Ok(Pending { token, outcome: this.outcome })
     }
@@ -112,7 +126,7 @@ impl<'w> Unfinished<'w> {
     #[inline(never)]
     fn wait_from(&self, targets: &Targets, latest: &Channel) -> Result<()> {
         targets.runtime.check()?;
-        match self.several.take() {
+        match self.several.take() || (cfg!(feature = "device") && self.on_gpus.get()) {
             true => self.wait_for_several(targets, latest)?,
             false => latest.wait(latest.flush_local())?,
         }
@@ -122,11 +136,13 @@ impl<'w> Unfinished<'w> {
     fn wait_for_several(&self, targets: &Targets, latest: &Channel) -> Result<()> {
         // Under a lock on one target, the channels to others may be waiting for other locks.
         let (all_targets, rank) = (self.several_targets.take(), latest.link().route.rank);
-        targets.complete_locally(targets.busy_channels().into_iter().filter(|channel| {
+        let busy = targets.busy_channels();
+        let own = busy.iter().copied().filter(|channel| {
             let link = channel.link();
             let is_own =
                 link.worker == self.worker.get() || (targets.is_ordered && link.worker == 0);
             is_own && (all_targets || link.route.rank == rank)
-        }))
+        });
+        targets.complete_locally(own, self.on_gpus.get())
     }
 }

@@ -63,8 +63,8 @@ static size_t allocations_end;
 static _Atomic uintptr_t next_address = GPU_ZONE;
 static struct stream default_streams[GPU_COUNT] = {{.device = 0}, {.device = 1}}, *newest_stream;
 static int running_on;
-static atomic_bool initialized, shut_down, broken, refuses_mapping;
-static atomic_long live_objects, deepest_queue, copies, launches, waits, releases;
+static atomic_bool initialized, shut_down, broken, refuses_mapping, refuses_pinning;
+static atomic_long live_objects, deepest_queue, copies, launches, waits, occupations, releases;
 
 enum { GLOBAL, THREAD_LOCAL, RELAXED };
 static _Thread_local int capture_mode = GLOBAL;
@@ -117,6 +117,7 @@ long stand_in_copies(void) { return copies; }
 long stand_in_launches(void) { return launches; }
 long stand_in_waits(void) { return waits; }
 void stand_in_release(void) { releases++; }
+void stand_in_refuse_pinning(void) { refuses_pinning = true; }
 void stand_in_break(void) { broken = true; }
 void stand_in_refuse_mapping(void) { refuses_mapping = true; }
 
@@ -187,6 +188,7 @@ int gpu_allocate(enum gpu_kind kind, void **memory, size_t size) {
     ENTER(device);
     UNLESS_CAPTURING();
     if (size == 0) return GPU_INVALID_VALUE;
+    if (kind == GPU_PINNED && atomic_exchange(&refuses_pinning, false)) return GPU_OUT_OF_MEMORY;
     if (size > CAPACITY) return GPU_OUT_OF_MEMORY;
     if (kind == GPU_LOCKED) return add((struct gpu_memory){kind, device, *memory, size, -1}), GPU_OK;
     int file = memfd_create("stand-in", MFD_CLOEXEC);
@@ -201,6 +203,7 @@ int gpu_free(void *memory, bool on_host) {
     ENTER(device);
     UNLESS_CAPTURING();
     struct allocation *it = find_start(memory);
+    if (occupations > releases) gpu_die("freeing memory would wait for a kernel of the program's");
     if (it->memory.kind >= GPU_MAPPED || is_on_host(it->memory.kind) != on_host)
         gpu_die("memory was freed by the wrong call");
     if (!on_host && it->memory.device != device) gpu_die("memory was freed in another context");
@@ -412,7 +415,7 @@ int gpu_launch(void *handle, void (*run)(void *), void *argument) {
 int stand_in_occupy(void *handle) {
     ENTER(device);
     USE(stream, handle);
-    return append(stream, (struct work){.occupation = releases + 1});
+    return append(stream, (struct work){.occupation = occupations = releases + 1});
 }
 
 void stand_in_catch_up(void) {

@@ -121,11 +121,14 @@ long stand_in_deepest_queue(void);
 long stand_in_copies(void);
 long stand_in_launches(void);
 long stand_in_waits(void);
-/* Adds a kernel that runs until `stand_in_release`. A host that would wait for it aborts. */
+/* Adds a kernel that runs until `stand_in_release`. A host that would wait for it aborts, as one
+ * that frees memory does. */
 int stand_in_occupy(void *stream);
 void stand_in_release(void);
 /* Runs the work that all streams have, as far as it can. */
 void stand_in_catch_up(void);
+/* The next allocation of pinned memory fails. */
+void stand_in_refuse_pinning(void);
 /* From now on every copy fails. */
 void stand_in_break(void);
 /* From now on no handle can be mapped, as between GPUs without peer access. */

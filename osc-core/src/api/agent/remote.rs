@@ -121,7 +121,7 @@ impl Remote {
             .transpose()?;
         #[cfg(not(feature = "device"))]
         let after = None;
-        Ok(Request { action, pieces, bytes, payload: None, is_on_gpu: false, after })
+        Ok(Request { action, pieces, bytes, payload: None, stream: 0, after })
     }
 
     fn check_writable(&self) -> Result<()> {
@@ -171,8 +171,8 @@ impl Remote {
         );
         let pieces = Vec::from_iter(pieces.into_iter().take(MOST_PIECES + 1));
         let bytes = check_list(&pieces, local.size(), self.size())?;
-        let (payload, is_on_gpu) = (notify.map(<[u8]>::to_vec), local.shared.gpu.is_some());
-        let request = Request { payload, is_on_gpu, ..self.request(action, pieces, bytes)? };
+        let (payload, stream) = (notify.map(<[u8]>::to_vec), local.shared.stream());
+        let request = Request { payload, stream, ..self.request(action, pieces, bytes)? };
         let ticket = self.agent.start_transfer(&self.token, request, Some(local.shared.clone()))?;
         Ok(Transfer::new(ticket, drop))
     }

@@ -1,8 +1,8 @@
 //! A channel's puts and gets whose buffers are on a GPU, from their start to their completion.
 //!
 //! They are numbered from 1 and complete in that order. They are either all *direct*, as work of one
-//! stream on the target's mapped memory, or all *staged* through a [`Pipeline`] into the channel's
-//! other protocols. One of the other kind waits until none is left.
+//! stream on the target's mapped memory, or all *staged* through a [`Pipeline`] into the host's
+//! protocols. One of the other kind waits until none is left.
 //!
 //! 1. The counts change only under `state`'s lock, which comes before the open batch's.
 //! 2. `complete <= released <= started`. A put is released once it is done with its buffer.
@@ -20,15 +20,20 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::pipeline::{self, Pipeline, Sides};
 use super::pool::Lease;
-use super::remote::Mapping;
-use crate::completion::{GpuMark, Mark};
+use super::remote::{Mapping, movement};
+use crate::completion::{GpuMark, Mark, Source};
+use crate::memory::racy;
 use crate::memory::transfer::Transfer;
 use crate::protocol::channel::{Channel, Issuer};
+use crate::protocol::pools::Pools;
 use crate::protocol::select::Via;
 use crate::runtime::watchers;
-use crate::sys::gpu::Stream;
 use crate::sys::gpu::handles::Event;
+use crate::sys::gpu::{Move, Stream};
 use crate::{Error, Result};
+
+/// The channels that may have work at once. Each has a stream, and up to 2 MiB of pinned memory.
+const MOST_CHANNELS: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Copies {
@@ -44,6 +49,8 @@ pub(crate) struct Copies {
 #[derive(Default)]
 pub(crate) struct State {
     work: Work,
+    /// Counts the channel while it has work.
+    in_use: Option<Arc<()>>,
     error: Option<Error>,
     /// Whether the library's thread advances the pipeline.
     is_watched: bool,
@@ -57,7 +64,15 @@ enum Work {
     #[default]
     None,
     Direct(Direct),
-    Staged(Box<Pipeline<Mark>>, Via),
+    Staged(Box<Pipeline<Mark>>, Onward),
+}
+
+/// How a staged chunk gets to its target.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Onward {
+    Via(Via),
+    /// By the processor, to the window at this address.
+    Mapped(*mut u8),
 }
 
 struct Direct {
@@ -93,7 +108,13 @@ impl Copies {
     /// Whether [`wait`](Self::wait) has nothing to do or to say.
     #[inline]
     pub fn is_complete(&self, mark: GpuMark) -> bool {
-        mark.number == 0 || (self.count(mark) >= mark.number && !self.has_failed(mark))
+        mark.number == 0
+            || (self.count(mark) >= mark.number && mark.number > self.failed.load(Relaxed))
+    }
+
+    /// Whether an operation may be left under way, and so keep a lane.
+    pub fn has_room(&self, pools: &Pools) -> bool {
+        self.mark(true).number != 0 || Arc::strong_count(&pools.staging.in_use) <= MOST_CHANNELS
     }
 
     /// Keeps operations out, if all that there have been are complete.
@@ -128,9 +149,12 @@ impl Copies {
             state.work =
                 Work::Direct(Direct { lane, events: VecDeque::new(), mapping: mapping.clone() });
         }
-        let Work::Direct(direct) = &mut state.work else { unreachable!("it is locked for that") };
+        let State { work: Work::Direct(direct), in_use, .. } = &mut *state else {
+            unreachable!("it is locked for that")
+        };
         let before = self.started.load(Relaxed);
         channel.link().note_work();
+        in_use.get_or_insert_with(|| channel.link().pools.staging.in_use.clone());
         self.started.store(before + 1, Release);
         let start = || {
             if let Some(event) = after {
@@ -151,33 +175,33 @@ impl Copies {
         })
     }
 
-    /// Starts to stage `transfers`, which then go `via`, once `after` has passed. Unless the caller is
-    /// about to wait, the library's thread keeps them going.
+    /// Starts to stage `transfers`, which then go `via`, once `after` has passed. The library's thread keeps
+    /// them going.
     ///
     /// # Safety
     ///
-    /// Their buffers are where `sides` says.
+    /// Their buffers are where `sides` says, and a mapped window is their target.
     pub unsafe fn start_staged(
         &self,
         channel: &Arc<Channel>,
         (transfers, sides): (impl Iterator<Item = Transfer>, Sides),
-        (via, after): (Via, Option<Event>),
-        is_awaited: bool,
+        (via, after): (Onward, Option<Event>),
     ) -> Result<()> {
         let mut state =
             self.lock_for(channel, |it| matches!(it, Work::Staged(_, it) if *it == via))?;
         if let Work::None = state.work {
             state.work = Work::Staged(Box::default(), via);
         }
-        let Work::Staged(pipeline, _) = &mut state.work else {
+        let State { work: Work::Staged(pipeline, _), in_use, .. } = &mut *state else {
             unreachable!("it is locked for that")
         };
         channel.link().note_work();
+        in_use.get_or_insert_with(|| channel.link().pools.staging.in_use.clone());
         // SAFETY: the caller's promise. A transfer's buffers are valid until it is released.
         let parts = unsafe { pipeline.push(transfers, sides, after) };
         self.started.fetch_add(parts as u64, Release);
         self.advance(channel, &mut state, 0);
-        if !is_awaited && !mem::replace(&mut state.is_watched, true) {
+        if !mem::replace(&mut state.is_watched, true) {
             drop(state);
             let watched = channel.clone();
             watchers::watch(&channel.link().runtime, None, move || watched.copies.go_on(&watched));
@@ -237,6 +261,10 @@ impl Copies {
             let advanced = !is_over() && self.advance(channel, &mut self.state.lock(), mark.number);
             Ok((is_over(), advanced))
         })?;
+        if mark.number <= self.failed.load(Relaxed) {
+            // Chunks that were sent on before the failure must not land in a later epoch.
+            Source::wait(channel, Mark { gpu: GpuMark::default(), ..channel.flush() })?;
+        }
         if !self.has_failed(mark) {
             return Ok(());
         }
@@ -327,7 +355,7 @@ impl Copies {
         }
         // Before the counts, so that a window which is freed on seeing them has no mapping left.
         if number == self.started.load(Relaxed) {
-            state.work = Work::None;
+            (state.work, state.in_use) = (Work::None, None);
         }
         self.released.fetch_max(number, Release);
         self.complete.fetch_max(number, Release);
@@ -342,7 +370,7 @@ impl Copies {
             Work::Staged(pipeline, _) => pipeline.abandon(),
         }
         let started = self.started.load(Relaxed);
-        state.error = Some(error);
+        (state.error, state.in_use) = (Some(error), None);
         channel.link().pools.staging.has_failed.store(true, Relaxed);
         for count in [&self.failed, &self.unreported, &self.released, &self.complete] {
             count.store(started, Release);
@@ -350,9 +378,23 @@ impl Copies {
     }
 }
 
-/// Gives a staged chunk to the channel's other protocols, and says when it will be at the target.
-fn carry(channel: &Channel, via: Via, chunk: &[Transfer]) -> Result<Mark> {
-    let via = if matches!(chunk, [only] if only.target.count == 1) { via } else { Via::Messages };
+/// Sends a staged chunk on, and says when it will be at the target.
+fn carry(channel: &Channel, onward: Onward, chunk: &[Transfer]) -> Result<Mark> {
+    let via = match (onward, chunk) {
+        (Onward::Via(via), [only]) if only.target.count == 1 => via,
+        (Onward::Via(_), _) => Via::Messages,
+        (Onward::Mapped(window), _) => {
+            let copy = |transfer| {
+                let Move { from, to, block, count } = movement(transfer, window);
+                // SAFETY: a transfer is valid. The window outlives its copies, or else stops the streams.
+                unsafe { racy::copy_strided((from.0, from.1), to, block, count) }
+            };
+            let streams = &channel.link().pools.staging.streams;
+            return streams
+                .unless_stopped(|| chunk.iter().for_each(copy))
+                .map(|()| Mark::default());
+        }
+    };
     for transfer in chunk {
         channel.issue(via, transfer, None, Issuer::Request { lends_source: true })?;
     }

@@ -29,6 +29,13 @@ const MOST_ENTRIES: usize = 1 << 17;
 pub(crate) struct Streams(RwLock<(Vec<Weak<OwnStream>>, bool)>);
 
 impl Streams {
+    /// Runs `work`, which waits for nothing, unless they are stopped.
+    pub fn unless_stopped<R>(&self, work: impl FnOnce() -> R) -> Result<R> {
+        let streams = self.0.read();
+        ensure!(!streams.1, Finalized, "the job has ended");
+        Ok(work())
+    }
+
     /// Waits for the work that they have, and refuses any more.
     pub fn stop(&self) {
         let (streams, is_stopped) = &mut *self.0.write();
@@ -103,7 +110,8 @@ impl Lane {
     /// The same by the driver's copies, which also reach the memory of another GPU.
     pub(super) unsafe fn copy_each(&self, moves: &[Move]) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.unless_stopped(|| moves.iter().try_for_each(|&it| unsafe { self.stream.copy(it) }))
+        let start = |&it| unsafe { self.stream.copy(it) };
+        self.all.unless_stopped(|| moves.iter().try_for_each(start))?
     }
 
     /// Whether it can [`update`](Self::update) elements with `kernel`, if they are aligned. That
@@ -166,17 +174,11 @@ impl Lane {
         let room = slot.reserve(size_of_val(entries))?.cast::<Entry>();
         // SAFETY: the room is pinned, aligned and this long, and the slot keeps it until the launch has
         // completed. The caller vouches for the entries.
-        self.unless_stopped(|| unsafe {
+        self.all.unless_stopped(|| unsafe {
             room.copy_from_nonoverlapping(entries.as_ptr(), entries.len());
             kernels.launch(&self.stream, work, slice::from_raw_parts(room, entries.len()))
-        })?;
+        })??;
         slot.lend(&self.stream).map(|()| self.lists.push_back(slot))
-    }
-
-    fn unless_stopped(&self, start: impl FnOnce() -> Result<()>) -> Result<()> {
-        let streams = self.all.0.read();
-        ensure!(!streams.1, Finalized, "the job has ended");
-        start()
     }
 }
 

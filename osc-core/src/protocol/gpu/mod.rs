@@ -13,7 +13,7 @@ mod queue;
 mod remote;
 mod slot;
 
-pub(crate) use copies::Copies;
+pub(crate) use copies::{Copies, Onward};
 pub(crate) use lane::Lane;
 pub(crate) use part::{Part, is_on_device, memory_type};
 pub(crate) use pool::Staging;

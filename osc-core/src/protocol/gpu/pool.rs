@@ -18,8 +18,10 @@ type Idle = Arc<Mutex<Option<Vec<Lane>>>>;
 #[derive(Default)]
 pub(crate) struct Staging {
     idle: OnceLock<Idle>,
-    streams: Arc<Streams>,
+    pub(super) streams: Arc<Streams>,
     pub(super) has_failed: AtomicBool,
+    /// Each channel whose copies have a lane has a clone.
+    pub(super) in_use: Arc<()>,
 }
 
 impl Staging {

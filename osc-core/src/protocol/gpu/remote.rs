@@ -219,12 +219,17 @@ impl Mapping {
     }
 
     fn movement(&self, transfer: &Transfer) -> Move {
-        let span = transfer.target;
-        let window = (ptr::with_exposed_provenance_mut(self.address + span.offset), span.stride);
-        let (from, to) = match transfer.action {
-            Action::Put => ((transfer.source.cast_mut(), transfer.source_stride), window),
-            _ => (window, (transfer.result, transfer.result_stride)),
-        };
-        Move { from, to, block: span.block, count: span.count }
+        movement(transfer, ptr::with_exposed_provenance_mut(self.address))
     }
+}
+
+/// A put or get on the window at `base`.
+pub(super) fn movement(transfer: &Transfer, base: *mut u8) -> Move {
+    let span = transfer.target;
+    let window = (base.wrapping_add(span.offset), span.stride);
+    let (from, to) = match transfer.action {
+        Action::Put => ((transfer.source.cast_mut(), transfer.source_stride), window),
+        _ => (window, (transfer.result, transfer.result_stride)),
+    };
+    Move { from, to, block: span.block, count: span.count }
 }

@@ -13,6 +13,8 @@ const FIRST_CAPACITY: usize = 64 << 10;
 pub(crate) struct Slot {
     buffer: Memory,
     capacity: usize,
+    /// Freeing these would wait for every kernel on the GPU. Together they are less than `capacity`.
+    outgrown: Vec<Memory>,
     /// Follows the GPU's latest use of the buffer, and whether that has yet to be seen to end.
     event: Event,
     is_busy: bool,
@@ -21,7 +23,7 @@ pub(crate) struct Slot {
 impl Slot {
     pub fn new(device: Device) -> Result<Self> {
         let (buffer, event) = (Memory::pinned(device, FIRST_CAPACITY)?, Event::new(device)?);
-        Ok(Self { buffer, capacity: FIRST_CAPACITY, event, is_busy: false })
+        Ok(Self { buffer, capacity: FIRST_CAPACITY, outgrown: Vec::new(), event, is_busy: false })
     }
 
     /// Gives room for `len` bytes in place of the last, once the GPU is done with those.
@@ -29,8 +31,9 @@ impl Slot {
         self.wait()?;
         if len > self.capacity {
             let capacity = len.next_power_of_two();
-            (self.buffer, self.capacity) =
-                (Memory::pinned(self.buffer.device(), capacity)?, capacity);
+            let buffer = Memory::pinned(self.buffer.device(), capacity)?;
+            self.outgrown.push(mem::replace(&mut self.buffer, buffer));
+            self.capacity = capacity;
         }
         Ok(self.base())
     }

@@ -76,9 +76,10 @@ impl Kernels {
     fn load(device: Device) -> Result<Self> {
         const DOING: &str = "load the library's kernels";
         let mut module = ptr::null_mut();
-        // SAFETY: the result is valid, and the text ends with a zero.
-        device
-            .call_cuda(DOING, |it| unsafe { (it.load_module)(&mut module, PTX.as_ptr().cast()) })?;
+        device.call_cuda(DOING, |it| {
+            // SAFETY: the result is valid, and the text ends with a zero.
+            unsafe { (it.load_module)(&mut module, PTX.as_ptr().cast()) }
+        })?;
         let find = |name: &CStr| {
             let mut found = ptr::null_mut();
             device.call_cuda(DOING, |it| {
