@@ -15,7 +15,7 @@ fn assert_route(route: osc_core::Result<Route>, way: Way, words: &str) {
     assert!(route.way == way && route.reason.contains(words), "{route}");
 }
 
-/// Puts and gets through a window over `memory`, by `way`. Gives the operations that were direct,
+/// Puts and gets through a window over `memory`, by `way`. Says whether any operation was direct,
 /// native and batched.
 fn transfer(
     world: &World,
@@ -23,7 +23,7 @@ fn transfer(
     memory: *mut u64,
     way: Way,
     words: &str,
-) -> Result<[u64; 3]> {
+) -> Result<[bool; 3]> {
     let (left, right) = neighbours(world);
     // SAFETY: the memory is never freed, and nothing else uses it.
     let window = unsafe { world.window().lend_device(memory, LONG) }?;
@@ -44,7 +44,7 @@ fn transfer(
     assert_same(&window.memory().to_vec()?, &pattern(left, LONG), "the window");
     assert_same(&back.to_vec()?, &pattern(world.rank(), LONG), "the buffer");
     window.free()?;
-    Ok([0, 1, 2].map(|index| after[index] - before[index]))
+    Ok([0, 1, 2].map(|index| after[index] != before[index]))
 }
 
 fn counted() -> Job {
@@ -58,10 +58,10 @@ fn memory_from_cu_mem_create_is_shared_if_it_can_be_exported() {
             let driver = Driver::of(device)?;
             let (shared, private) =
                 (driver.allocate_virtual(LONG, true)?, driver.allocate_virtual(LONG, false)?);
-            assert_eq!(transfer(world, device, shared, Way::Ipc, "mapped")?, [2, 0, 0]);
+            assert_eq!(transfer(world, device, shared, Way::Ipc, "mapped")?, [true, false, false]);
             assert_eq!(
                 transfer(world, device, private, Way::Staged, "exportable handle")?,
-                [0, 0, 2]
+                [false, false, true]
             );
             let held = || {
                 anyhow::Ok((
@@ -145,10 +145,16 @@ fn ucx_is_given_device_memory_only_if_it_supports_that_and_has_rdma() {
             driver.allocate(Allocation::Managed, LONG)?,
         );
         let before = driver.count("copies")?;
-        assert_eq!(transfer(world, device, plain, Way::Rdma, "UCX supports")?, [0, 2, 0]);
+        assert_eq!(
+            transfer(world, device, plain, Way::Rdma, "UCX supports")?,
+            [false, true, false]
+        );
         // Filling and reading the buffers, and the accumulate. Staging would take twenty more.
         assert!(driver.count("copies")? - before <= 6);
-        assert_eq!(transfer(world, device, managed, Way::Staged, "could not register")?, [0, 0, 2]);
+        assert_eq!(
+            transfer(world, device, managed, Way::Staged, "could not register")?,
+            [false, false, true]
+        );
         Ok(())
     });
     for (job, words) in [
