@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr;
 
 use super::Device;
@@ -19,6 +20,10 @@ pub struct Stream {
     device: Device,
     handle: usize,
 }
+
+// It is only a name, so a panic leaves nothing of it half changed.
+impl UnwindSafe for Stream {}
+impl RefUnwindSafe for Stream {}
 
 impl Stream {
     /// The default stream of `device`, which on CUDA is the legacy one.
