@@ -143,7 +143,7 @@ impl Remote {
 
     /// The way that a transfer with `region` takes, such as "host" or "staged", and the reason.
     fn route(&self, py: Python<'_>, region: &Region) -> PyResult<(String, String)> {
-        region.with(py, |it| Ok(self.inner.route(it))).map(|it| (it.way.to_string(), it.reason))
+        region.with(py, |it| self.inner.route(it)).map(|it| (it.way.to_string(), it.reason))
     }
 
     /// Starts a transfer of nothing, which succeeds if the region is still there.

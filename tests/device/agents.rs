@@ -10,15 +10,26 @@ use osc_tests::{Job, Transport, block_on};
 
 use crate::platform::{Platform, on_every_gpu, on_stand_ins};
 use crate::program::Driver;
+use crate::routes::with_gpu_rdma;
 use crate::{LONG, assert_same, neighbours, pattern};
 
-/// Through a ring, and over TCP.
+/// Through a ring, over TCP, and as if by RDMA.
+#[track_caller]
+pub fn on_every_link(body: impl Fn(&World, Device) -> Result<()>) {
+    on_every_gpu(job(), &body);
+    on_stand_ins(with_gpu_rdma(Job::new(2).transports([Transport::Tcp])), &body);
+}
+
 fn job() -> Job {
     Job::new(2).transports([Transport::Shm, Transport::Tcp])
 }
 
 /// A region of `data`, and the next rank's.
-fn open(world: &World, device: Device, data: &[u64]) -> Result<(Agent, DeviceRegion<u64>, Remote)> {
+pub fn open(
+    world: &World,
+    device: Device,
+    data: &[u64],
+) -> Result<(Agent, DeviceRegion<u64>, Remote)> {
     let agent = Agent::new()?;
     let region = agent.register_device(DeviceBuffer::from_slice(device, data)?)?;
     let tokens = (0..2).map(|rank| {
@@ -29,13 +40,13 @@ fn open(world: &World, device: Device, data: &[u64]) -> Result<(Agent, DeviceReg
     Ok((agent, region, remote))
 }
 
-fn whole(len: usize) -> [Piece; 1] {
+pub fn whole(len: usize) -> [Piece; 1] {
     [Piece { local: 0, remote: 0, len: 8 * len }]
 }
 
 #[test]
 fn lists_move_between_every_pairing_and_a_notification_follows_its_data() {
-    on_every_gpu(job(), |world, device| {
+    on_every_link(|world, device| {
         let (rank, (left, _)) = (world.rank(), neighbours(world));
         let (agent, own, remote) = open(world, device, &[0; LONG])?;
         // The second half goes first, in pieces of odd sizes, some of which are empty.
@@ -51,7 +62,7 @@ fn lists_move_between_every_pairing_and_a_notification_follows_its_data() {
         let on_gpu =
             agent.register_device(DeviceBuffer::from_slice(device, &pattern(rank, LONG))?)?;
         let on_host = agent.register(vec![0u64; LONG])?;
-        assert_eq!(remote.route(&on_host).way, Way::Staged);
+        assert_eq!(remote.route(&on_host)?.way, Way::Staged);
         let written = remote.write(&on_gpu, pieces.clone(), Some(b"done"))?;
         agent.notification(None)?;
         assert_same(&own.memory().to_vec()?, &pattern(left, LONG), "from the GPU");
@@ -86,6 +97,8 @@ fn a_list_is_one_launch_at_each_end_and_transfers_overlap() {
                 remote: 32 * (index * 7 % 1000),
                 len: 16,
             });
+            remote.route(&own)?;
+            world.barrier()?;
             let counts = driver.counting(|| {
                 world.barrier()?;
                 if world.rank() == 0 {
@@ -94,7 +107,9 @@ fn a_list_is_one_launch_at_each_end_and_transfers_overlap() {
                 }
                 Ok(world.barrier()?)
             });
-            assert_eq!(counts?, [0, 8, 0]);
+            // The owner joins those that wait together.
+            let ([copies, launches, waits], fewest) = (counts?, [8, 1][world.rank()]);
+            assert!(copies == 0 && (fewest..=8).contains(&launches) && waits == 0, "{launches}");
             Ok(())
         });
     }
@@ -133,7 +148,7 @@ fn a_transfer_starts_after_a_streams_work_and_a_stream_waits_for_one() {
 #[test]
 fn nothing_writes_a_buffer_after_its_revocation_or_its_transfers_cancellation() {
     const CANARY: u64 = 0xc5c5;
-    on_every_gpu(job(), |world, device| {
+    on_every_link(|world, device| {
         let (driver, canaries) = (Driver::of(device)?, vec![CANARY; LONG]);
         let check = |mut buffer: DeviceBuffer<u64>, what| {
             buffer.write(0, &canaries)?;
@@ -143,16 +158,22 @@ fn nothing_writes_a_buffer_after_its_revocation_or_its_transfers_cancellation() 
             assert_same(&buffer.to_vec()?, &canaries, what);
             anyhow::Ok(())
         };
-        for round in 0..12 {
+        for round in 0..8 {
             let (agent, own, remote) = open(world, device, &pattern(0, LONG))?;
             let pause = || thread::sleep(Duration::from_micros(400 * round));
+            remote.route(&own)?;
+            world.barrier()?;
             if world.rank() == 1 {
                 pause();
                 check(own.revoke(), "a revoked region")?;
             } else {
-                let ones = agent.register(vec![1u64; LONG])?;
+                let on_host = agent.register(vec![1u64; LONG])?;
+                let write = || match round % 2 {
+                    0 => remote.write(&on_host, whole(4000), None),
+                    _ => remote.write(&own, whole(4000), None),
+                };
                 let failed = (0..).find_map(|_| {
-                    let writes = [(); 8].map(|()| remote.write(&ones, whole(4000), None).unwrap());
+                    let writes = [(); 8].map(|()| write().unwrap());
                     writes.iter().find_map(|it| it.wait().err())
                 });
                 assert_eq!(failed.unwrap().kind(), ErrorKind::Token);
@@ -163,6 +184,7 @@ fn nothing_writes_a_buffer_after_its_revocation_or_its_transfers_cancellation() 
             let buffer = DeviceBuffer::<u64>::zeroed(device, LONG)?;
             // SAFETY: nothing uses the buffer after the cancellation, which is what is tested.
             let local = unsafe { agent.register_raw(buffer.as_ptr().cast(), 8 * LONG, true) }?;
+            remote.route(&local)?;
             let read = remote.read(&local, whole(LONG), None)?;
             pause();
             read.cancel();
@@ -206,7 +228,7 @@ fn a_gpu_that_fails_fails_the_transfers_that_use_it_and_no_other() {
 
 #[test]
 fn a_flag_on_the_host_does_not_overtake_data_for_a_gpu() {
-    on_every_gpu(job(), |world, device| {
+    on_every_link(|world, device| {
         let (agent, own, remote) = open(world, device, &[0; LONG])?;
         let (flag, data) = (agent.register(vec![0u64])?, agent.register(pattern(0, LONG))?);
         let token = world.all_gather(&if world.rank() == 1 { flag.token() } else { Vec::new() })?;

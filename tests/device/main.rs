@@ -9,6 +9,7 @@
 mod agents;
 mod atomics;
 mod bindings;
+mod bounce;
 mod capture;
 mod kernels;
 mod kinds;

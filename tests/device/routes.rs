@@ -10,7 +10,7 @@ use crate::program::{Allocation, Driver};
 use crate::{LONG, assert_same, neighbours, pattern, stand_ins};
 
 #[track_caller]
-fn assert_route(route: osc_core::Result<Route>, way: Way, words: &str) {
+pub fn assert_route(route: osc_core::Result<Route>, way: Way, words: &str) {
     let route = route.unwrap();
     assert!(route.way == way && route.reason.contains(words), "{route}");
 }
@@ -134,11 +134,19 @@ fn the_first_fall_from_ipc_to_staging_is_logged_with_its_reason() {
     }
 }
 
-/// `OSC_PATH=native` stands for an RDMA device, and `drivers/ucx.c` for UCX's support of GPUs.
+/// `drivers/ucx.c` stands for UCX's support of GPUs.
+pub fn with_gpu_support(job: Job) -> Job {
+    job.env("LD_PRELOAD", stand_ins::folder("ucx").join("preload.so"))
+}
+
+/// `OSC_PATH=native` stands for an RDMA device.
+pub fn with_gpu_rdma(job: Job) -> Job {
+    with_gpu_support(job).paths([Path::Native])
+}
+
 #[test]
 fn ucx_is_given_device_memory_only_if_it_supports_that_and_has_rdma() {
-    let supported = || counted().env("LD_PRELOAD", stand_ins::folder("ucx").join("preload.so"));
-    on_stand_ins(supported().paths([Path::Native]), |world, device| {
+    on_stand_ins(with_gpu_rdma(counted()), |world, device| {
         let driver = Driver::of(device)?;
         let (plain, managed) = (
             driver.allocate(Allocation::Plain, LONG)?,
@@ -158,8 +166,8 @@ fn ucx_is_given_device_memory_only_if_it_supports_that_and_has_rdma() {
         Ok(())
     });
     for (job, words) in [
-        (supported().paths([Path::Native]).env("OSC_GPU_RDMA", "0"), "OSC_GPU_RDMA"),
-        (supported().env("OSC_RANKS_PER_NODE", "1"), "no RDMA device"),
+        (with_gpu_rdma(counted()).env("OSC_GPU_RDMA", "0"), "OSC_GPU_RDMA"),
+        (with_gpu_support(counted()).env("OSC_RANKS_PER_NODE", "1"), "no RDMA device"),
         (counted().paths([Path::Native]), "lacks support"),
     ] {
         on_stand_ins(job, |world, device| {

@@ -2,48 +2,25 @@
 
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
-use rustix::io::Errno;
-
-use super::frame::{Writer, garbled};
-use super::network::{Connection, Head, Network};
+use super::batch::{Writer, garbled};
+use super::carrier::{Carrier, Greeting, Peer};
+use super::gpu::Staging;
+use super::network::{Head, Network};
 use super::origin::Origin;
 use super::owner::Owner;
 use super::ring::Rings;
 use super::socket::Socket;
-use super::token::{self, Contact, Secret};
+use super::token::Secret;
 use crate::error::error;
 use crate::memory::segment::SharedFile;
-use crate::runtime::worker::WorkerState;
-use crate::sys::ucp::Reach;
-use crate::{Error, Result, wire};
+use crate::{Error, ErrorKind, Result};
 
 /// The most messages each way in one poll, so that one link cannot hold up its worker's others.
 const TURN: usize = 8;
 
-/// What an origin first says. Over a network, its worker's address and a digest follow.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Greeting {
-    pub secret: Secret,
-    pub sender: u64,
-    /// The id of the origin's worker, and how many links that had made before this one.
-    pub worker: u64,
-    pub generation: u64,
-    /// How many endpoints it has made to this agent, with this link's.
-    pub endpoints: u64,
-}
-
 pub(super) enum Side {
-    Origin(Origin),
+    Origin(Origin, Staging),
     Owner(Owner),
-}
-
-pub(super) enum Carrier {
-    /// A socket whose greeting has yet to come.
-    Accepted(Socket),
-    Memory(Socket, Rings),
-    Network(Connection),
 }
 
 pub(super) struct Link {
@@ -62,74 +39,38 @@ pub(super) struct Link {
 impl Side {
     fn receive(&mut self, message: &mut &[u8]) -> Result<()> {
         match self {
-            Self::Origin(origin) => origin.receive(message),
+            Self::Origin(origin, _) => origin.receive(message),
             Self::Owner(owner) => owner.receive(message),
         }
     }
 
     fn fill(&mut self, message: &mut Writer<'_>) {
         match self {
-            Self::Origin(origin) => origin.fill(message),
+            Self::Origin(origin, _) => origin.fill(message),
             Self::Owner(owner) => owner.fill(message),
         }
     }
 
-    /// Says whether a transfer has ended.
-    fn poll_gpu(&mut self) -> bool {
+    /// Says whether anything happened.
+    fn poll_gpu(&mut self, mut peer: Peer<'_>) -> bool {
         match self {
-            Self::Origin(origin) => return origin.poll_gpu(),
-            Self::Owner(owner) => owner.poll_gpu(),
+            Self::Origin(origin, staging) => staging.poll(origin, &mut peer),
+            Self::Owner(owner) => owner.poll_gpu(&mut peer),
         }
-        false
     }
 
     /// Whether it waits for something that raises no event.
     fn awaits_gpu(&self) -> bool {
         match self {
-            Self::Origin(origin) => origin.awaits_gpu(),
+            Self::Origin(_, staging) => staging.awaits_gpu(),
             Self::Owner(owner) => owner.awaits_gpu(),
         }
     }
 
     fn has_output(&self) -> bool {
         match self {
-            Self::Origin(origin) => origin.has_output(),
+            Self::Origin(origin, _) => origin.has_output(),
             Self::Owner(owner) => owner.has_output(),
-        }
-    }
-}
-
-impl Carrier {
-    /// From `own` to `peer`: within the node if both allow that and it is there, and else by network.
-    pub fn connect(
-        (worker, network): (&WorkerState, &mut Network),
-        (link, greeting): (u64, Greeting),
-        (own, peer): (&Contact, &Contact),
-    ) -> Result<Self> {
-        let by_network = !(own.address.is_empty() || peer.address.is_empty());
-        let local = peer.user.filter(|_| own.user.is_some() || !by_network);
-        match local.map(|user| Socket::connect(peer.id, user)) {
-            Some(Ok(socket)) => {
-                let file = SharedFile::sealed()?;
-                let rings = Rings::new(&file, false)?;
-                let sent = socket.send_file(bytemuck::bytes_of(&greeting), file.descriptor());
-                sent.map_err(|why| error!(PeerFailed, "has ended: {why}"))?;
-                Ok(Self::Memory(socket, rings))
-            }
-            None | Some(Err(Errno::CONNREFUSED)) if by_network => {
-                let address = worker.connections.ucp.address(Reach::Network)?;
-                let endpoints = network.endpoints_to(peer.id) + 1;
-                let greeting =
-                    token::seal(wire::join(&Greeting { endpoints, ..greeting }, &address));
-                Connection::new((worker, network), (link, peer.id), &peer.address, greeting)
-                    .map(Self::Network)
-            }
-            None | Some(Err(Errno::CONNREFUSED)) => Err(error!(
-                PeerFailed,
-                "has ended, or needs a network, which {} lacks (see OSC_AGENT_NETWORK)",
-                if own.address.is_empty() { "this agent" } else { "it" }
-            )),
-            Some(Err(why)) => Err(error!(Resource, "cannot be reached: {why}")),
         }
     }
 }
@@ -157,21 +98,37 @@ impl Link {
         self.failure.get_or_insert(error);
     }
 
-    /// Whether it waits for its peer.
+    /// Whether it has work that is unfinished.
     pub fn is_busy(&self) -> bool {
+        self.awaits_peer() || self.side.awaits_gpu()
+    }
+
+    fn awaits_peer(&self) -> bool {
         match (&self.side, &self.carrier) {
             (_, Carrier::Accepted(_)) => true,
             (_, Carrier::Network(connection)) if connection.is_busy() => true,
-            (Side::Origin(origin), _) => origin.is_busy(),
-            (Side::Owner(owner), _) => owner.is_busy(),
+            (Side::Origin(origin, _), _) => origin.is_busy(),
+            (Side::Owner(owner), _) => owner.has_output(),
         }
+    }
+
+    /// Whether it has failed, and no GPU is still finishing a read that needs nothing more of the peer.
+    pub fn is_over(&self) -> bool {
+        let is_copying = matches!(&self.side, Side::Origin(_, staging) if staging.is_copying());
+        self.failure.is_some() && (self.is_garbled() || !is_copying)
+    }
+
+    fn is_garbled(&self) -> bool {
+        self.failure.as_ref().is_some_and(|it| it.kind() == ErrorKind::Protocol)
     }
 
     /// Follows an event on its socket: a wake-up, the end, or a greeting, which must have `secret`.
     pub fn hear_socket(mut self, secret: Secret) -> (Self, Option<Greeting>) {
         let mut greeting = Greeting::default();
         let received = match &self.carrier {
-            Carrier::Accepted(socket) => socket.receive_file(bytemuck::bytes_of_mut(&mut greeting)),
+            Carrier::Accepted(socket) => {
+                socket.receive(bytemuck::bytes_of_mut(&mut greeting)).map(|it| it.1)
+            }
             Carrier::Memory(socket, _) if !socket.take_wakeup() => Ok(None),
             _ => return (self, None),
         };
@@ -204,7 +161,7 @@ impl Link {
     /// Moves messages both ways, and says whether anything happened.
     pub fn pump(&mut self, network: &mut Network) -> bool {
         let mut step = || {
-            if self.failure.as_ref().is_some_and(|it| it.kind() == crate::ErrorKind::Protocol) {
+            if self.is_garbled() {
                 return false;
             }
             self.step(network).unwrap_or_else(|error| {
@@ -217,21 +174,21 @@ impl Link {
 
     fn step(&mut self, network: &mut Network) -> Result<bool> {
         let Self { side, carrier, failure, .. } = self;
-        let has_ended = side.poll_gpu();
-        Ok(has_ended
-            | match carrier {
-                Carrier::Accepted(_) => false,
-                Carrier::Memory(socket, rings) => {
-                    rings.receive(socket, |message| side.receive(message))?
-                        | (side.has_output() && rings.send(socket, |message| side.fill(message)))
-                }
-                Carrier::Network(connection) => {
-                    let received = connection.receive(|message| side.receive(message))?;
-                    let fill =
-                        side.has_output().then_some(|message: &mut Writer<'_>| side.fill(message));
-                    received | (failure.is_none() && connection.send(network, fill)?)
-                }
-            })
+        Ok(match carrier {
+            Carrier::Accepted(_) => false,
+            Carrier::Memory(socket, rings) => {
+                rings.receive(socket, |message| side.receive(message))?
+                    | side.poll_gpu(Peer::Local(socket))
+                    | (side.has_output() && rings.send(socket, |message| side.fill(message)))
+            }
+            Carrier::Network(connection) => {
+                let advanced = connection.receive(|message| side.receive(message))?
+                    | side.poll_gpu(Peer::Remote(connection, network));
+                let fill =
+                    side.has_output().then_some(|message: &mut Writer<'_>| side.fill(message));
+                advanced | (failure.is_none() && connection.send(network, fill)?)
+            }
+        })
     }
 
     /// Has the peer's next move raise an event, and says whether there is nothing to do until then.
@@ -251,7 +208,7 @@ impl Link {
             Carrier::Memory(_, rings) => rings.activity(),
             Carrier::Network(connection) => connection.heard,
         };
-        let activity = (self.is_busy() && !self.side.awaits_gpu()).then_some(activity);
+        let activity = self.awaits_peer().then_some(activity);
         let is_silent = activity.is_some() && activity == self.silence.0;
         self.silence =
             (activity, if is_silent { self.silence.1 + elapsed } else { Duration::ZERO });

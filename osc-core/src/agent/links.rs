@@ -13,12 +13,14 @@ use rustc_hash::FxHashMap;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 
-use super::link::{Carrier, Greeting, Link, Side, blame};
+use super::carrier::{Carrier, Greeting};
+use super::gpu::{Needs, Staging};
+use super::link::{Link, Side, blame};
 use super::network::{self, Connection, GREETING, Head, Network};
-use super::origin::{Origin, Request};
+use super::origin::{Origin, Part};
 use super::owner::{Exposed, Owner};
+use super::ring;
 use super::socket::Socket;
-use super::ticket::Ticket;
 use super::token::{self, Contact, Secret, Token};
 use crate::error::error;
 use crate::runtime::budget;
@@ -101,8 +103,13 @@ impl Links {
         state.listener = own.user.map(|_| Socket::listen(own.id)).transpose().map_err(refused)?;
         if let Some(listener) = &state.listener {
             let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
-            epoll::add(&state.events, &listener.0, epoll::EventData::new_u64(LISTENER), flags)
-                .map_err(refused)?;
+            epoll::add(
+                &state.events,
+                &listener.descriptor,
+                epoll::EventData::new_u64(LISTENER),
+                flags,
+            )
+            .map_err(refused)?;
         }
         Ok(this)
     }
@@ -112,8 +119,8 @@ impl Links {
         &self,
         worker: &WorkerState,
         token: &Token,
-        request: Request,
-        ticket: Arc<Ticket>,
+        transfer: Part,
+        needs: Needs,
     ) -> Result<()> {
         let (state, peer) = (&mut *self.state.borrow_mut(), &token.contact);
         self.is_busy.set(true);
@@ -132,8 +139,8 @@ impl Links {
                 Carrier::Accepted(_) => "",
             };
             token.transport.get_or_init(|| transport.into());
-            if let Side::Origin(origin) = &mut link.side {
-                origin.push(&token.key, request, ticket);
+            if let Side::Origin(origin, staging) = &mut link.side {
+                staging.push(origin, transfer, needs);
             }
             // It may have taken replies, or dropped cancelled transfers, that sleepers wait for.
             link.pump(&mut state.network);
@@ -152,11 +159,11 @@ impl State {
             sender: self.own.id,
             worker: self.id,
             generation,
-            endpoints: 0,
+            ..Greeting::default()
         };
         let carrier =
             Carrier::connect((worker, &mut self.network), (id, greeting), (&self.own, peer))?;
-        let mut link = Link::new(Side::Origin(Origin::default()), carrier);
+        let mut link = Link::new(Side::Origin(Origin::default(), Staging::default()), carrier);
         link.peer = peer.id;
         self.add(id, link)?;
         self.by_peer.insert(peer.id, (id, generation));
@@ -181,7 +188,7 @@ impl State {
         if let Some(socket) = link.socket() {
             epoll::add(
                 &self.events,
-                &socket.0,
+                &socket.descriptor,
                 epoll::EventData::new_u64(id),
                 epoll::EventFlags::IN,
             )
@@ -202,11 +209,13 @@ impl State {
     fn remove(&mut self, id: u64) {
         let Some(link) = self.by_id.remove(&id) else { return };
         // A forked child may have the socket for a moment, and so keep it in the set.
-        link.socket().map(|socket| epoll::delete(&self.events, &socket.0));
+        link.socket().map(|socket| epoll::delete(&self.events, &socket.descriptor));
         self.by_peer.remove(&link.peer);
-        if let Side::Origin(mut origin) = link.side {
+        if let Side::Origin(mut origin, mut staging) = link.side {
             let closed = || error!(Finalized, "the agent is closed");
-            origin.fail_all(&link.failure.as_ref().map_or_else(closed, |it| blame(link.peer, it)));
+            let error = link.failure.as_ref().map_or_else(closed, |it| blame(link.peer, it));
+            origin.fail_all(&error);
+            staging.fail_all(&error);
         }
         if let Carrier::Network(connection) = link.carrier {
             self.network.close(connection, link.failure.is_none());
@@ -264,8 +273,8 @@ impl State {
                 Ok(socket) => socket,
                 Err(why) => return self.must_accept = why != Errno::AGAIN,
             };
-            let link =
-                Link::new(Side::Owner(Owner::new(exposed.clone())), Carrier::Accepted(socket));
+            let owner = Owner::new(exposed.clone(), ring::CAPACITY);
+            let link = Link::new(Side::Owner(owner), Carrier::Accepted(socket));
             if budget::has_descriptors(budget::SPARE_DESCRIPTORS) {
                 let _ = new_id().and_then(|id| self.add(id, link));
             }
@@ -282,14 +291,17 @@ impl State {
     fn answer_greetings(&mut self, worker: &WorkerState) {
         for (id, greeting, address) in mem::take(&mut self.greetings) {
             if let (Some(exposed), false) = (&self.exposed, self.by_id.contains_key(&id)) {
-                let side = Side::Owner(Owner::new(exposed.clone()));
                 let made = Connection::answer(
                     (worker, &mut self.network),
                     (id, greeting.worker),
                     &address,
-                    greeting.endpoints,
+                    (greeting.endpoints, greeting.capacity),
                 );
-                match made.and_then(|it| self.add(id, Link::new(side, Carrier::Network(it)))) {
+                let link = made.map(|connection| {
+                    let owner = Owner::new(exposed.clone(), connection.capacity());
+                    Link::new(Side::Owner(owner), Carrier::Network(connection))
+                });
+                match link.and_then(|link| self.add(id, link)) {
                     Ok(()) => self.note_greeting(id, greeting),
                     Err(why) => tracing::info!("{}", blame(greeting.sender, &why)),
                 }
@@ -323,7 +335,7 @@ impl Service for Links {
         awake.retain(|&id| {
             let Some(link) = state.by_id.get_mut(&id) else { return false };
             let advanced = link.pump(&mut state.network);
-            let ends = !advanced && link.failure.is_some();
+            let ends = !advanced && link.is_over();
             (active, is_busy) = (active || advanced || ends, is_busy || link.is_busy());
             if ends {
                 state.remove(id);

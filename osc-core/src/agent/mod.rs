@@ -2,16 +2,16 @@
 //!
 //! An agent runs on the runtime of a job of one rank. Its receive worker has a [link] from each worker
 //! that has opened one of its regions, and each of its threads' workers has a link to each peer in use.
-//! An [`origin`] turns transfers into [`frame`]s, a [`ring`] or the [`network`] carries those, and the
-//! [`owner`] checks and applies them.
+//! An [`origin`] aggregates transfers into [`batch`]es as a window's sender does, a [`ring`] or the
+//! [`network`] carries those, and the [`owner`] checks and applies them.
 //!
 //! One rule keeps the promises of revocation and cancellation: only this process's own threads ever
 //! touch a [`region`], and only to copy between it and a message. CMA, RDMA on the region, a GPU's IPC
 //! and sending from it are all left out, since each lets a peer that was stopped go on later.
 
-mod cursor;
-mod frame;
-#[cfg_attr(not(feature = "device"), path = "no_gpu.rs")]
+mod batch;
+mod carrier;
+#[cfg_attr(not(feature = "device"), path = "gpu/absent.rs")]
 pub(crate) mod gpu;
 mod link;
 mod links;
@@ -21,6 +21,7 @@ mod network;
 mod notification;
 mod origin;
 mod owner;
+mod pieces;
 pub(crate) mod region;
 mod ring;
 mod socket;
@@ -29,22 +30,39 @@ pub(crate) mod token;
 
 use std::sync::Arc;
 
-pub use self::cursor::Piece;
-pub(crate) use self::frame::{LONGEST_PAYLOAD, MOST_PIECES};
+pub(crate) use self::batch::LONGEST_PAYLOAD;
+use self::batch::{Head, flag};
 use self::links::Links;
 pub use self::notification::Notification;
-pub(crate) use self::origin::{Action, Request};
+use self::origin::Part;
 use self::owner::Exposed;
+pub use self::pieces::Piece;
+pub(crate) use self::pieces::{MOST_PIECES, Pieces};
 use self::region::Region;
 use self::ticket::Ticket;
 use self::token::{Contact, Secret, Token};
 use crate::error::{ensure, error};
+use crate::memory::segment::Base;
+use crate::memory::transfer::Action;
 use crate::runtime::start::{self, Options};
 use crate::runtime::{Runtime, shutdown};
 use crate::settings::Settings;
 use crate::sys::launcher::Launcher;
 use crate::sys::ucp::{Reach, log};
 use crate::{Error, ErrorKind, Result};
+
+/// A transfer whose pieces are within both regions. Only an atomic, or one of no bytes, has no local one.
+pub(crate) struct Request {
+    pub action: Action,
+    pub pieces: Pieces,
+    /// Where the last of those ends in the remote region.
+    pub end: usize,
+    pub local: Option<Arc<Region>>,
+    pub operands: [u8; 16],
+    pub payload: Option<Vec<u8>>,
+    /// What it must not start before.
+    pub after: Option<gpu::After>,
+}
 
 pub(crate) struct Agent {
     pub runtime: Arc<Runtime>,
@@ -86,7 +104,7 @@ impl Agent {
         let contact = listening.unwrap_or_else(|| Err(ended(&runtime)))?;
         runtime.progress.wake();
         ensure!(runtime.thread_worker() != 0, Resource, "there is no room for an agent's workers");
-        Ok(Self { runtime, contact, exposed, gpus: gpu::Gpus::default() })
+        Ok(Self { gpus: gpu::Gpus::new(&runtime), runtime, contact, exposed })
     }
 
     pub fn check(&self) -> Result<()> {
@@ -97,25 +115,34 @@ impl Agent {
         Token::encode(&self.contact, &region.key)
     }
 
-    /// Starts a transfer that has been checked, on the calling thread's worker.
-    pub fn start_transfer(
-        &self,
-        token: &Token,
-        request: Request,
-        local: Option<Arc<Region>>,
-    ) -> Result<Arc<Ticket>> {
+    /// Starts a transfer on the calling thread's worker.
+    pub fn start_transfer(&self, token: &Token, request: Request) -> Result<Arc<Ticket>> {
         self.check()?;
-        let index = self.runtime.thread_worker().max(1);
+        let Request { action, pieces, end, local, operands, payload, after } = request;
+        let flags = (flag::FIRST | flag::LAST)
+            | (u16::from(action.writes()) * flag::WRITES)
+            | (u16::from(payload.is_some()) * flag::NOTIFIES);
+        let (key, index) = (&token.key, self.runtime.thread_worker().max(1));
+        let needs = gpu::Needs::new(local.as_ref().and_then(|it| it.gpu.clone()), key.gpu, after);
+        let base = Base(local.as_ref().map_or(std::ptr::null_mut(), |it| it.base.0));
         let ticket = Arc::new(Ticket::new(self.runtime.clone(), index, local));
+        let part = Part {
+            ticket: ticket.clone(),
+            head: Head { region: key.number, secret: key.secret, end, flags, ..Head::default() },
+            action,
+            pieces,
+            local: base,
+            operands,
+            payload: payload.unwrap_or_default(),
+            finishes: true,
+        };
         let started = self.runtime.workers.get(index).with_state(|worker| {
             if worker.service.get().is_none() {
                 let links = Links::of_origin(&self.contact)?;
                 worker.service.get_or_init(|| Box::new(links));
             }
             let links = worker.service::<Links>();
-            log::quietly(|| {
-                links.map_or(Ok(()), |it| it.start(worker, token, request, ticket.clone()))
-            })
+            log::quietly(|| links.map_or(Ok(()), |it| it.start(worker, token, part, needs)))
         });
         started.unwrap_or_else(|| Err(ended(&self.runtime))).map(|()| ticket)
     }

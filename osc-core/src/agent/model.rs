@@ -1,16 +1,18 @@
-//! Checks of the token and list decoders on any bytes, for the property tests and the fuzzer.
+//! Checks of the token and batch decoders on any bytes, for the property tests and the fuzzer.
 
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
-use super::frame::{self, Done, Writer, kind};
+use super::batch::{ReplyHead, Writer};
 use super::owner::{Exposed, Owner};
 use super::region::Region;
 use super::token::{Key, Secret, Token};
 use crate::wire;
 
 const LEN: usize = 256;
+/// The bytes in a message.
+const CAPACITY: usize = 2048;
 const CANARY: u8 = 0xc5;
 
 /// Panics if `bytes` are taken for a token that they are not the encoding of.
@@ -25,7 +27,7 @@ pub(crate) fn check_token(bytes: &[u8]) {
 #[cfg_attr(not(test), expect(dead_code, reason = "the fuzzer needs only the checks"))]
 pub(crate) struct Served {
     pub is_garbled: bool,
-    pub refusals: Vec<u64>,
+    pub refusals: Vec<u32>,
     pub read: Vec<u8>,
     /// The bytes of the one region that may change, which began as 0, 1, 2 and so on.
     pub writable: Vec<u8>,
@@ -42,7 +44,7 @@ pub(crate) fn serve(mut message: &[u8]) -> Served {
     let (exposed, base) = (Arc::<Exposed>::default(), memory.as_mut_ptr().cast::<u8>());
     for number in 0..4 {
         let secret = if number == 3 { Secret::new().unwrap() } else { Secret::default() };
-        let key = Key { number, secret, len: LEN, is_writable: (number != 1).into(), is_on_gpu: 0 };
+        let key = Key { number, secret, len: LEN, is_writable: (number != 1).into(), gpu: 0 };
         // SAFETY: the bytes are within `memory`, which is not looked at until the owner is done.
         let region = unsafe { Region::new(base.add((2 * number as usize + 1) * LEN), key, None) };
         if number == 2 {
@@ -50,20 +52,19 @@ pub(crate) fn serve(mut message: &[u8]) -> Served {
         }
         exposed.regions.lock().insert(number, Arc::new(region));
     }
-    let mut owner = Owner::new(exposed.clone());
+    let mut owner = Owner::new(exposed.clone(), CAPACITY);
     let (mut is_garbled, mut refusals, mut read) = (false, Vec::new(), Vec::new());
-    while !is_garbled && (!message.is_empty() || owner.has_output()) {
+    // An offer is answered by the link, which this has none of.
+    while !is_garbled && !owner.awaits_gpu() && (!message.is_empty() || owner.has_output()) {
         is_garbled = owner.receive(&mut message).is_err();
-        let mut bytes = [0; 100];
+        let mut bytes = [0; CAPACITY];
         let mut reply = Writer::new(&mut bytes);
         owner.fill(&mut reply);
         let len = reply.len;
         let mut reply = &bytes[..len];
-        while !reply.is_empty() {
-            match frame::take(&mut reply).unwrap() {
-                (kind::DATA, body) => read.extend(body),
-                (_, mut body) => refusals.push(wire::take::<Done>(&mut body).unwrap().refusal),
-            }
+        while let Some(ReplyHead { refusal, len }) = wire::take(&mut reply) {
+            refusals.push(refusal);
+            read.extend(reply.split_off(..len as usize).unwrap());
         }
     }
     let after = bytemuck::cast_slice::<u64, u8>(&memory);
@@ -75,25 +76,39 @@ pub(crate) fn serve(mut message: &[u8]) -> Served {
 
 #[cfg(test)]
 mod tests {
-    use super::super::frame::{Begin, Refusal, Span, action};
+    use super::super::batch::{Head, Refusal, flag};
     use super::super::token::Contact;
     use super::*;
+    use crate::memory::reduction::{HasKernels, Op};
+    use crate::memory::transfer::{Action, Span};
+    use crate::protocol::aggregated::codec::{self, Signal};
 
-    /// The frames of one transfer with a notification, whose list comes in two parts.
-    fn transfer(region: u64, action: u16, spans: &[Span], data: &[u8]) -> Vec<u8> {
-        let mut bytes = vec![0; 1 << 16];
-        let mut message = Writer::new(&mut bytes);
-        let begin =
-            Begin { region, action, spans: spans.len() as u32, notifies: 1, ..Begin::default() };
-        message.push(kind::BEGIN, &begin, b"note");
-        for part in spans.chunks(spans.len().div_ceil(2).max(1)) {
-            message.push(kind::LIST, &(), bytemuck::cast_slice(part));
+    fn batch(head: Head, payload: &[u8], records: &[u8]) -> Vec<u8> {
+        let head = Head { payload: payload.len() as u16, records: records.len() as u32, ..head };
+        wire::join(&head, &[payload, records].concat())
+    }
+
+    /// One transfer with a notification, in up to two batches that are both answered.
+    fn transfer(region: u64, action: Action, spans: &[Span], mut data: &[u8]) -> Vec<u8> {
+        let end = spans.iter().map(|it| it.offset.saturating_add(it.block)).max().unwrap_or(0);
+        let (mut message, parts) = (Vec::new(), spans.chunks(spans.len().div_ceil(2)));
+        for (index, part) in parts.clone().enumerate() {
+            let mut records = Vec::new();
+            for span in part {
+                records.extend(codec::plain_head(action, span.offset, span.block));
+                records.extend(data.split_off(..span.block * action.operands()).unwrap());
+            }
+            let flags = flag::ANSWERED
+                | (u16::from(action.writes()) * flag::WRITES)
+                | (u16::from(index == 0) * (flag::FIRST | flag::NOTIFIES))
+                | (u16::from(index + 1 == parts.len()) * flag::LAST);
+            message.extend(batch(
+                Head { region, end, flags, ..Head::default() },
+                b"note",
+                &records,
+            ));
         }
-        for part in data.chunks(37).filter(|_| action == action::WRITE) {
-            message.push(kind::DATA, &(), part);
-        }
-        let len = message.len;
-        bytes[..len].to_vec()
+        message
     }
 
     /// A list of which about one in four has a span that is out of bounds.
@@ -101,9 +116,9 @@ mod tests {
         let spans = Vec::from_iter((0..random.usize(1..12)).map(|_| {
             let offset =
                 if random.u8(..50) == 0 { usize::MAX - 3 } else { random.usize(..LEN - 30) };
-            Span { offset, len: random.usize(1..48) }
+            Span::contiguous(offset, random.usize(1..48))
         }));
-        let len = spans.iter().map(|span| span.len).sum();
+        let len = spans.iter().map(|span| span.block).sum();
         (spans, (0..len).map(|_| random.u8(..)).collect())
     }
 
@@ -112,11 +127,11 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(16);
         for _ in 0..20_000 {
             let ((spans, data), region) = (random_list(&mut random), random.u64(..5));
-            let action = if random.bool() { action::WRITE } else { action::READ };
-            let is_inside = spans.iter().all(|span| span.offset.saturating_add(span.len) <= LEN);
+            let action = if random.bool() { Action::Put } else { Action::Get };
+            let is_inside = spans.iter().all(|span| span.offset.saturating_add(span.block) <= LEN);
             let refusal = match region {
                 3.. => Some(Refusal::Revoked),
-                1 if action == action::WRITE => Some(Refusal::ReadOnly),
+                1 if action.writes() => Some(Refusal::ReadOnly),
                 _ if !is_inside => Some(Refusal::Range),
                 2 => Some(Refusal::Revoked),
                 _ => None,
@@ -124,20 +139,43 @@ mod tests {
             let mut memory = Vec::from_iter((0..LEN).map(|at| at as u8));
             let (mut rest, mut read) = (&data[..], Vec::new());
             for span in spans.iter().filter(|_| refusal.is_none()) {
-                let bytes = &mut memory[span.offset..][..span.len];
+                let bytes = &mut memory[span.offset..][..span.block];
                 match (action, region) {
-                    (action::WRITE, _) => {
-                        bytes.copy_from_slice(rest.split_off(..span.len).unwrap())
+                    (Action::Put, _) => {
+                        bytes.copy_from_slice(rest.split_off(..span.block).unwrap())
                     }
                     (_, 0) => read.extend_from_slice(bytes),
-                    _ => read.extend(vec![CANARY; span.len]),
+                    _ => read.extend(vec![CANARY; span.block]),
                 }
             }
             let served = serve(&transfer(region, action, &spans, &data));
             assert!(!served.is_garbled);
-            assert_eq!(served.refusals, [refusal.map_or(0, |it| it as u64)]);
+            assert_eq!(
+                served.refusals,
+                vec![refusal.map_or(0, |it| it as u32); spans.len().min(2)]
+            );
             assert_eq!((served.writable, served.read), (memory, read));
             assert_eq!(served.notifications, usize::from(refusal.is_none()));
+        }
+    }
+
+    #[test]
+    fn a_batch_with_a_record_that_its_head_does_not_cover_changes_nothing() {
+        let put = |offset| [&codec::plain_head(Action::Put, offset, 8)[..], &[CANARY; 8]].concat();
+        let mut signal = Vec::new();
+        codec::push_signal(&mut signal, Signal::Notify(0));
+        let writes = Head { end: 64, flags: flag::FIRST | flag::WRITES, ..Head::default() };
+        let untouched = serve(&[]).writable;
+        assert_ne!(serve(&batch(writes, &[], &[put(0), put(56)].concat())).writable, untouched);
+        for (head, second) in [
+            (writes, put(57)),
+            (writes, signal),
+            (writes, codec::plain_head(Action::Get, 0, 64).repeat(CAPACITY / 64)),
+            (Head { flags: flag::FIRST, ..writes }, put(8)),
+            (Head { flags: writes.flags | flag::BOUNCED, ..writes }, Vec::new()),
+        ] {
+            let served = serve(&batch(head, &[], &[put(0), second].concat()));
+            assert!(served.is_garbled && served.writable == untouched);
         }
     }
 
@@ -146,7 +184,9 @@ mod tests {
         let (mut random, mut garbled) = (fastrand::Rng::with_seed(17), 0);
         for _ in 0..50_000 {
             let (spans, data) = random_list(&mut random);
-            let mut message = transfer(random.u64(..4), random.u16(1..4), &spans, &data).repeat(2);
+            let add = Action::Fetch(u8::kernel(Op::Sum).unwrap());
+            let action = [Action::Put, Action::Get, add][random.usize(..3)];
+            let mut message = transfer(random.u64(..4), action, &spans, &data).repeat(2);
             for _ in 0..random.usize(1..4) {
                 let at = random.usize(..message.len().min(160));
                 message[at] = if random.bool() { random.u8(..8) } else { random.u8(..) };
@@ -158,13 +198,8 @@ mod tests {
 
     #[test]
     fn a_token_that_is_cut_extended_or_altered_anywhere_is_refused() {
-        let key = Key {
-            number: 3,
-            secret: Secret::new().unwrap(),
-            len: 99,
-            is_writable: 1,
-            is_on_gpu: 0,
-        };
+        let key =
+            Key { number: 3, secret: Secret::new().unwrap(), len: 99, is_writable: 1, gpu: 0 };
         let token = Token::encode(&Contact::new(5, true, vec![9; 40]).unwrap(), &key);
         assert_eq!(Token::decode(&token).unwrap().key.len, 99);
         check_token(&token);

@@ -1,247 +1,232 @@
-//! The origin's side of a link: it turns transfers into frames, and takes the replies. It does no I/O.
+//! The origin's side of a link: it fills batches with transfers, and takes the replies. It does no I/O.
+
+#![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::cursor::Piece;
-use super::frame::{self, Begin, Done, Refusal, Span, Writer, action, garbled, kind};
-use super::gpu::After;
-use super::region::Progress;
+use super::batch::{Head, Refusal, ReplyHead, Writer, flag, garbled};
+use super::pieces::Pieces;
 use super::ticket::Ticket;
-use super::token::Key;
-use crate::memory::reduction::Kernel;
+use crate::memory::racy;
+use crate::memory::segment::Base;
+use crate::memory::transfer::Action;
+use crate::protocol::aggregated::codec::{self, PLAIN_HEAD};
+use crate::protocol::aggregated::reply::{self, Fetch};
 use crate::{Error, Result, wire};
 
-/// The transfers that a GPU packs while those before them are still being sent.
-const AHEAD: usize = 8;
-
-#[derive(Clone, Copy)]
-pub(crate) enum Action {
-    Write,
-    Read,
-    Update(&'static Kernel, [u8; 16]),
-}
-
-/// A transfer whose pieces are within both regions.
-pub(crate) struct Request {
+/// A transfer, or the part of one that a GPU has in one chunk.
+///
+/// Unless it is an atomic or is bounced, its pieces are valid from `local`, on the host, while its
+/// ticket [lends](Ticket::lend) its region, and until it is over.
+pub(super) struct Part {
+    pub ticket: Arc<Ticket>,
+    /// That of its next batch, with `LAST` if that belongs to its last.
+    pub head: Head,
     pub action: Action,
-    pub pieces: Vec<Piece>,
-    /// The sum of their lengths.
-    pub bytes: usize,
-    pub payload: Option<Vec<u8>>,
-    /// Its local region's [stream](super::region::Region::stream), and what it must not start before.
-    pub stream: usize,
-    pub after: Option<After>,
+    pub pieces: Pieces,
+    pub local: Base,
+    /// An atomic's.
+    pub operands: [u8; 16],
+    pub payload: Vec<u8>,
+    /// Whether the transfer is done once this is.
+    pub finishes: bool,
 }
 
-struct Job {
-    /// `bytes` counts down as they move.
-    request: Request,
+/// A batch that waits for its reply.
+struct Sent {
     ticket: Arc<Ticket>,
-    /// `None` once it is sent.
-    begin: Option<Begin>,
-    listed: usize,
-    progress: Progress,
-    /// Whether it could send nothing, at the last look, until a GPU has done something.
-    is_stalled: bool,
+    result: Fetched,
+    /// How many parts are over once it is answered, and whether its transfer is done then.
+    ends: u64,
+    finishes: bool,
 }
 
+enum Fetched {
+    Pieces(Vec<Fetch>),
+    /// An atomic's old value, of this length.
+    Word(usize),
+    Answer,
+}
+
+/// Parts are numbered from 1, and are over in that order.
 #[derive(Default)]
 pub(super) struct Origin {
-    unsent: VecDeque<Job>,
-    unanswered: VecDeque<Job>,
-    /// Reads that have all their data, which a GPU has yet to unpack.
-    landing: Vec<Job>,
-    /// Whether any of them may involve a GPU.
-    uses_gpu: bool,
+    unsent: VecDeque<Part>,
+    unanswered: VecDeque<Sent>,
+    pub pushed: u64,
+    pub over: u64,
+    /// The reply to an offer, unless that was refused.
+    pub answer: Option<Vec<u8>>,
 }
 
 impl Origin {
-    pub fn push(&mut self, key: &Key, request: Request, ticket: Arc<Ticket>) {
-        let (action, kernel, operands) = match request.action {
-            Action::Write => (action::WRITE, 0, [0; 16]),
-            Action::Read => (action::READ, 0, [0; 16]),
-            Action::Update(kernel, operands) => (action::UPDATE, kernel.id, operands),
-        };
-        let (spans, notifies) = (request.pieces.len() as u32, request.payload.is_some().into());
-        let (region, secret) = (key.number, key.secret);
-        let begin = Some(Begin { region, secret, spans, action, kernel, notifies, operands });
-        self.uses_gpu |= request.stream != 0 || request.after.is_some();
-        let progress = Progress::default();
-        self.unsent.push_back(Job {
-            request,
-            ticket,
-            begin,
-            listed: 0,
-            progress,
-            is_stalled: false,
-        });
+    pub fn push(&mut self, part: Part) {
+        self.pushed += 1;
+        self.unsent.push_back(part);
     }
 
     pub fn has_output(&self) -> bool {
-        self.unsent.front().is_some_and(|job| !job.is_stalled)
+        !self.unsent.is_empty()
     }
 
     pub fn is_busy(&self) -> bool {
-        !(self.unsent.is_empty() && self.unanswered.is_empty() && self.landing.is_empty())
-    }
-
-    pub fn awaits_gpu(&self) -> bool {
-        !self.landing.is_empty() || self.unsent.front().is_some_and(|job| job.is_stalled)
-    }
-
-    /// Notes what a GPU has done and gives it more, and says whether any transfer has ended.
-    #[inline]
-    pub fn poll_gpu(&mut self) -> bool {
-        if !self.uses_gpu {
-            return false;
-        }
-        for job in self.unsent.iter_mut().take(AHEAD) {
-            job.prepare();
-            if job.request.after.is_some() {
-                break;
-            }
-        }
-        let ended = self.landing.extract_if(.., |job| job.land()).count();
-        self.uses_gpu = self.is_busy();
-        ended != 0
+        self.over != self.pushed
     }
 
     pub fn fill(&mut self, message: &mut Writer<'_>) {
-        while let Some(job) = self.unsent.front_mut() {
-            if job.begin.is_some() && job.ticket.is_finished() {
+        while let Some(part) = self.unsent.front_mut() {
+            let least = size_of::<Head>() + part.payload.len() + PLAIN_HEAD + Pieces::INDIVISIBLE;
+            if !part.ticket.is_finished() {
+                if message.room() < least {
+                    return;
+                }
+                self.unanswered.extend(part.push_batch(message));
+            }
+            if part.pieces.left() == 0 || part.ticket.is_finished() {
                 self.unsent.pop_front();
-            } else if job.fill(message).is_some() {
-                self.unanswered.extend(self.unsent.pop_front());
-            } else {
-                break;
+                *self.unanswered.back_mut().map_or(&mut self.over, |it| &mut it.ends) += 1;
             }
         }
     }
 
     pub fn receive(&mut self, message: &mut &[u8]) -> Result<()> {
         while !message.is_empty() {
-            let (kind, mut body) = frame::take(message)?;
-            let stream = |job: &Job| job.request.stream;
-            if self
-                .landing
-                .last()
-                .is_some_and(|it| self.unanswered.front().map(stream) != Some(stream(it)))
-            {
-                self.finish_landing();
-            }
-            let Job { request, ticket, progress, .. } =
-                self.unanswered.front_mut().ok_or_else(|| garbled("a reply to nothing"))?;
-            let awaited = if let Action::Read = request.action { request.bytes } else { 0 };
-            match kind {
-                kind::DATA if body.len() <= awaited => {
-                    request.bytes -= body.len();
-                    ticket.copy(|region| {
-                        region.scatter((&request.pieces, progress), (body, request.bytes))
-                    });
+            let head = wire::take::<ReplyHead>(message);
+            let (refusal, bytes) = head
+                .and_then(|it| Some((it.refusal, message.split_off(..it.len as usize)?)))
+                .ok_or_else(|| garbled("part of a reply"))?;
+            let sent = self.unanswered.front().ok_or_else(|| garbled("a reply to nothing"))?;
+            let mut old = [0; 8];
+            let fits = match &sent.result {
+                _ if refusal != 0 => {
+                    sent.ticket.finish(Err(Refusal::error(refusal)));
+                    true
                 }
-                kind::DONE => {
-                    let outcome = match wire::take(&mut body) {
-                        Some(Done { refusal: 0, old }) if awaited == 0 => Ok(old),
-                        Some(Done { refusal: code @ 1.., .. }) => Err(Refusal::error(code)),
-                        _ => return Err(garbled("the end of a transfer before its data")),
-                    };
-                    if request.stream != 0 && outcome.is_ok() {
-                        self.landing.extend(self.unanswered.pop_front().filter(|job| !job.land()));
-                    } else {
-                        ticket.finish(outcome);
-                        self.unanswered.pop_front();
-                    }
+                Fetched::Pieces(fetches) if fetches.is_empty() => bytes.is_empty(),
+                Fetched::Pieces(fetches) => {
+                    sent.ticket.lend(|| reply::scatter(bytes, 0, fetches, 0, drop)) != Some(None)
                 }
-                _ => return Err(garbled("a reply that fits no transfer")),
+                &Fetched::Word(len) => {
+                    old.iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
+                    bytes.len() == len
+                }
+                Fetched::Answer => self.answer.replace(bytes.to_vec()).is_none(),
+            };
+            if !fits {
+                return Err(garbled("a reply that does not fit its batch"));
             }
+            if sent.finishes {
+                sent.ticket.finish(Ok(old));
+            }
+            self.over += sent.ends;
+            self.unanswered.pop_front();
         }
         Ok(())
     }
 
-    /// Waits for the GPU, so that what follows on the host or on another does not overtake them.
-    fn finish_landing(&mut self) {
-        for job in self.landing.drain(..) {
-            while !job.land() {
-                job.ticket.copy(|region| Some(region).inspect(|it| it.settle()).map(drop));
-            }
-        }
-    }
-
     pub fn fail_all(&mut self, error: &Error) {
-        // These need nothing more of the peer.
-        self.finish_landing();
-        for job in self.unanswered.drain(..).chain(self.unsent.drain(..)) {
-            job.ticket.finish(Err(error.clone()));
+        let sent = self.unanswered.drain(..).map(|it| it.ticket);
+        for ticket in sent.chain(self.unsent.drain(..).map(|it| it.ticket)) {
+            ticket.finish(Err(error.clone()));
         }
     }
 }
 
-impl Job {
-    /// Finishes it if its data is in its region, and says whether it is finished.
-    fn land(&self) -> bool {
-        if self.ticket.copy(|region| region.has_landed(&self.progress)) == Some(true) {
-            self.ticket.finish(Ok([0; 8]));
+impl Part {
+    /// Makes the next part of its transfer, which has `pieces`, and does not finish that.
+    #[cfg(feature = "device")]
+    pub fn split_off(&mut self, pieces: Pieces, is_last: bool) -> Self {
+        let flags = self.head.flags & if is_last { !0 } else { !flag::LAST };
+        self.head.flags &= !(flag::FIRST | flag::NOTIFIES);
+        Self {
+            ticket: self.ticket.clone(),
+            head: Head { flags, ..self.head },
+            action: self.action,
+            pieces,
+            local: Base(self.local.0),
+            operands: [0; 16],
+            payload: std::mem::take(&mut self.payload),
+            finishes: false,
         }
-        self.ticket.is_finished()
     }
 
-    /// Notes whether it is stalled, and gives the bytes of a write that can be sent now.
-    #[inline]
-    fn prepare(&mut self) -> usize {
-        let Self { request: Request { action, pieces, bytes, stream, after, .. }, ticket, .. } =
-            self;
-        let has_passed =
-            |it: &After| it.is_over().map_err(|why| ticket.finish(Err(why))).unwrap_or(true);
-        after.take_if(|it| ticket.is_finished() || has_passed(it));
-        let packs = *stream != 0 && matches!(action, Action::Write) && *bytes != 0;
-        let ready = match after {
-            Some(_) => Some(0),
-            None if packs => {
-                ticket.copy(|region| region.prepare((pieces, &mut self.progress), *bytes))
-            }
-            None => None,
+    /// Adds its next batch to a message that has room for one, unless its region has been taken back.
+    fn push_batch(&mut self, message: &mut Writer<'_>) -> Option<Sent> {
+        let (start, left) = (message.len, self.pieces.left());
+        message.extend(size_of::<Head>());
+        message.push(&self.payload);
+        let first_record = message.len;
+        let Some(result) = self.push_records(message) else {
+            message.len = start;
+            return None;
         };
-        self.is_stalled = ready == Some(0);
-        ready.unwrap_or(*bytes)
+        let (is_last, mut head) = (self.pieces.left() == 0, self.head);
+        head.records = (message.len - first_record) as u32;
+        head.payload = std::mem::take(&mut self.payload).len() as u16;
+        if !is_last {
+            head.flags &= !flag::LAST;
+        }
+        // Only a reply says that a bounce buffer is free again.
+        if is_last || self.action.fetches() || head.has(flag::BOUNCED) {
+            head.flags |= flag::ANSWERED;
+        }
+        message.write_at(start, &head);
+        self.head.flags &= !(flag::FIRST | flag::NOTIFIES);
+        if head.has(flag::BOUNCED) {
+            self.head.within += (left - self.pieces.left()) as u32;
+        }
+        let finishes = is_last && self.finishes;
+        head.has(flag::ANSWERED).then(|| Sent {
+            ticket: self.ticket.clone(),
+            result,
+            ends: 0,
+            finishes,
+        })
     }
 
-    /// Adds as many of its frames as there is room for. Gives `None` if some are left.
-    fn fill(&mut self, message: &mut Writer<'_>) -> Option<()> {
-        const SPAN: usize = size_of::<Span>();
-        loop {
-            let ready = self.prepare();
-            let Self { request: Request { action, pieces, bytes, payload, .. }, ticket, .. } = self;
-            (!self.is_stalled).then_some(())?;
-            if let Some(begin) = &self.begin {
-                // It has failed just now, and the owner has heard nothing of it.
-                (!ticket.is_finished()).then_some(())?;
-                message.push(kind::BEGIN, begin, payload.as_deref().unwrap_or_default())?;
-                self.begin = None;
+    #[inline]
+    fn push_records(&mut self, message: &mut Writer<'_>) -> Option<Fetched> {
+        let Self { ref ticket, head, action, ref mut pieces, local: Base(local), .. } = *self;
+        let mut fetches = Vec::new();
+        // Adds the head of the next record, which has up to `most` bytes, and gives its piece.
+        let push_head = |pieces: &mut Pieces, message: &mut Writer<'_>, most| {
+            let piece = (message.room() >= PLAIN_HEAD).then(|| pieces.take(most))??;
+            message.push(&codec::plain_head(action, piece.remote, piece.len));
+            Some(piece)
+        };
+        match action {
+            _ if head.has(flag::OFFER) => return Some(Fetched::Answer),
+            _ if pieces.left() == 0 => {}
+            _ if head.has(flag::BOUNCED) => {
+                while push_head(pieces, message, usize::MAX).is_some() {}
             }
-            let rest = &pieces[self.listed..];
-            let has_data = matches!(action, Action::Write) && *bytes != 0;
-            if rest.is_empty() && !has_data {
-                return Some(());
+            Action::Put => ticket.lend(|| {
+                while let Some(room) = message.room().checked_sub(PLAIN_HEAD)
+                    && let Some(piece) = push_head(pieces, message, room)
+                {
+                    racy::prefetch_to_read(local.wrapping_add(pieces.upcoming()));
+                    let operands = message.extend(piece.len).as_mut_ptr();
+                    // SAFETY: the piece is valid while the region is lent, and the message has the room.
+                    unsafe { racy::load(local.add(piece.local), operands, piece.len) };
+                }
+            })?,
+            Action::Get => {
+                let mut room = message.longest_reply();
+                while let Some(piece) = push_head(pieces, message, room) {
+                    room -= piece.len;
+                    // SAFETY: the reply is scattered while the region is lent, before the part is over.
+                    fetches.push(unsafe {
+                        Fetch::contiguous(local.wrapping_add(piece.local), piece.len)
+                    });
+                }
             }
-            if ticket.is_finished() {
-                return message.push(kind::CANCEL, &(), &[]);
-            }
-            let room = message.room().filter(|&room| room >= SPAN)?;
-            if rest.is_empty() {
-                let (len, list) = (room.min(ready), (&pieces[..], &mut self.progress));
-                let gather = |body: &mut [u8]| ticket.copy(|region| region.gather(list, body));
-                *bytes -= message.frame((kind::DATA, len), gather).map_or(0, |()| len);
-            } else {
-                let count = rest.len().min(room / SPAN);
-                message.frame((kind::LIST, count * SPAN), |body| {
-                    for (entry, piece) in body.as_chunks_mut::<SPAN>().0.iter_mut().zip(rest) {
-                        *entry = bytemuck::cast(Span { offset: piece.remote, len: piece.len });
-                    }
-                    Some(())
-                });
-                self.listed += count;
+            Action::Update(_) | Action::Fetch(_) => {
+                let len = push_head(pieces, message, usize::MAX)?.len;
+                message.push(&self.operands[..len * action.operands()]);
+                return Some(Fetched::Word(len));
             }
         }
+        Some(Fetched::Pieces(fetches))
     }
 }

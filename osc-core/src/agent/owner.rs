@@ -1,5 +1,5 @@
-//! The owner's side of a link: it checks transfers and carries them out, in order. It does no I/O,
-//! and trusts nothing that it is sent.
+//! The owner's side of a link: it checks batches and applies them, in order. It does no I/O, and
+//! trusts nothing that it is sent.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,15 +7,18 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::frame::{self, Begin, Done, Refusal, Span, Writer, action, garbled, kind};
-use super::frame::{LONGEST_PAYLOAD, MOST_PIECES};
+use super::batch::{Batch, Head, Refusal, ReplyHead, Writer, flag, garbled};
+use super::carrier::Peer;
+use super::gpu::{Accepted, Queued};
 use super::notification::{Notification, Notifications};
-use super::region::{Progress, Region};
-use crate::memory::reduction::Kernel;
-use crate::{Result, wire};
+use super::region::Region;
+use crate::Result;
 
-/// With this many replies unsent, it takes no further transfer.
+/// It takes no further batch while this many replies are unsent, or their batches count for this many bytes.
 const MOST_REPLIES: usize = 256;
+const MOST_BYTES: usize = 4 << 20;
+/// A longer reply is fetched straight into its message, and the next batch waits for that.
+const SHORT_REPLY: usize = 1024;
 
 /// What all links to one agent share.
 #[derive(Default)]
@@ -25,226 +28,229 @@ pub(crate) struct Exposed {
     pub notifications: Notifications,
 }
 
+impl Exposed {
+    /// Checks the key, the rights and the bounds of a batch's whole transfer.
+    fn admit(&self, head: &Head) -> Result<Arc<Region>, Refusal> {
+        let found = self.regions.lock().get(&head.region).cloned();
+        match found.filter(|region| region.key.secret.matches(head.secret)) {
+            None => Err(Refusal::Revoked),
+            Some(it) if head.has(flag::WRITES) && !it.is_writable() => Err(Refusal::ReadOnly),
+            Some(it) if head.end > it.key.len => Err(Refusal::Range),
+            Some(region) => Ok(region),
+        }
+    }
+}
+
 pub(super) struct Owner {
     exposed: Arc<Exposed>,
     /// The id of the origin's agent.
     pub sender: u64,
-    job: Option<Job>,
-    /// Those of the jobs before it.
+    longest_reply: usize,
+    /// Of the latest transfer: its notification, and why the rest of it is refused.
+    payload: Option<Vec<u8>>,
+    refusal: Option<Refusal>,
+    /// Declared before the bounce buffers, which their batches may be using.
     replies: VecDeque<Reply>,
+    bytes: usize,
+    /// How many of those wait for a GPU, and its [number](super::token::Key::gpu).
+    queued: (usize, u32),
+    bounces: Accepted,
 }
 
 struct Reply {
-    done: Done,
+    body: Body,
+    is_wanted: bool,
     /// Its notification's.
     payload: Option<Vec<u8>>,
-    /// A write's, until a GPU has unpacked it.
-    landing: Option<Box<(Arc<Region>, Progress)>>,
-}
-
-impl Reply {
-    fn refusal(refusal: Refusal) -> Self {
-        Self { done: Done { refusal: refusal as u64, old: [0; 8] }, payload: None, landing: None }
-    }
-}
-
-struct Job {
-    begin: Begin,
-    payload: Option<Vec<u8>>,
-    /// A job that is refused still takes its frames.
-    region: Result<Arc<Region>, Refusal>,
-    spans: Vec<Span>,
-    unlisted: usize,
-    /// The bytes of the spans so far that have yet to move.
     bytes: usize,
-    progress: Progress,
-    /// Whether it is a read whose next bytes a GPU, at the last look, had yet to pack.
-    is_stalled: bool,
+}
+
+enum Body {
+    Refused(Refusal),
+    Fetched(Vec<u8>),
+    /// A batch that has yet to be applied: its head and records, and the bytes that those fetch.
+    Unapplied(Arc<Region>, Head, Vec<u8>, usize),
+    Queued(Queued),
+    /// An offer that has yet to be answered.
+    Offer(Arc<Region>),
 }
 
 impl Owner {
-    pub fn new(exposed: Arc<Exposed>) -> Self {
-        Self { exposed, sender: 0, job: None, replies: VecDeque::new() }
-    }
-
-    fn is_reading(&self) -> bool {
-        self.job.as_ref().is_some_and(|job| job.begin.action == action::READ && job.unlisted == 0)
+    /// For a link whose messages have up to `capacity` bytes.
+    pub fn new(exposed: Arc<Exposed>, capacity: usize) -> Self {
+        Self {
+            exposed,
+            sender: 0,
+            longest_reply: capacity - size_of::<ReplyHead>(),
+            payload: None,
+            refusal: None,
+            replies: VecDeque::new(),
+            bytes: 0,
+            queued: (0, 0),
+            bounces: Accepted::default(),
+        }
     }
 
     pub fn has_output(&self) -> bool {
-        (!self.replies.is_empty() || self.is_reading()) && !self.awaits_gpu()
+        self.replies.front().is_some_and(|it| !matches!(it.body, Body::Queued(_) | Body::Offer(_)))
     }
 
     pub fn awaits_gpu(&self) -> bool {
-        let is_stalled = || self.job.as_ref().is_some_and(|job| job.is_stalled);
-        self.replies.front().map_or_else(is_stalled, |reply| reply.landing.is_some())
+        self.queued.0 != 0
+            || matches!(self.replies.back(), Some(Reply { body: Body::Offer(_), .. }))
     }
 
-    /// Notes what a GPU has done, and gives it more.
+    /// Notes what a GPU has done, and answers an offer. Says whether anything happened.
     #[inline]
-    pub fn poll_gpu(&mut self) {
-        for reply in self.replies.iter_mut().filter(|reply| reply.landing.is_some()) {
-            match reply.landing.as_deref().and_then(|(region, it)| region.has_landed(it)) {
-                Some(true) => reply.landing = None,
-                Some(false) => break,
-                None => *reply = Reply::refusal(Refusal::Device),
-            }
+    pub fn poll_gpu(&mut self, peer: &mut Peer<'_>) -> bool {
+        if !self.awaits_gpu() {
+            return false;
         }
-        if let (true, Some(job)) = (self.is_reading(), &mut self.job) {
-            job.prepare();
+        let mut advanced = false;
+        for reply in &mut self.replies {
+            let outcome = match &mut reply.body {
+                Body::Offer(region) => Ok(self.bounces.answer(region.gpu.as_ref(), peer)),
+                Body::Queued(queued) => {
+                    let Some(outcome) = queued.poll() else { break };
+                    self.queued.0 -= 1;
+                    outcome
+                }
+                _ => continue,
+            };
+            (reply.body, advanced) = (outcome.map_or_else(Body::Refused, Body::Fetched), true);
         }
+        while let Some(Reply {
+            body: Body::Fetched(_) | Body::Refused(_),
+            is_wanted: false,
+            bytes,
+            ..
+        }) = self.replies.front()
+        {
+            self.bytes -= bytes;
+            self.replies.pop_front();
+        }
+        advanced
     }
 
-    pub fn is_busy(&self) -> bool {
-        !self.replies.is_empty() || self.job.is_some()
-    }
-
-    /// Takes frames off `message` until it has to send something first.
+    /// Takes batches off `message` until it has to send something first, or to wait for a GPU.
     pub fn receive(&mut self, message: &mut &[u8]) -> Result<()> {
-        while !(message.is_empty() || self.is_reading() || self.replies.len() >= MOST_REPLIES) {
-            let (kind, body) = frame::take(message)?;
-            match (kind, &mut self.job) {
-                (kind::BEGIN, None) => {
-                    let job = self.job.insert(Job::begin(&self.exposed, body)?);
-                    // Only on one stream does it stay behind the writes that have yet to land.
-                    let stream = job.region.as_ref().map_or(0, |region| region.stream());
-                    let latest = self.replies.iter().rev().find_map(|it| it.landing.as_deref());
-                    latest.filter(|it| it.0.stream() != stream).inspect(|it| it.0.settle());
-                }
-                (kind::LIST, Some(job)) => job.list(body)?,
-                (kind::DATA, Some(job)) if job.unlisted == 0 && body.len() <= job.bytes => {
-                    job.bytes -= body.len();
-                    let rest = job.bytes;
-                    job.copy(|region, list| region.scatter(list, (body, rest)));
-                }
-                (kind::CANCEL, Some(job)) => {
-                    (job.region, job.unlisted, job.bytes) = (Err(Refusal::Cancelled), 0, 0)
-                }
-                _ => return Err(garbled("a frame that fits no transfer")),
+        while !message.is_empty() && self.has_room() {
+            let mut rest = *message;
+            let batch = Batch::take(&mut rest)?;
+            let region = self.exposed.admit(&batch.head);
+            // Only on the same GPU does a batch stay behind those that are queued.
+            let (queued, gpu) = self.queued;
+            if queued != 0 && region.as_ref().is_ok_and(|it| it.key.gpu != gpu) {
+                break;
             }
-            self.end_job_if_over();
+            *message = rest;
+            self.serve(batch, region)?;
         }
         Ok(())
+    }
+
+    fn has_room(&self) -> bool {
+        let holds_up = |it: &Reply| matches!(it.body, Body::Unapplied(..) | Body::Offer(_));
+        self.replies.len() < MOST_REPLIES
+            && self.bytes < MOST_BYTES
+            && !self.replies.back().is_some_and(holds_up)
+    }
+
+    fn serve(&mut self, batch: Batch<'_>, region: Result<Arc<Region>, Refusal>) -> Result<()> {
+        let head = batch.head;
+        if head.has(flag::FIRST) {
+            self.payload = head.has(flag::NOTIFIES).then(|| batch.payload.to_vec());
+            let is_refused = self.payload.is_some() && self.exposed.notifications.is_full();
+            self.refusal = is_refused.then_some(Refusal::TooManyNotifications);
+        }
+        let (body, fetched) = match region.and_then(|it| self.refusal.map_or(Ok(it), Err)) {
+            Ok(region) => self.start(batch, region)?,
+            Err(refusal) => (Body::Refused(refusal), 0),
+        };
+        if let Body::Refused(refusal) = body {
+            self.refusal = Some(refusal);
+        }
+        let (is_wanted, bytes) = (head.has(flag::ANSWERED), batch.records.len() + fetched);
+        if is_wanted || matches!(body, Body::Queued(_)) {
+            let payload = self.payload.take_if(|_| head.has(flag::LAST));
+            self.replies.push_back(Reply { body, is_wanted, payload, bytes });
+            self.bytes += bytes;
+        }
+        Ok(())
+    }
+
+    /// Checks all records, and then applies them if it can. It also gives the length of the reply.
+    fn start(&mut self, batch: Batch<'_>, region: Arc<Region>) -> Result<(Body, usize)> {
+        let (head, fetched) = (batch.head, region.check(batch)?);
+        let fetched = match fetched {
+            Ok(len) if len > self.longest_reply => {
+                return Err(garbled("a reply would be too long"));
+            }
+            Ok(len) => len,
+            Err(refusal) => return Ok((Body::Refused(refusal), 0)),
+        };
+        let body = match &region.gpu {
+            _ if head.has(flag::OFFER) => Ok(Body::Offer(region)),
+            Some(_) => region.queue(batch, &self.bounces, fetched)?.map(|queued| {
+                self.queued = (self.queued.0 + 1, region.key.gpu);
+                Body::Queued(queued)
+            }),
+            None if head.has(flag::BOUNCED) => return Err(garbled("a bounce buffer for the host")),
+            None if fetched > SHORT_REPLY => {
+                Ok(Body::Unapplied(region, head, batch.records.to_vec(), fetched))
+            }
+            None => {
+                let mut reply = vec![0; fetched];
+                region.apply(batch, &mut reply).map(|()| Body::Fetched(reply))
+            }
+        };
+        Ok((body.unwrap_or_else(Body::Refused), fetched))
     }
 
     pub fn fill(&mut self, message: &mut Writer<'_>) {
-        loop {
-            while let Some(Reply { done, landing, .. }) = self.replies.front() {
-                if landing.is_some() || message.push(kind::DONE, done, &[]).is_none() {
-                    return;
-                }
-                // Only now, so that a program which closes its agent on seeing it has answered.
-                if let Some(Reply { payload: Some(payload), .. }) = self.replies.pop_front() {
-                    self.exposed.notifications.push(Notification { sender: self.sender, payload });
-                }
+        while let Some(reply) = self.replies.front()
+            && let Some(is_done) = reply.push_to(message)
+            && let Some(Reply { payload, bytes, .. }) = self.replies.pop_front()
+        {
+            self.bytes -= bytes;
+            // Only now, so that a program which closes its agent on seeing it has answered.
+            if let Some(payload) = payload.filter(|_| is_done) {
+                self.exposed.notifications.push(Notification { sender: self.sender, payload });
             }
-            let (true, Some(job), Some(room @ 1..)) =
-                (self.is_reading(), &mut self.job, message.room())
-            else {
-                return;
-            };
-            let len = room.min(job.prepare());
-            if job.is_stalled {
-                return;
-            }
-            job.bytes -= len;
-            message.frame((kind::DATA, len), |body| {
-                job.copy(|region, list| region.gather(list, body))
-            });
-            self.end_job_if_over();
         }
-    }
-
-    fn end_job_if_over(&mut self) {
-        let is_over = |job: &mut Job| {
-            job.unlisted == 0
-                && match job.begin.action {
-                    action::WRITE => job.bytes == 0,
-                    action::READ => job.bytes == 0 || job.region.is_err(),
-                    _ => true,
-                }
-        };
-        let Some(Job { begin, payload, region, spans, progress, .. }) = self.job.take_if(is_over)
-        else {
-            return;
-        };
-        let is_landing = |it: &&Arc<Region>| begin.action == action::WRITE && it.gpu.is_some();
-        let landing =
-            region.as_ref().ok().filter(is_landing).map(|it| Box::new((it.clone(), progress)));
-        let outcome =
-            region.and_then(|region| match (Kernel::by_id(begin.kernel, &[]), &spans[..]) {
-                _ if begin.action != action::UPDATE => Ok([0; 8]),
-                (Some(kernel), &[word]) => region.update(kernel, word, &begin.operands),
-                _ => Err(Refusal::NotWord),
-            });
-        self.replies.push_back(match outcome {
-            Ok(old) => Reply { done: Done { refusal: 0, old }, payload, landing },
-            Err(refusal) => Reply::refusal(refusal),
-        });
     }
 }
 
-impl Job {
-    fn begin(exposed: &Exposed, mut body: &[u8]) -> Result<Self> {
-        let begin = wire::take::<Begin>(&mut body).filter(|begin| {
-            (action::WRITE..=action::UPDATE).contains(&begin.action)
-                && begin.spans as usize <= MOST_PIECES
-        });
-        let begin = begin
-            .filter(|_| body.len() <= LONGEST_PAYLOAD)
-            .ok_or_else(|| garbled("a transfer that none can be"))?;
-        let payload = (begin.notifies != 0).then(|| body.to_vec());
-        let found = exposed.regions.lock().get(&begin.region).cloned();
-        let region = match found.filter(|region| region.key.secret.matches(begin.secret)) {
-            None => Err(Refusal::Revoked),
-            Some(it) if begin.action != action::READ && !it.is_writable() => Err(Refusal::ReadOnly),
-            _ if payload.is_some() && exposed.notifications.is_full() => {
-                Err(Refusal::TooManyNotifications)
-            }
-            Some(region) => Ok(region),
+impl Reply {
+    /// Adds it to `message`, if it is ready and there is room, and says whether its batch took effect.
+    fn push_to(&self, message: &mut Writer<'_>) -> Option<bool> {
+        const HEAD: usize = size_of::<ReplyHead>();
+        let len = match &self.body {
+            Body::Queued(_) | Body::Offer(_) => return None,
+            _ if !self.is_wanted => return Some(false),
+            Body::Refused(_) => 0,
+            Body::Fetched(bytes) => bytes.len(),
+            &Body::Unapplied(.., len) => len,
         };
-        let (spans, unlisted, progress) = (Vec::new(), begin.spans as usize, Progress::default());
-        Ok(Self { begin, payload, region, spans, unlisted, bytes: 0, progress, is_stalled: false })
-    }
-
-    fn list(&mut self, body: &[u8]) -> Result<()> {
-        let (entries, odd) = body.as_chunks::<{ size_of::<Span>() }>();
-        let unlisted = self.unlisted.checked_sub(entries.len()).filter(|_| odd.is_empty());
-        self.unlisted = unlisted.ok_or_else(|| garbled("more of a list than it has"))?;
-        // The peer may change its bytes meanwhile, so what is checked is a copy.
-        let first = self.spans.len();
-        self.spans.extend(entries.iter().map(|&entry| bytemuck::cast::<_, Span>(entry)));
-        let added = &self.spans[first..];
-        let bytes = added.iter().try_fold(self.bytes, |sum, span| sum.checked_add(span.len));
-        self.bytes = bytes.ok_or_else(|| garbled("a list of more bytes than can be counted"))?;
-        if self.region.as_ref().is_ok_and(|it| !added.iter().all(|&span| it.contains(span))) {
-            self.region = Err(Refusal::Range);
-        }
-        if self.region.is_err() {
-            self.spans.clear();
-        }
-        Ok(())
-    }
-
-    /// Notes whether a read is stalled, and gives the bytes that can be sent now.
-    #[inline]
-    fn prepare(&mut self) -> usize {
-        let left = self.bytes;
-        let ready = self.copy(|region, list| region.prepare(list, left));
-        self.is_stalled = ready == Some(0);
-        ready.unwrap_or(left)
-    }
-
-    /// Makes a `copy` with the region, unless the job is refused. If that fails, it is from now on.
-    fn copy<T>(
-        &mut self,
-        copy: impl FnOnce(&Region, (&[Span], &mut Progress)) -> Option<T>,
-    ) -> Option<T> {
-        let region = self.region.as_ref().ok()?;
-        let copied = copy(region, (&self.spans, &mut self.progress));
-        if copied.is_none() {
-            self.region = Err(region.refusal());
-        }
-        copied
+        let start = (message.room() >= HEAD + len).then_some(message.len)?;
+        let room = &mut message.extend(HEAD + len)[HEAD..];
+        let refusal = match self.body {
+            Body::Refused(refusal) => Some(refusal),
+            Body::Unapplied(ref region, head, ref records, _) => {
+                region.apply(Batch { head, payload: &[], records }, room).err()
+            }
+            Body::Fetched(ref bytes) => {
+                room.copy_from_slice(bytes);
+                None
+            }
+            Body::Queued(_) | Body::Offer(_) => None,
+        };
+        let len = if refusal.is_some() { 0 } else { len };
+        message.len = start + HEAD + len;
+        message.write_at(
+            start,
+            &ReplyHead { refusal: refusal.map_or(0, |it| it as u32), len: len as u32 },
+        );
+        Some(refusal.is_none())
     }
 }

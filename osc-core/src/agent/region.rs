@@ -1,9 +1,8 @@
 //! Registered memory, and the one way to touch it.
 //!
 //! 1. The memory is valid until [`Region::revoke`] returns.
-//! 2. Every access holds `is_open` for reading, for the copy of one frame, and waits for nothing.
-//! 3. Every access checks its own bounds, whatever has been checked before.
-//! 4. On a GPU, an access only starts its copy, and a revocation waits for those that have started.
+//! 2. Every access holds `is_open` for reading, for one batch, reply or chunk, and waits for no peer.
+//! 3. On a GPU, an access only queues its copies, and a revocation waits for those.
 
 #![allow(unsafe_code)]
 
@@ -11,27 +10,19 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
-use super::cursor::{Cursor, Entry};
-use super::frame::{Refusal, Span};
-use super::gpu::{Flow, Gpu};
+use super::batch::{Batch, Record, Refusal, flag};
+use super::gpu::{Accepted, Gpu, Queued};
 use super::token::Key;
-use crate::Error;
-use crate::memory::reduction::Kernel;
+use crate::Result;
 use crate::memory::segment::Base;
+use crate::memory::transfer::Action;
 use crate::memory::{lock_free, racy};
 
 pub(crate) struct Region {
     pub key: Key,
-    base: Base,
+    pub(super) base: Base,
     pub gpu: Option<Arc<Gpu>>,
     is_open: RwLock<bool>,
-}
-
-/// How far a transfer has come with a region.
-#[derive(Default)]
-pub(super) struct Progress {
-    cursor: Cursor,
-    flow: Flow,
 }
 
 impl Region {
@@ -53,127 +44,100 @@ impl Region {
         self.settle();
     }
 
-    /// The same for regions whose copies keep their order among themselves, and 0 on the host.
-    pub fn stream(&self) -> usize {
-        self.gpu.as_ref().map_or(0, |gpu| Arc::as_ptr(gpu).addr())
-    }
-
     /// Waits for the copies that a GPU has been given.
     pub(super) fn settle(&self) {
         self.gpu.as_ref().inspect(|gpu| gpu.settle());
     }
 
-    /// Why an access has failed, if not for a revocation.
-    pub(super) fn failure(&self) -> Option<Error> {
-        self.gpu.as_ref().filter(|_| *self.is_open.read())?.failure()
-    }
-
-    pub(super) fn refusal(&self) -> Refusal {
-        self.failure().map_or(Refusal::Revoked, |_| Refusal::Device)
-    }
-
-    #[inline(always)]
-    pub(super) fn contains(&self, span: Span) -> bool {
-        self.key.len.checked_sub(span.len).is_some_and(|last| span.offset <= last)
-    }
-
-    #[inline(always)]
-    fn at(&self, span: Span) -> *mut u8 {
-        assert!(self.contains(span), "a list is checked before it is used");
-        self.base.0.wrapping_add(span.offset)
-    }
-
-    fn walk<'a>(
-        &'a self,
-        (list, cursor): (&'a [impl Entry], &'a mut Cursor),
-    ) -> impl FnMut(usize, &mut dyn FnMut(*mut u8, usize)) + 'a {
-        move |len, each| cursor.advance(list, len, |span, _| each(self.at(span), span.len))
-    }
-
-    /// How many of the `left` bytes of `list` can be gathered now. A GPU has to pack them first.
+    /// Makes an `access`, unless it is revoked.
     #[inline]
-    pub(super) fn prepare(
-        &self,
-        (list, Progress { cursor, flow }): (&[impl Entry], &mut Progress),
-        left: usize,
-    ) -> Option<usize> {
-        let Some(gpu) = &self.gpu else { return Some(left) };
+    pub(super) fn lend<T>(&self, access: impl FnOnce() -> T) -> Option<T> {
+        self.is_open.read().then(access)
+    }
+
+    /// Checks every record of a batch and touches nothing. Gives the length of its reply.
+    pub(super) fn check(&self, mut batch: Batch<'_>) -> Result<Result<usize, Refusal>> {
+        /// How many records ahead it fetches, if they are all of one length. Each head is in the
+        /// cache of the peer's core, and only it says where the next one is.
+        const AHEAD: usize = 8;
+        let (mut fetched, is_bounced) = (0, batch.head.has(flag::BOUNCED));
+        let mut start = batch.records.as_ptr();
+        while let Some(record) = batch.pop()? {
+            let (at, next) = (self.base.0.wrapping_add(record.span.offset), batch.records.as_ptr());
+            racy::prefetch_to_read(next.wrapping_add(AHEAD * (next.addr() - start.addr())));
+            start = next;
+            match record.action {
+                Action::Get => racy::prefetch_to_read(at),
+                _ => racy::prefetch(at),
+            }
+            if !self.is_sound(&record) {
+                return Ok(Err(Refusal::NotWord));
+            }
+            fetched += usize::from(record.action.fetches() && !is_bounced) * record.span.block;
+        }
+        Ok(Ok(fetched))
+    }
+
+    /// Carries out a batch on the host, and fills `reply` with what that fetches.
+    pub(super) fn apply(&self, mut batch: Batch<'_>, mut reply: &mut [u8]) -> Result<(), Refusal> {
+        assert!(self.gpu.is_none() && self.covers(&batch) && !batch.head.has(flag::BOUNCED));
         let is_open = self.is_open.read();
-        // SAFETY: the spans are in the region, which is open, and a revocation settles.
-        is_open.then(|| unsafe { gpu.pack(flow, left, &mut self.walk((list, cursor))) })?
+        is_open.then_some(()).ok_or(Refusal::Revoked)?;
+        // What fails here has changed since it was checked.
+        while let Some(record) = batch.pop().or(Err(Refusal::Range))? {
+            self.is_sound(&record).then_some(()).ok_or(Refusal::NotWord)?;
+            let Record { action, span, operands } = record;
+            let fetched = reply.split_off_mut(..usize::from(action.fetches()) * span.block);
+            let (source, result) = (operands.as_ptr(), fetched.ok_or(Refusal::Range)?.as_mut_ptr());
+            // SAFETY: the region is open. It covers the batch, and so has the span and allows the
+            // action. The operands and the result are as long as that needs, and an atomic's is a word.
+            unsafe {
+                let at = self.base.0.add(span.offset);
+                match action {
+                    Action::Put => racy::store(source, at, span.block),
+                    Action::Get => racy::load(at, result, span.block),
+                    Action::Update(kernel) | Action::Fetch(kernel) => {
+                        lock_free::update(kernel, Some(result), at, source)
+                    }
+                }
+            }
+        }
+        reply.is_empty().then_some(()).ok_or(Refusal::Range)
     }
 
-    /// Whether all that has been scattered is in the region.
-    #[inline]
-    pub(super) fn has_landed(&self, progress: &Progress) -> Option<bool> {
-        self.gpu.as_ref().map_or(Some(true), |gpu| gpu.has_unpacked(&progress.flow))
-    }
-
-    /// Fills `into` with the next bytes of `list`, which are prepared, unless it is revoked.
-    pub(super) fn gather(
+    /// Gives a batch to its GPU. It was found to fetch `fetched` bytes.
+    pub(super) fn queue(
         &self,
-        (list, Progress { cursor, flow }): (&[impl Entry], &mut Progress),
-        mut into: &mut [u8],
-    ) -> Option<()> {
-        let is_open = self.is_open.read();
-        if let Some(gpu) = self.gpu.as_ref() {
-            return is_open.then(|| gpu.take(flow, into))?;
+        mut batch: Batch<'_>,
+        bounces: &Accepted,
+        fetched: usize,
+    ) -> Result<Result<Queued, Refusal>> {
+        assert!(self.covers(&batch));
+        let records = std::iter::from_fn(|| batch.pop().transpose()).collect::<Result<Vec<_>>>()?;
+        let Some(gpu) = &self.gpu else { return Ok(Err(Refusal::Device)) };
+        let bounce = bounces.place(gpu, &batch.head, &records)?;
+        let fetches = records.iter().filter(|it| it.action.fetches() && bounce.is_none());
+        if fetches.map(|it| it.span.block).sum::<usize>() != fetched
+            || !records.iter().all(|it| self.is_sound(it))
+        {
+            // It has changed since it was checked.
+            return Ok(Err(Refusal::Range));
         }
-        is_open.then(|| {
-            cursor.advance(list, into.len(), |span, later| {
-                racy::prefetch_to_read(self.base.0.wrapping_add(later));
-                let to = into.split_off_mut(..span.len).unwrap_or_default();
-                // SAFETY: the span is in the region, which is open, and `to` is no longer.
-                unsafe { racy::load(self.at(span), to.as_mut_ptr(), to.len()) };
-            });
-        })
+        // SAFETY: the region is open and covers the records, and a revocation settles. The owner keeps
+        // its bounce buffers for longer than what this returns.
+        let queued = self.lend(|| unsafe { gpu.queue(self.base.0, &records, bounce) });
+        Ok(queued.unwrap_or(Err(Refusal::Revoked)))
     }
 
-    /// The reverse, for a region that is writable. The list has `rest` more bytes after `data`.
-    pub(super) fn scatter(
-        &self,
-        (list, Progress { cursor, flow }): (&[impl Entry], &mut Progress),
-        (mut data, rest): (&[u8], usize),
-    ) -> Option<()> {
-        let is_open = self.is_open.read();
-        let may_write = *is_open && self.is_writable();
-        if let Some(gpu) = self.gpu.as_ref() {
-            // SAFETY: the spans are in the region, which is open and writable, and a revocation settles.
-            return may_write.then(|| unsafe {
-                gpu.unpack(flow, (data, rest), &mut self.walk((list, cursor)))
-            })?;
-        }
-        may_write.then(|| {
-            cursor.advance(list, data.len(), |span, later| {
-                racy::prefetch(self.base.0.wrapping_add(later));
-                let from = data.split_off(..span.len).unwrap_or_default();
-                // SAFETY: the span is in the region, which is open and writable, and `from` is no longer.
-                unsafe { racy::store(from.as_ptr(), self.at(span), from.len()) };
-            });
-        })
+    /// Whether it has the bytes and gives the rights that a batch's head asks for.
+    fn covers(&self, Batch { head, .. }: &Batch<'_>) -> bool {
+        head.end <= self.key.len && (self.is_writable() || !head.has(flag::WRITES))
     }
 
-    /// Updates the word at `span` and returns its old value. On the host that is by the processor's atomics.
-    pub(super) fn update(
-        &self,
-        kernel: &Kernel,
-        span: Span,
-        operands: &[u8; 16],
-    ) -> Result<[u8; 8], Refusal> {
-        let (is_open, at, mut old) = (self.is_open.read(), self.at(span), [0; 8]);
-        if !(*is_open && self.is_writable()) {
-            return Err(Refusal::Revoked);
-        }
-        if span.len != kernel.size() || !lock_free::is_word(kernel, at) {
-            return Err(Refusal::NotWord);
-        }
-        if let Some(gpu) = &self.gpu {
-            // SAFETY: it is a word of the region, which is open and writable.
-            return unsafe { gpu.update(kernel, at, operands) }.ok_or(Refusal::Device);
-        }
-        // SAFETY: it is a word of the region, which is open and writable. A kernel for a word has
-        // at most two operands, of at most 8 bytes.
-        unsafe { lock_free::update(kernel, Some(old.as_mut_ptr()), at, operands.as_ptr()) };
-        Ok(old)
+    /// Whether a record is no atomic, or is on one aligned word.
+    #[inline(always)]
+    fn is_sound(&self, Record { action, span, .. }: &Record<'_>) -> bool {
+        let at = self.base.0.wrapping_add(span.offset);
+        action.kernel().is_none_or(|it| span.block == it.size() && lock_free::is_word(it, at))
     }
 }

@@ -15,14 +15,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
 
-use super::frame::Writer;
+use super::batch::Writer;
 use super::socket::Socket;
 use crate::Result;
 use crate::memory::segment::{Mapped, Shareable, SharedFile};
 use crate::sys::fence;
 
 const SLOTS: u32 = 8;
-const CAPACITY: usize = (64 << 10) - size_of::<AtomicU32>();
+pub(super) const CAPACITY: usize = (64 << 10) - size_of::<AtomicU32>();
 const MESSAGE: u32 = 1;
 const ROOM: u32 = 2;
 

@@ -1,6 +1,7 @@
 //! The Unix sockets of links within a node. One hands over a ring, wakes its reader, and closes when
 //! its process dies. Their names are abstract, so nothing outlives an agent.
 
+use std::cell::Cell;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -18,7 +19,11 @@ use crate::sys::fork;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// No call on it waits.
-pub(super) struct Socket(pub OwnedFd);
+pub(super) struct Socket {
+    pub descriptor: OwnedFd,
+    /// The latest file to have come with a wake-up.
+    file: Cell<Option<OwnedFd>>,
+}
 
 fn name(agent: u64) -> Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format!("osc-agent-{agent:016x}").as_bytes())
@@ -31,24 +36,24 @@ impl Socket {
 
     fn guarded(socket: OwnedFd) -> Self {
         fork::close_in_children(socket.as_raw_fd());
-        Self(socket)
+        Self { descriptor: socket, file: Cell::default() }
     }
 
     pub fn listen(agent: u64) -> Result<Self> {
         let socket = Self::new()?;
-        net::bind(&socket.0, &name(agent)?)?;
-        net::listen(&socket.0, i32::MAX).map(|()| socket)
+        net::bind(&socket.descriptor, &name(agent)?)?;
+        net::listen(&socket.descriptor, i32::MAX).map(|()| socket)
     }
 
     pub fn accept(&self) -> Result<Self> {
-        net::accept_with(&self.0, FLAGS).map(Self::guarded)
+        net::accept_with(&self.descriptor, FLAGS).map(Self::guarded)
     }
 
     /// Anyone can take the name of an agent that has ended, so only a process of its `user` will do.
     pub fn connect(agent: u64, user: u32) -> Result<Self> {
         let socket = Self::new()?;
-        net::connect(&socket.0, &name(agent)?)?;
-        let listener = net::sockopt::socket_peercred(&socket.0)?.uid.as_raw();
+        net::connect(&socket.descriptor, &name(agent)?)?;
+        let listener = net::sockopt::socket_peercred(&socket.descriptor)?.uid.as_raw();
         if listener == user { Ok(socket) } else { Err(Errno::CONNREFUSED) }
     }
 
@@ -57,32 +62,44 @@ impl Socket {
             ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [file]);
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&files));
-        net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
+        net::sendmsg(&self.descriptor, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)
+            .map(drop)
     }
 
-    /// The file, if one came with the message whose start now fills `bytes`.
-    pub fn receive_file(&self, bytes: &mut [u8]) -> Result<Option<OwnedFd>> {
+    /// Takes a message, whose start then fills `bytes`. Gives its length, and its file if it has one.
+    pub fn receive(&self, bytes: &mut [u8]) -> Result<(usize, Option<OwnedFd>)> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        net::recvmsg(
-            &self.0,
-            &mut [IoSliceMut::new(bytes)],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        )?;
-        Ok(control.drain().find_map(|message| match message {
+        let (parts, flags) = (&mut [IoSliceMut::new(bytes)], RecvFlags::CMSG_CLOEXEC);
+        let len = net::recvmsg(&self.descriptor, parts, &mut control, flags)?.bytes;
+        let file = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
-        }))
+        });
+        Ok((len, file))
     }
 
     /// If this fails, the peer has a wake-up waiting already, or is gone.
     pub fn wake_peer(&self) {
-        let _ = net::send(&self.0, &[0], SendFlags::NOSIGNAL);
+        let _ = net::send(&self.descriptor, &[0], SendFlags::NOSIGNAL);
     }
 
     /// Takes one wake-up, and says whether the peer is still there.
     pub fn take_wakeup(&self) -> bool {
-        matches!(net::recv(&self.0, &mut [0], RecvFlags::empty()), Ok((1.., _)) | Err(Errno::AGAIN))
+        matches!(self.receive_wakeup(), Ok(1..) | Err(Errno::AGAIN))
+    }
+
+    /// The latest file that has been sent with a wake-up.
+    #[cfg(feature = "device")]
+    pub fn take_file(&self) -> Option<OwnedFd> {
+        const MOST_WAKEUPS: usize = 1024;
+        let _ = (0..MOST_WAKEUPS).find(|_| !matches!(self.receive_wakeup(), Ok(1..)));
+        self.file.take()
+    }
+
+    fn receive_wakeup(&self) -> Result<usize> {
+        let (len, file) = self.receive(&mut [0])?;
+        self.file.set(file.or(self.file.take()));
+        Ok(len)
     }
 }

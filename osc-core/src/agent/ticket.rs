@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::region::Region;
 use crate::Result;
 use crate::completion::{Mark, Source};
+use crate::error::error;
 use crate::runtime::Runtime;
 use crate::runtime::wait::Wait;
 use crate::runtime::worker::Worker;
@@ -18,15 +19,25 @@ pub(crate) const FOR_EVER: Duration = Duration::from_secs(u32::MAX as u64);
 pub(crate) struct Ticket {
     runtime: Arc<Runtime>,
     worker: usize,
-    /// Its region in this process. Each copy holds the lock, and the outcome is set under it.
+    /// Its region in this process. Each access holds the lock, and the outcome is set under it.
     local: Mutex<Option<Arc<Region>>>,
     /// With the old value of an update.
     outcome: OnceLock<Result<[u8; 8]>>,
+    /// How bytes would travel, if it is a transfer of none between two GPUs.
+    #[cfg(feature = "device")]
+    pub way: OnceLock<Box<super::gpu::Way>>,
 }
 
 impl Ticket {
     pub(super) fn new(runtime: Arc<Runtime>, worker: usize, local: Option<Arc<Region>>) -> Self {
-        Self { runtime, worker, local: Mutex::new(local), outcome: OnceLock::new() }
+        Self {
+            runtime,
+            worker,
+            local: Mutex::new(local),
+            outcome: OnceLock::new(),
+            #[cfg(feature = "device")]
+            way: OnceLock::new(),
+        }
     }
 
     /// Gives it its outcome, unless it has one, and says whether it did. Either way, its region is
@@ -41,11 +52,14 @@ impl Ticket {
         self.outcome.get().is_some()
     }
 
-    /// Makes a `copy` with its region. If that fails, or it is finished already, it is finished on return.
-    pub(super) fn copy<T>(&self, copy: impl FnOnce(&Region) -> Option<T>) -> Option<T> {
-        let copied = self.local.lock().as_deref().map(|it| copy(it).ok_or_else(|| it.failure()))?;
-        let revoked = || crate::error::error!(Token, "the local region has been revoked");
-        copied.map_err(|failure| self.finish(Err(failure.unwrap_or_else(revoked)))).ok()
+    /// Makes an `access` to its region. If that is revoked, or it is finished already, it is finished on return.
+    #[inline]
+    pub(super) fn lend<T>(&self, access: impl FnOnce() -> T) -> Option<T> {
+        let accessed = self.local.lock().as_deref()?.lend(access);
+        if accessed.is_none() {
+            self.finish(Err(error!(Token, "the local region has been revoked")));
+        }
+        accessed
     }
 
     /// Its outcome, if it has one or the agent has ended.

@@ -9,8 +9,8 @@ use crate::error::{ensure, error};
 use crate::{Result, wire};
 
 const MAGIC: [u8; 4] = *b"osc!";
-/// Changes with any token, frame, ring or greeting. Unlike a job's ranks, agents are deployed apart.
-const VERSION: u32 = 1;
+/// Changes with any token, batch, record, ring or greeting. Unlike a job's ranks, agents are deployed apart.
+const VERSION: u32 = 2;
 
 /// 128 random bits.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -58,7 +58,8 @@ pub(crate) struct Key {
     pub secret: Secret,
     pub len: usize,
     pub is_writable: u32,
-    pub is_on_gpu: u32,
+    /// Which of its agent's GPUs it is on, from 1, or 0 on the host.
+    pub gpu: u32,
 }
 
 /// A token begins with this. The agent's address and a digest of it all follow.

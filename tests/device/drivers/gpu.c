@@ -64,7 +64,7 @@ static _Atomic uintptr_t next_address = GPU_ZONE;
 static struct stream default_streams[GPU_COUNT] = {{.device = 0}, {.device = 1}}, *newest_stream;
 static int running_on;
 static atomic_bool initialized, shut_down, broken, refuses_mapping, refuses_pinning;
-static atomic_long live_objects, deepest_queue, copies, launches, waits, occupations, releases;
+static atomic_long live_objects, deepest_queue, copies, staged_copies, launches, waits, occupations, releases;
 
 enum { GLOBAL, THREAD_LOCAL, RELAXED };
 static _Thread_local int capture_mode = GLOBAL;
@@ -114,6 +114,7 @@ bool gpu_is_initialized(void) {
 long stand_in_live_objects(void) { return live_objects; }
 long stand_in_deepest_queue(void) { return deepest_queue; }
 long stand_in_copies(void) { return copies; }
+long stand_in_staged_copies(void) { return staged_copies; }
 long stand_in_launches(void) { return launches; }
 long stand_in_waits(void) { return waits; }
 void stand_in_release(void) { releases++; }
@@ -394,6 +395,7 @@ static char *resolve(const char *at, size_t extent, struct allocation **uses, bo
     if (!it && !may_be_pageable) gpu_die("an asynchronous copy of memory that is not pinned");
     if (!it) return (char *)at;
     it->copies++;
+    staged_copies += it->memory.kind == GPU_PINNED;
     return it->bytes + (at - it->memory.base);
 }
 

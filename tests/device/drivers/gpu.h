@@ -121,6 +121,8 @@ long stand_in_deepest_queue(void);
 long stand_in_copies(void);
 long stand_in_launches(void);
 long stand_in_waits(void);
+/* Those of the copies that have a side in pinned memory. */
+long stand_in_staged_copies(void);
 /* Adds a kernel that runs until `stand_in_release`. A host that would wait for it aborts, as one
  * that frees memory does. */
 int stand_in_occupy(void *stream);

@@ -89,14 +89,9 @@ impl Agent {
         static REGIONS: AtomicU64 = AtomicU64::new(0);
         self.inner.check()?;
         let (number, secret) = (REGIONS.fetch_add(1, Relaxed), Secret::new()?);
-        let gpu = self.inner.gpus.of(base, len, self.inner.runtime.settings.gpu_kernels)?;
-        let key = Key {
-            number,
-            secret,
-            len,
-            is_writable: is_writable.into(),
-            is_on_gpu: gpu.is_some().into(),
-        };
+        let (gpu, gpu_number) = self.inner.gpus.of(base, len)?.unzip();
+        let (is_writable, gpu_number) = (is_writable.into(), gpu_number.unwrap_or(0));
+        let key = Key { number, secret, len, is_writable, gpu: gpu_number };
         // SAFETY: the caller's promise. A closed agent touches no region.
         let shared = Arc::new(unsafe { region::Region::new(base, key, gpu) });
         self.inner.exposed.regions.lock().insert(number, shared.clone());

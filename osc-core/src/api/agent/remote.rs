@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::{Agent, Region, Transfer};
 use crate::agent::token::Token;
-use crate::agent::{self, Action, LONGEST_PAYLOAD, MOST_PIECES, Piece, Request};
+use crate::agent::{self, LONGEST_PAYLOAD, MOST_PIECES, Piece, Pieces, Request};
 use crate::error::{ensure, error};
+use crate::memory::transfer::Action;
 use crate::raw::Kernel;
 use crate::{Number, Op, Result};
 
@@ -53,7 +54,7 @@ impl Remote {
 
     /// Whether it is in a GPU's memory.
     pub fn is_on_gpu(&self) -> bool {
-        self.token.key.is_on_gpu != 0
+        self.token.key.gpu != 0
     }
 
     /// The [id](Agent::id) of its agent.
@@ -68,8 +69,7 @@ impl Remote {
 
     /// Starts a transfer of nothing, which succeeds if the region is still there.
     pub fn confirm(&self) -> Result<Transfer> {
-        let request = self.request(Action::Read, Vec::new(), 0)?;
-        Ok(Transfer::new(self.agent.start_transfer(&self.token, request, None)?, drop))
+        self.start(self.request(Action::Get, Pieces::default(), 0)?, drop)
     }
 
     /// Starts copying `pieces` of `from` into it. It is done when all the data is there, and then
@@ -83,7 +83,7 @@ impl Remote {
         notify: Option<&[u8]>,
     ) -> Result<Transfer> {
         self.check_writable()?;
-        self.copy(Action::Write, from, pieces, notify)
+        self.copy(Action::Put, from, pieces, notify)
     }
 
     /// The reverse of [`write`](Self::write). The owner is notified once its bytes have been read.
@@ -94,7 +94,7 @@ impl Remote {
         notify: Option<&[u8]>,
     ) -> Result<Transfer> {
         ensure!(into.shared.is_writable(), ReadOnly, "the local region is read-only");
-        self.copy(Action::Read, into, pieces, notify)
+        self.copy(Action::Get, into, pieces, notify)
     }
 
     /// Starts combining `value` into the aligned word of 4 or 8 bytes at byte `offset`, and gives its
@@ -113,7 +113,11 @@ impl Remote {
         self.update(T::compare_swap_kernel(), [expected, new], offset)
     }
 
-    fn request(&self, action: Action, pieces: Vec<Piece>, bytes: usize) -> Result<Request> {
+    fn start<T>(&self, request: Request, output: fn([u8; 8]) -> T) -> Result<Transfer<T>> {
+        Ok(Transfer::new(self.agent.start_transfer(&self.token, request)?, output))
+    }
+
+    fn request(&self, action: Action, pieces: Pieces, end: usize) -> Result<Request> {
         #[cfg(feature = "device")]
         let after = self
             .after
@@ -121,7 +125,7 @@ impl Remote {
             .transpose()?;
         #[cfg(not(feature = "device"))]
         let after = None;
-        Ok(Request { action, pieces, bytes, payload: None, stream: 0, after })
+        Ok(Request { action, pieces, end, local: None, operands: [0; 16], payload: None, after })
     }
 
     fn check_writable(&self) -> Result<()> {
@@ -144,14 +148,13 @@ impl Remote {
             "a word at {offset} is outside a region of {size} bytes"
         );
         operands[..2 * len].copy_from_slice(bytemuck::bytes_of(&values));
-        let (action, pieces) =
-            (Action::Update(kernel, operands), vec![Piece { local: 0, remote: offset, len }]);
-        let request = self.request(action, pieces, len)?;
+        let pieces = Pieces::new(vec![Piece { local: 0, remote: offset, len }], len);
+        let request = self.request(Action::Fetch(kernel), pieces, offset + len)?;
         let old = |bytes: [u8; 8]| bytemuck::pod_read_unaligned(&bytes[..size_of::<T>()]);
-        Ok(Transfer::new(self.agent.start_transfer(&self.token, request, None)?, old))
+        self.start(Request { operands, ..request }, old)
     }
 
-    fn copy<T>(
+    pub(crate) fn copy<T>(
         &self,
         action: Action,
         local: &Region<T>,
@@ -170,11 +173,10 @@ impl Remote {
             "a notification has at most {LONGEST_PAYLOAD} bytes, not {len}"
         );
         let pieces = Vec::from_iter(pieces.into_iter().take(MOST_PIECES + 1));
-        let bytes = check_list(&pieces, local.size(), self.size())?;
-        let (payload, stream) = (notify.map(<[u8]>::to_vec), local.shared.stream());
-        let request = Request { payload, stream, ..self.request(action, pieces, bytes)? };
-        let ticket = self.agent.start_transfer(&self.token, request, Some(local.shared.clone()))?;
-        Ok(Transfer::new(ticket, drop))
+        let (bytes, end) = check_list(&pieces, local.size(), self.size())?;
+        let (payload, local) = (notify.map(<[u8]>::to_vec), Some(local.shared.clone()));
+        let request = self.request(action, Pieces::new(pieces, bytes), end)?;
+        self.start(Request { payload, local, ..request }, drop)
     }
 }
 
@@ -183,10 +185,10 @@ fn fits(offset: usize, len: usize, size: usize) -> bool {
     size.checked_sub(len).is_some_and(|last| offset <= last)
 }
 
-/// Gives the bytes in `pieces`, if all are within regions of these sizes.
-fn check_list(pieces: &[Piece], local: usize, remote: usize) -> Result<usize> {
+/// Gives the bytes in `pieces` and their furthest remote end, if all are within regions of these sizes.
+fn check_list(pieces: &[Piece], local: usize, remote: usize) -> Result<(usize, usize)> {
     ensure!(pieces.len() <= MOST_PIECES, Argument, "a list has at most {MOST_PIECES} pieces");
-    pieces.iter().enumerate().try_fold(0usize, |bytes, (place, piece)| {
+    pieces.iter().enumerate().try_fold((0usize, 0), |(bytes, end), (place, piece)| {
         for (which, offset, size) in
             [("local", piece.local, local), ("remote", piece.remote, remote)]
         {
@@ -197,9 +199,10 @@ fn check_list(pieces: &[Piece], local: usize, remote: usize) -> Result<usize> {
                 "piece {place}, of {len} bytes at {offset}, is outside the {which} region of {size}"
             );
         }
-        bytes
-            .checked_add(piece.len)
-            .ok_or_else(|| error!(Argument, "the list has too many bytes to count"))
+        let bytes = bytes.checked_add(piece.len);
+        let bytes =
+            bytes.ok_or_else(|| error!(Argument, "the list has too many bytes to count"))?;
+        Ok((bytes, end.max(piece.remote + piece.len)))
     })
 }
 

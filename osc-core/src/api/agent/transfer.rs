@@ -18,7 +18,7 @@ use crate::error::error;
 /// taken effect wholly, in part or not at all, but its notification only ever follows all its data.
 #[must_use = "a transfer's error is seen only by waiting for it"]
 pub struct Transfer<T = ()> {
-    ticket: Arc<Ticket>,
+    pub(crate) ticket: Arc<Ticket>,
     pub(crate) token: Token,
     output: fn([u8; 8]) -> T,
 }

@@ -3,6 +3,8 @@
 use std::fmt;
 
 use super::{DeviceWindow, classify};
+use crate::agent::gpu;
+use crate::memory::transfer::Action;
 use crate::protocol::select::{self, GpuProtocol, Part};
 use crate::{Element, Region, Remote, Result, Source, Window, raw};
 
@@ -12,9 +14,9 @@ use crate::{Element, Region, Remote, Result, Source, Window, raw};
 pub enum Way {
     /// Neither side is on a GPU.
     Host,
-    /// This process's GPU copies, on the target's memory as it is mapped here.
+    /// This process's GPU copies, on the target's memory or an agent's bounce buffer as it is mapped here.
     Ipc,
-    /// UCX is given the GPU's memory itself.
+    /// UCX is given a GPU's memory: the buffer itself, or an agent's bounce buffer.
     Rdma,
     /// Through pinned host memory, at one end or at both.
     Staged,
@@ -104,12 +106,24 @@ impl<T: Element> DeviceWindow<T> {
 }
 
 impl Remote {
-    /// The way that a transfer takes between `local` and this region, and why.
-    pub fn route<T>(&self, local: &Region<T>) -> Route {
-        const WHY: &str = "a region that a peer had mapped or registered could not be revoked";
-        match local.shared.gpu.is_some() || self.is_on_gpu() {
-            true => route(Way::Staged, WHY),
-            false => route(Way::Host, "neither side is on a GPU"),
+    /// The way that the calling thread's transfers take between `local` and this region, and why. If both
+    /// are on GPUs, it waits for the two agents to agree on one, as their first transfer would.
+    pub fn route<T>(&self, local: &Region<T>) -> Result<Route> {
+        match (local.shared.gpu.is_some(), self.is_on_gpu()) {
+            (false, false) => return Ok(route(Way::Host, "neither side is on a GPU")),
+            (false, true) => return Ok(route(Way::Staged, "the local region is on the host")),
+            (true, false) => return Ok(route(Way::Staged, "the remote region is on the host")),
+            (true, true) => {}
         }
+        let nothing = self.copy(Action::Get, local, [], None)?;
+        nothing.wait()?;
+        Ok(match nothing.ticket.way.get().map(|it| &**it) {
+            Some(gpu::Way::Shared(_)) => route(Way::Ipc, "both GPUs have mapped one bounce buffer"),
+            Some(gpu::Way::Rdma(..)) => {
+                route(Way::Rdma, "UCX copies between a bounce buffer on each GPU")
+            }
+            Some(gpu::Way::Staged(why)) => route(Way::Staged, why),
+            None => unreachable!("a transfer between two GPUs does not start without a way"),
+        })
     }
 }

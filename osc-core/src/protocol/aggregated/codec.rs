@@ -168,6 +168,12 @@ pub(crate) fn push_head(batch: &mut Vec<u8>, transfer: &Transfer, whole: Option<
     }
 }
 
+/// The record of `action` on `len` bytes at `offset`, but for its operands. `len` is below 4 GiB.
+#[inline(always)]
+pub(crate) fn plain_head(action: Action, offset: usize, len: usize) -> [u8; PLAIN_HEAD] {
+    bytemuck::cast(Head { block: len as u32, ..Kind::of(action).head(offset) })
+}
+
 /// Appends the head of an index list of `count` elements of `size` bytes.
 pub(super) fn push_list_head(
     batch: &mut Vec<u8>,
@@ -326,6 +332,16 @@ pub(crate) type Flaw = &'static str;
 /// Takes the first record off `batch`, checking all that does not depend on the window.
 #[inline(always)]
 pub(crate) fn pop<'a>(batch: &mut &'a [u8], custom: &'static [Kernel]) -> Result<Record<'a>, Flaw> {
+    pop_with(batch, custom, true)
+}
+
+/// The same, for a batch that may have left its transfers' operands elsewhere.
+#[inline(always)]
+pub(crate) fn pop_with<'a>(
+    batch: &mut &'a [u8],
+    custom: &'static [Kernel],
+    has_operands: bool,
+) -> Result<Record<'a>, Flaw> {
     const CUT_SHORT: Flaw = "a record is cut short";
     let head: Head = take(batch).ok_or(CUT_SHORT)?;
     let kernel = || Kernel::by_id(head.kernel, custom).ok_or("an unknown atomic operation");
@@ -353,7 +369,8 @@ pub(crate) fn pop<'a>(batch: &mut &'a [u8], custom: &'static [Kernel]) -> Result
     {
         return Err("a block is not a whole number of elements");
     }
-    let operands = batch.split_off(..span.bytes() * action.operands()).ok_or(CUT_SHORT)?;
+    let len = if has_operands { span.bytes() * action.operands() } else { 0 };
+    let operands = batch.split_off(..len).ok_or(CUT_SHORT)?;
     Ok(Record::Transfer { action, span, extent, operands })
 }
 

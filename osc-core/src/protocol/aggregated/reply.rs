@@ -81,9 +81,17 @@ impl Fetch {
         }
     }
 
+    /// # Safety
+    ///
+    /// `result` is valid for `block` bytes whenever it is given to [`scatter`].
+    #[inline]
+    pub unsafe fn contiguous(result: *mut u8, block: usize) -> Self {
+        Self { result, stride: 0, block, count: 1, outcome: None }
+    }
+
     pub fn of_list(list: &List<'_, usize>) -> Self {
-        let block = list.indices.len() * list.size;
-        Self { result: list.result, stride: 0, block, count: 1, outcome: None }
+        // SAFETY: a list's result is valid until its batch is complete.
+        unsafe { Self::contiguous(list.result, list.indices.len() * list.size) }
     }
 
     /// Takes in a contiguous transfer of the same record, if its result follows this one's.
@@ -103,14 +111,8 @@ impl Fetch {
 /// Sends a signal that is answered, does something `meanwhile`, and waits for the answer.
 pub(crate) fn ask(sender: &Sender, signal: Signal, meanwhile: impl FnOnce()) -> Result<u64> {
     let mut answer = [0; size_of::<u64>()];
-    // The wait below keeps `answer` valid until the batch is complete or the runtime has ended.
-    let fetch = Fetch {
-        result: answer.as_mut_ptr(),
-        stride: 0,
-        block: signal.answer_len(),
-        count: 1,
-        outcome: None,
-    };
+    // SAFETY: the wait below keeps `answer` valid until the batch is complete or the runtime has ended.
+    let fetch = unsafe { Fetch::contiguous(answer.as_mut_ptr(), signal.answer_len()) };
     let batch = sender.send_question(signal, fetch);
     meanwhile();
     sender.wait(batch).map(|()| u64::from_le_bytes(answer))
@@ -120,7 +122,7 @@ pub(crate) fn ask(sender: &Sender, signal: Signal, meanwhile: impl FnOnce()) -> 
 /// `fetches`. A miss that nobody waits for goes to `unclaimed`. Does nothing and returns `None` if
 /// the reply is not as long as was asked for.
 #[inline]
-pub(super) fn scatter(
+pub(crate) fn scatter(
     reply: &[u8],
     misses: usize,
     fetches: &[Fetch],

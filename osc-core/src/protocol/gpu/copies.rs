@@ -198,7 +198,7 @@ impl Copies {
         channel.link().note_work();
         in_use.get_or_insert_with(|| channel.link().pools.staging.in_use.clone());
         // SAFETY: the caller's promise. A transfer's buffers are valid until it is released.
-        let parts = unsafe { pipeline.push(transfers, sides, after) };
+        let parts = unsafe { pipeline.push(transfers, (sides, ()), after) };
         self.started.fetch_add(parts as u64, Release);
         self.advance(channel, &mut state, 0);
         if !mem::replace(&mut state.is_watched, true) {
@@ -330,7 +330,7 @@ impl Copies {
             Work::None | Work::Direct(_) => Ok(None),
             Work::Staged(pipeline, via) => {
                 let (pools, via) = (&channel.link().pools, *via);
-                let carry = |chunk: &[Transfer]| carry(channel, via, chunk);
+                let carry = |_: &(), chunk: &[Transfer]| carry(channel, via, chunk);
                 let advanced =
                     pipeline.advance(pools, carry, |mark| Ok(channel.is_complete(*mark)));
                 let (unfinished, unreleased) = pipeline.unfinished();

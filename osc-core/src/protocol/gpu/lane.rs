@@ -36,11 +36,16 @@ impl Streams {
         Ok(work())
     }
 
-    /// Waits for the work that they have, and refuses any more.
+    /// Waits for the work that they have.
+    pub fn wait(&self) {
+        let streams = self.0.read().0.clone();
+        streams.iter().filter_map(Weak::upgrade).for_each(|it| _ = it.wait());
+    }
+
+    /// The same, and refuses any more.
     pub fn stop(&self) {
-        let (streams, is_stopped) = &mut *self.0.write();
-        *is_stopped = true;
-        streams.drain(..).filter_map(|it| it.upgrade()).for_each(|it| _ = it.wait());
+        self.0.write().1 = true;
+        self.wait();
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! All work goes on a [`lane`]: a stream with pinned [`slot`]s, from a [`pool`]. At the owner of a
 //! [`part`], [`queue`] applies batches. An origin maps a [`remote`] part, or else stages its buffer
-//! through a [`pipeline`], and a channel's [`copies`] track either until it is complete.
+//! through a [`pipeline`], and a channel's [`copies`] track either until it is complete. Agents use
+//! the queue and the pipeline too.
 
 mod copies;
 mod lane;
@@ -14,8 +15,7 @@ mod remote;
 mod slot;
 
 pub(crate) use copies::{Copies, Onward};
-pub(crate) use lane::Lane;
-pub(crate) use part::{Part, is_on_device, memory_type};
-pub(crate) use pool::Staging;
+pub(crate) use part::{Part, is_on_device, memory_type, memory_type_of};
+pub(crate) use pool::{Lease, Staging};
+pub(crate) use queue::Queue;
 pub(crate) use remote::{Mapping, Remote};
-pub(crate) use slot::Slot;

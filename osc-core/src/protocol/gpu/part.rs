@@ -18,6 +18,9 @@ use crate::sys::gpu::{classify, handles, virtual_memory};
 use crate::sys::ucp::MemoryType;
 use crate::{Result, wire};
 
+/// A slot holds a job of this many bytes with its operands, and need not grow.
+const LONGEST_JOB: usize = 16 << 10;
+
 /// Whether the processor must leave the memory at `pointer` to a driver.
 pub(crate) fn is_on_device(pointer: *const u8) -> Result<bool> {
     Ok(classify(pointer)?.device().is_some())
@@ -25,7 +28,14 @@ pub(crate) fn is_on_device(pointer: *const u8) -> Result<bool> {
 
 /// What UCX calls a GPU's memory, if it may be given that, and otherwise why not.
 pub(crate) fn memory_type(runtime: &Runtime, info: MemoryInfo) -> Result<MemoryType, &'static str> {
-    let memory_type = match info.kind() {
+    memory_type_of(runtime, info.kind())
+}
+
+pub(crate) fn memory_type_of(
+    runtime: &Runtime,
+    kind: MemoryKind,
+) -> Result<MemoryType, &'static str> {
+    let memory_type = match kind {
         _ if !runtime.settings.gpu_rdma => return Err("OSC_GPU_RDMA is off"),
         MemoryKind::Cuda => MemoryType::Cuda,
         MemoryKind::Rocm => MemoryType::Rocm,
@@ -86,7 +96,7 @@ impl Part {
         let (lane, address) = (Lease::take(pools, device)?, base.expose_provenance());
         let this = Self { device, address, has_kernels: lane.has_kernels(), len, info };
         // SAFETY: the caller's promise.
-        Ok(Some((this, Box::new(unsafe { Queue::new(lane, base) }?))))
+        Ok(Some((this, Box::new(unsafe { Queue::new(lane, base, LONGEST_JOB) }?))))
     }
 
     /// What it can be registered as for RDMA, if it can.

@@ -2,6 +2,7 @@
 //!
 //! While one chunk is copied from the device, those before it travel, and the one before those is
 //! copied to the device. Short transfers share a chunk, which the GPU packs or unpacks as one list.
+//! If the peer reaches a *bounce buffer* in the GPU's own memory, the chunks go through that instead.
 
 #![allow(unsafe_code)]
 
@@ -22,6 +23,20 @@ use crate::sys::gpu::{Device, Move};
 
 /// The most bytes in a chunk: enough to hide the cost of a driver call, and still to fit a cache.
 const CHUNK: usize = 256 << 10;
+/// The bytes in a bounce buffer, which holds all chunks that are under way.
+pub(crate) const BOUNCE: usize = DEPTH * (4 << 20);
+
+/// Whose buffers a transfer has. An agent's program may take them back before that has ended.
+pub(crate) trait Lender: Clone + PartialEq {
+    /// Runs `start`, which starts copies with the buffers, unless they have been taken back.
+    fn lend(&self, start: impl FnOnce() -> Result<()>) -> Result<()>;
+}
+
+impl Lender for () {
+    fn lend(&self, start: impl FnOnce() -> Result<()>) -> Result<()> {
+        start()
+    }
+}
 
 /// The devices that a transfer's buffers are on. `None` is the host.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -31,17 +46,19 @@ pub(crate) struct Sides {
 }
 
 /// As much of a transfer as fits a chunk.
-struct Part {
+struct Part<L> {
     transfer: Transfer,
     sides: Sides,
+    lender: L,
     /// What it, and so all behind it, must not start before.
     after: Option<Event>,
 }
 
 /// A chunk that is under way. `R` says when it has travelled.
-struct Flight<R> {
+struct Flight<R, L> {
     number: usize,
     sides: Sides,
+    lender: L,
     /// Its parts, with slots in place of device memory.
     staged: Vec<Transfer>,
     /// What takes their results from the slot to the device.
@@ -56,59 +73,86 @@ enum Stage<R> {
 }
 
 /// No method of it waits. Parts are counted, and complete in their order.
-pub(super) struct Pipeline<R> {
-    waiting: VecDeque<Part>,
+pub(crate) struct Pipeline<R, L = ()> {
+    waiting: VecDeque<Part<L>>,
     /// Oldest first. Declared before the lanes, so that after an error the requests end first.
-    flights: VecDeque<Flight<R>>,
+    flights: VecDeque<Flight<R, L>>,
     source: Option<Lease>,
     result: Option<Lease>,
     chunks: usize,
+    bounce: Option<*mut u8>,
 }
 
-impl<R> Default for Pipeline<R> {
+// SAFETY: its pointers are to its own memory, and to buffers that are lent to any thread.
+unsafe impl<R: Send, L: Send> Send for Pipeline<R, L> {}
+
+impl<R, L> Default for Pipeline<R, L> {
     fn default() -> Self {
-        let (waiting, flights, source, result, chunks) = Default::default();
-        Self { waiting, flights, source, result, chunks }
+        let (waiting, flights, source, result, chunks, bounce) = Default::default();
+        Self { waiting, flights, source, result, chunks, bounce }
     }
 }
 
-impl<R> Pipeline<R> {
+impl<R, L: Lender> Pipeline<R, L> {
+    /// One whose chunks go through the bounce buffer at `base`.
+    ///
+    /// # Safety
+    ///
+    /// That outlives it. Each transfer has one buffer, on a device that addresses the bounce buffer.
+    pub unsafe fn through(base: *mut u8) -> Self {
+        Self { bounce: Some(base), ..Self::default() }
+    }
+
+    /// The most bytes in a part, and in a chunk.
+    pub fn chunk_len(&self) -> usize {
+        self.bounce.map_or(CHUNK, |_| BOUNCE / DEPTH)
+    }
+
     /// Adds `transfers`, and says how many parts they are.
     ///
     /// # Safety
     ///
     /// Their buffers are on the devices that `sides` names, and are valid until those parts are
-    /// done with them or the pipeline is dropped.
+    /// done with them, the pipeline is dropped, or the lender has taken them back and waited for all lanes.
     pub unsafe fn push(
         &mut self,
         transfers: impl Iterator<Item = Transfer>,
-        sides: Sides,
+        (sides, lender): (Sides, L),
         mut after: Option<Event>,
     ) -> usize {
-        let before = self.waiting.len();
-        self.waiting.extend(transfers.flat_map(parts).map(|transfer| Part {
-            transfer,
-            sides,
-            after: after.take(),
-        }));
+        let (before, most) = (self.waiting.len(), self.chunk_len());
+        let part = |transfer| Part { transfer, sides, lender: lender.clone(), after: after.take() };
+        self.waiting.extend(transfers.flat_map(|it| parts(it, most)).map(part));
         self.waiting.len() - before
+    }
+
+    /// How many parts are in no chunk yet.
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// Whether a GPU is copying some chunk. Nothing announces the end of that.
+    pub fn is_copying(&self) -> bool {
+        let is_copying = |it: &Flight<R, L>| !matches!(it.stage, Stage::Travelling(_));
+        self.flights.iter().any(is_copying)
     }
 
     /// How many parts are not complete, and how many from the first of those that uses its buffer.
     pub fn unfinished(&self) -> (usize, usize) {
-        let is_free =
-            |it: &&Flight<R>| it.sides.result.is_none() && !matches!(it.stage, Stage::Downloading);
-        let count = |it: &Flight<R>| it.staged.len();
+        let is_free = |it: &&Flight<R, L>| {
+            it.sides.result.is_none() && !matches!(it.stage, Stage::Downloading)
+        };
+        let count = |it: &Flight<R, L>| it.staged.len();
         let all = self.waiting.len() + self.flights.iter().map(count).sum::<usize>();
         (all, all - self.flights.iter().take_while(is_free).map(count).sum::<usize>())
     }
 
     /// Does what can be done now, and says whether there was any. `carry` starts a chunk's parts,
-    /// which are in host memory, and `has_travelled` says whether it is done with that.
+    /// which are in host memory or the bounce buffer, and `has_travelled` says whether it is done with that.
     pub fn advance(
         &mut self,
         pools: &Pools,
-        mut carry: impl FnMut(&[Transfer]) -> Result<R>,
+        mut carry: impl FnMut(&L, &[Transfer]) -> Result<R>,
         mut has_travelled: impl FnMut(&mut R) -> Result<bool>,
     ) -> Result<bool> {
         let mut advanced = false;
@@ -120,7 +164,8 @@ impl<R> Pipeline<R> {
             if !is_idle(flight.sides.source.and(source.as_deref_mut()), flight.number)? {
                 break;
             }
-            (flight.stage, advanced) = (Stage::Travelling(carry(&flight.staged)?), true);
+            (flight.stage, advanced) =
+                (Stage::Travelling(carry(&flight.lender, &flight.staged)?), true);
         }
         for flight in flights.iter_mut().filter(|it| !matches!(it.stage, Stage::Uploading)) {
             let Stage::Travelling(receipt) = &mut flight.stage else { break };
@@ -130,7 +175,8 @@ impl<R> Pipeline<R> {
             (flight.stage, advanced) = (Stage::Uploading, true);
             if let Some(lane) = flight.sides.result.and(result.as_deref_mut()) {
                 // SAFETY: `push`'s caller vouches for the results, and the slot is lent until they have it.
-                unsafe { lane.copy(&flight.uploads) }.and_then(|()| lane.lend(flight.number))?;
+                flight.lender.lend(|| unsafe { lane.copy(&flight.uploads) })?;
+                lane.lend(flight.number)?;
             }
         }
         while let Some(Flight { number, sides, stage: Stage::Uploading, .. }) = flights.front()
@@ -154,7 +200,8 @@ impl<R> Pipeline<R> {
 
     /// Begins a chunk, if there is a part that may start and a slot for it.
     fn stage_next(&mut self, pools: &Pools) -> Result<bool> {
-        let Some(&Part { sides, ref after, .. }) = self.waiting.front() else { return Ok(false) };
+        let Some(first) = self.waiting.front() else { return Ok(false) };
+        let (sides, lender, after) = (first.sides, first.lender.clone(), &first.after);
         if self.flights.len() == DEPTH || !after.as_ref().map_or(Ok(true), |it| it.has_passed())? {
             return Ok(false);
         }
@@ -170,21 +217,32 @@ impl<R> Pipeline<R> {
             *lane = Some(Lease::take(pools, device)?);
         }
         let (mut parts, mut bytes) = (Vec::new(), 0);
-        while let Some(&Part { transfer, sides: own, ref after }) = self.waiting.front()
-            && (parts.is_empty()
-                || own == sides && after.is_none() && bytes + transfer.target.bytes() <= CHUNK)
-        {
-            bytes += transfer.target.bytes();
-            parts.push(transfer);
+        while let Some(next) = self.waiting.front() {
+            let is_alike = next.sides == sides && next.lender == lender && next.after.is_none();
+            let len = next.transfer.target.bytes();
+            if !(parts.is_empty() || is_alike && bytes + len <= self.chunk_len()) {
+                break;
+            }
+            bytes += len;
+            parts.push(next.transfer);
             self.waiting.pop_front();
         }
-        self.stage(parts, sides, bytes).map(|()| true)
+        self.stage(parts, (sides, lender), bytes).map(|()| true)
     }
 
-    fn stage(&mut self, mut parts: Vec<Transfer>, sides: Sides, bytes: usize) -> Result<()> {
+    fn stage(
+        &mut self,
+        mut parts: Vec<Transfer>,
+        (sides, lender): (Sides, L),
+        bytes: usize,
+    ) -> Result<()> {
         let (number, operands) = (self.chunks, parts[0].action.operands());
+        let bounce = self.bounce.map(|base| base.wrapping_add(number % DEPTH * self.chunk_len()));
         let mut source = sides.source.and(self.source.as_deref_mut());
-        let reserve = |lane: &mut Lane, len| lane.slot(number)?.reserve(len);
+        let reserve = |lane: &mut Lane, len| match bounce {
+            Some(room) => lane.slot(number)?.wait().map(|()| room),
+            None => lane.slot(number)?.reserve(len),
+        };
         let mut from = source.as_mut().map(|lane| reserve(lane, bytes * operands)).transpose()?;
         let mut to = sides
             .result
@@ -221,12 +279,14 @@ impl<R> Pipeline<R> {
         }
         if let Some(lane) = source {
             // SAFETY: `push`'s caller vouches for the sources, and the slot is lent until it has them.
-            unsafe { lane.copy(&downloads) }.and_then(|()| lane.lend(number))?;
+            lender.lend(|| unsafe { lane.copy(&downloads) })?;
+            lane.lend(number)?;
         }
         self.chunks += 1;
         self.flights.push_back(Flight {
             number,
             sides,
+            lender,
             staged: parts,
             uploads,
             stage: Stage::Downloading,
@@ -254,9 +314,9 @@ pub(crate) unsafe fn run(
 ) -> Result<()> {
     let mut pipeline = Pipeline::default();
     // SAFETY: the caller vouches for the buffers, and the pipeline is dropped before it is back.
-    unsafe { pipeline.push(transfers, sides, None) };
+    unsafe { pipeline.push(transfers, (sides, ()), None) };
     drive(&pools.runtime, way, || {
-        let advanced = pipeline.advance(pools, &mut carry, Pending::try_finish)?;
+        let advanced = pipeline.advance(pools, |(), chunk| carry(chunk), Pending::try_finish)?;
         Ok((pipeline.unfinished().0 == 0, advanced))
     })
 }
@@ -281,10 +341,10 @@ pub(super) fn drive(
     }
 }
 
-/// Cuts a transfer into parts of whole elements, none longer than a chunk.
-fn parts(transfer: Transfer) -> impl Iterator<Item = Transfer> {
+/// Cuts a transfer into parts of whole elements, none longer than a `chunk`.
+fn parts(transfer: Transfer, chunk: usize) -> impl Iterator<Item = Transfer> {
     let (span, mut at) = (transfer.target, Position::default());
-    let most = CHUNK - CHUNK % transfer.action.granule();
+    let most = chunk - chunk % transfer.action.granule();
     iter::from_fn(move || {
         let blocks_left = span.count.checked_sub(at.index).filter(|&left| left != 0)?;
         let block = most.min(span.block - at.within);

@@ -31,6 +31,11 @@ impl Staging {
         self.has_failed.load(Relaxed)
     }
 
+    /// Waits for the work that all lanes have.
+    pub fn wait(&self) {
+        self.streams.wait();
+    }
+
     /// For the end of the runtime. On return no GPU touches a buffer of the program's again.
     pub fn stop(&self) {
         self.streams.stop();
@@ -41,7 +46,7 @@ impl Staging {
 ///
 /// One that is out during the clean-up, or is taken by a later callback, is released instead, which
 /// is still before finalize returns.
-pub(super) struct Lease {
+pub(crate) struct Lease {
     lane: Option<Lane>,
     pool: Idle,
 }

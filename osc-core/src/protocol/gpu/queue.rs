@@ -21,12 +21,11 @@ use crate::memory::transfer::{Action, Span};
 use crate::sys::gpu::Move;
 use crate::sys::gpu::kernels::Entry;
 
-/// A job takes no further transfer beyond this many bytes, which a slot holds with their operands.
-const LONGEST_JOB: usize = 16 << 10;
-
-pub(super) struct Queue {
+pub(crate) struct Queue {
     lane: Lease,
     base: *mut u8,
+    /// A job takes no further transfer beyond this many bytes.
+    longest_job: usize,
     /// Those not yet complete. The first has the slot `first`, and `started` have one.
     jobs: VecDeque<Job>,
     first: usize,
@@ -52,6 +51,8 @@ struct Job {
     bytes: usize,
     extent: Range<usize>,
     operands: Vec<u8>,
+    /// Where it has those and leaves what it finds instead, if it is of puts or of gets.
+    bounce: Option<*mut u8>,
     /// Whether the window's bytes are on their way to the slot, or have yet to be dealt with.
     is_reading: bool,
 }
@@ -82,27 +83,73 @@ impl Job {
 impl Queue {
     /// # Safety
     ///
-    /// Every span that is pushed is valid from `base`, on the lane's device, while the queue lives.
-    pub unsafe fn new(mut lane: Lease, base: *mut u8) -> Result<Self> {
+    /// Every span that is pushed is valid from `base`, on the lane's device, until it has completed or
+    /// the queue is dropped.
+    pub unsafe fn new(mut lane: Lease, base: *mut u8, longest_job: usize) -> Result<Self> {
         // Later, a lack of pinned memory would end the job.
         (0..DEPTH).try_for_each(|number| lane.slot(number).map(drop))?;
         let (jobs, first, started, pushed, completed, fetched) = Default::default();
-        Ok(Self { lane, base, jobs, first, started, pushed, completed, fetched })
+        Ok(Self { lane, base, longest_job, jobs, first, started, pushed, completed, fetched })
+    }
+
+    /// Queues a put from `buffer`, or a get to it.
+    ///
+    /// # Safety
+    ///
+    /// The lane's device addresses the span's bytes there, packed, for as long as the span must be valid.
+    pub unsafe fn push_bounced(&mut self, action: Action, span: Span, buffer: *mut u8) {
+        assert!(action.kernel().is_none());
+        self.add(action, span, &[], Some(buffer));
+    }
+
+    fn add(&mut self, action: Action, span: Span, operands: &[u8], bounce: Option<*mut u8>) {
+        let bits = self.base.addr().wrapping_add(span.offset)
+            | if span.count > 1 { span.stride as usize } else { 0 };
+        let is_on_host = action
+            .kernel()
+            .is_some_and(|it| !self.lane.can_update(it) || !bits.is_multiple_of(it.size()));
+        let (extent, number) = (span.extent().unwrap_or(0..usize::MAX), self.pushed);
+        self.pushed += 1;
+        let kind = |action: Action| (mem::discriminant(&action), action.kernel().map(|it| it.id));
+        let may_join = self.jobs.len() > self.started && !is_on_host;
+        let has_room = |job: &Job| match job.bounce {
+            Some(start) => bounce == Some(start.wrapping_add(job.bytes)),
+            None => bounce.is_none() && job.bytes < self.longest_job,
+        };
+        match self.jobs.back_mut().filter(|it| may_join && !it.is_on_host) {
+            Some(job) if kind(job.action) == kind(action) && has_room(job) => {
+                job.extent = job.extent.start.min(extent.start)..job.extent.end.max(extent.end);
+                job.bytes += span.bytes();
+                job.spans.push(span);
+                job.operands.extend(operands);
+            }
+            _ => {
+                let (spans, bytes, operands) = (vec![span], span.bytes(), operands.to_vec());
+                self.jobs.push_back(Job {
+                    action,
+                    is_on_host,
+                    number,
+                    spans,
+                    bytes,
+                    extent,
+                    operands,
+                    bounce,
+                    is_reading: false,
+                });
+            }
+        }
     }
 
     fn start_next(&mut self) -> Result<()> {
         let (job, slot) = (&mut self.jobs[self.started], self.first + self.started);
-        job.is_reading = job.action.fetches() || job.is_on_host;
-        let operands = self
-            .lane
-            .slot(slot)?
-            .reserve(job.operands.len() + job.bytes * usize::from(job.is_reading))?;
+        job.is_reading = job.bounce.is_none() && (job.action.fetches() || job.is_on_host);
+        let len = job.operands.len() + job.bytes * usize::from(job.is_reading);
+        let operands = job.bounce.unwrap_or(self.lane.slot(slot)?.reserve(len)?);
         let found = operands.wrapping_add(job.operands.len());
-        let reads =
-            job.moves(self.base, found, 1).map(|it| Move { from: it.to, to: it.from, ..it });
+        let reads = job.moves(self.base, found, 1).map(Move::reversed);
         let writes = job.moves(self.base, operands, job.action.operands());
-        // SAFETY: the spans are valid, and the slot has room for their operands and their bytes, packed.
-        // It is lent until the work has completed. `push` has checked an atomic's type and alignment.
+        // SAFETY: the spans are valid, and the slot or the bounce buffer has room for their operands and
+        // their bytes, packed. It is lent until the work has completed. `add` has checked an atomic's type and alignment.
         unsafe {
             operands.copy_from_nonoverlapping(job.operands.as_ptr(), job.operands.len());
             match (job.action, job.action.kernel().filter(|_| !job.is_on_host)) {
@@ -152,40 +199,7 @@ impl Queue {
 impl QueuedMemory for Queue {
     fn push(&mut self, action: Action, span: Span, operands: &[u8]) {
         assert_eq!(operands.len(), span.bytes() * action.operands());
-        let bits = self.base.addr().wrapping_add(span.offset)
-            | if span.count > 1 { span.stride as usize } else { 0 };
-        let is_on_host = action
-            .kernel()
-            .is_some_and(|it| !self.lane.can_update(it) || !bits.is_multiple_of(it.size()));
-        let (extent, number) = (span.extent().unwrap_or(0..usize::MAX), self.pushed);
-        self.pushed += 1;
-        let kind = |action: Action| (mem::discriminant(&action), action.kernel().map(|it| it.id));
-        let may_join = self.jobs.len() > self.started && !is_on_host;
-        match self
-            .jobs
-            .back_mut()
-            .filter(|it| may_join && !it.is_on_host && kind(it.action) == kind(action))
-        {
-            Some(job) if job.bytes < LONGEST_JOB => {
-                job.extent = job.extent.start.min(extent.start)..job.extent.end.max(extent.end);
-                job.bytes += span.bytes();
-                job.spans.push(span);
-                job.operands.extend(operands);
-            }
-            _ => {
-                let (spans, bytes, operands) = (vec![span], span.bytes(), operands.to_vec());
-                self.jobs.push_back(Job {
-                    action,
-                    is_on_host,
-                    number,
-                    spans,
-                    bytes,
-                    extent,
-                    operands,
-                    is_reading: false,
-                });
-            }
-        }
+        self.add(action, span, operands, None);
     }
 
     fn pushed(&self) -> usize {

@@ -136,6 +136,16 @@ impl OwnStream {
             .inspect_err(|_| _ = self.wait())
     }
 
+    /// Fills `len` bytes with zeros, and waits for that.
+    ///
+    /// # Safety
+    ///
+    /// The memory is valid.
+    pub unsafe fn zero(&self, memory: *mut u8, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the memory, which is filled before this returns.
+        unsafe { start_zeroing(self.device(), memory, len, self.0.pointer) }.and(self.wait())
+    }
+
     /// Waits for all its copies. After an error, too, none is running.
     pub fn wait(&self) -> Result<()> {
         self.as_stream().wait()
@@ -210,10 +220,13 @@ pub(crate) unsafe fn copy_now(
 ///
 /// The memory is valid.
 pub(crate) unsafe fn zero_now(device: Device, memory: *mut u8, len: usize) -> Result<()> {
-    now(device, |stream| {
-        // SAFETY: the caller vouches for the memory, which is filled before this returns.
-        device.call("clear memory", |it| unsafe { (it.fill)(memory, 0, len, stream) })
-    })
+    // SAFETY: the caller vouches for the memory, which is filled before this returns.
+    now(device, |stream| unsafe { start_zeroing(device, memory, len, stream) })
+}
+
+unsafe fn start_zeroing(device: Device, memory: *mut u8, len: usize, stream: Handle) -> Result<()> {
+    // SAFETY: the caller vouches for the memory and the stream.
+    device.call("clear memory", |it| unsafe { (it.fill)(memory, 0, len, stream) })
 }
 
 /// Using the default stream would spoil the capture of any stream that waits for it.

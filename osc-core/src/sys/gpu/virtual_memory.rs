@@ -8,13 +8,36 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::process;
 
 use super::Device;
-use super::driver::{Access, CudaCalls, SUCCESS, Status};
+use super::driver::{Access, Allocation, CudaCalls, SUCCESS, Status};
 use crate::Result;
 use crate::error::ensure;
 
 const POSIX_FILE_DESCRIPTOR: u32 = 1;
 const LOCATION_DEVICE: i32 = 1;
 const READ_WRITE: i32 = 3;
+
+/// Allocates `len` bytes, a multiple of 2 MiB. They last for as long as any process has the file or
+/// a mapping of it, whatever becomes of the others.
+pub(crate) fn create(device: Device, len: usize) -> Result<OwnedFd> {
+    const PINNED: u32 = 1;
+    let wanted = Allocation {
+        kind: PINNED,
+        handle_types: POSIX_FILE_DESCRIPTOR,
+        location: [LOCATION_DEVICE, device.ordinal() as i32],
+        ..Allocation::default()
+    };
+    let mut file = -1;
+    // SAFETY: the results are valid, and the handle is live.
+    device.call_cuda("allocate memory that has an exportable handle", |it| unsafe {
+        with_handle(
+            it,
+            |handle| (it.create)(handle, len, &wanted, 0),
+            |handle| (it.export)(&mut file, handle, POSIX_FILE_DESCRIPTOR, 0),
+        )
+    })?;
+    // SAFETY: the driver has just opened it for the caller.
+    Ok(unsafe { OwnedFd::from_raw_fd(file) })
+}
 
 /// The allocations that `range` lies in, which follow each other, and where it starts in the first.
 pub(crate) fn export(

@@ -69,6 +69,16 @@ impl Side {
 /// `CUmemAccessDesc`: a type of location, its number, and flags.
 pub(in crate::sys::gpu) type Access = [c_int; 3];
 
+/// `CUmemAllocationProp`.
+#[derive(Default)]
+#[repr(C)]
+pub(in crate::sys::gpu) struct Allocation {
+    pub kind: u32,
+    pub handle_types: u32,
+    pub location: [c_int; 2],
+    pub unused: [u64; 2],
+}
+
 functions! {
     pub(in crate::sys::gpu) struct OwnCalls {
         name_error(Status, *mut *const c_char) = "cuGetErrorName";
@@ -90,6 +100,7 @@ functions! {
         ) = "cuLaunchKernel";
 
         mapping_at(*mut usize, *mut usize, usize) = "cuMemGetAddressRange_v2";
+        create(*mut u64, usize, *const Allocation, u64) = "cuMemCreate";
         retain(*mut u64, usize) = "cuMemRetainAllocationHandle";
         release(u64) = "cuMemRelease";
         export(*mut c_int, u64, c_uint, u64) = "cuMemExportToShareableHandle";

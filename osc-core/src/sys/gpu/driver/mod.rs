@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 
 use bytemuck::{Pod, Zeroable};
 
-pub(super) use self::cuda::{Access, OwnCalls as CudaCalls};
+pub(super) use self::cuda::{Access, Allocation, OwnCalls as CudaCalls};
 use self::library::functions;
 pub(super) use self::library::{Permit, permit};
 use super::{Backend, MemoryInfo};
@@ -84,6 +84,10 @@ pub(crate) struct Move {
 impl Move {
     pub fn block(from: *const u8, to: *mut u8, len: usize) -> Self {
         Self { from: (from.cast_mut(), 0), to: (to, 0), block: len, count: 1 }
+    }
+
+    pub fn reversed(self) -> Self {
+        Self { from: self.to, to: self.from, ..self }
     }
 }
 

@@ -7,6 +7,9 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(feature = "device")]
+mod rdma;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::time::{Duration, Instant};
@@ -14,14 +17,14 @@ use std::time::{Duration, Instant};
 use bytemuck::{Pod, Zeroable};
 use rustc_hash::FxHashMap;
 
-use super::frame::{Writer, garbled};
+use super::batch::{Writer, garbled};
 use crate::error::{ensure, error};
 use crate::protocol::aggregated::sizes::Sizes;
 use crate::runtime::budget;
 use crate::runtime::topology::Medium;
 use crate::runtime::worker::WorkerState;
 use crate::sys::limits::Limit;
-use crate::sys::ucp::{self, Alert, Alerts, Endpoint, Request, Started, Status};
+use crate::sys::ucp::{self, Alert, Alerts, Endpoint, RemoteKey, Request, Started, Status};
 use crate::{Error, Result, wire};
 
 /// The bytes that an end may have unacknowledged, in no more messages than this.
@@ -39,7 +42,7 @@ const LINGER: Duration = Duration::from_millis(200);
 pub(super) struct Head {
     /// The link's id, which its origin drew at random.
     pub link: u64,
-    /// From 1 for messages with frames. An acknowledgement has 0, and a greeting [`GREETING`].
+    /// From 1 for messages with batches or replies. An acknowledgement has 0, and a greeting [`GREETING`].
     pub number: u64,
     taken: u64,
 }
@@ -62,7 +65,20 @@ struct Closing {
     /// With the end of its time to linger, until it is closed.
     endpoint: Option<(Endpoint, Instant)>,
     requests: Requests,
+    kept: Kept,
 }
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        // Until the endpoint is closed, a network card may use it.
+        if self.endpoint.is_some() || !self.requests.0.is_empty() {
+            mem::forget(mem::take(&mut self.kept));
+        }
+    }
+}
+
+/// Registered memory, and whatever else must outlast an endpoint.
+type Kept = Vec<Box<dyn Send>>;
 
 /// Requests in the order started, each with the bytes that it may use.
 #[derive(Default)]
@@ -119,20 +135,21 @@ impl Network {
 
     /// Begins to close a connection. One that `works` first delivers what it has been given.
     pub fn close(&mut self, connection: Connection, works: bool) {
-        let Connection { endpoint, mut requests, .. } = connection;
+        let Connection { endpoint, mut requests, keys, mut kept, .. } = connection;
+        kept.push(Box::new(keys));
         if works {
             // SAFETY: the worker is locked, and the alert is dropped after all requests.
             let _ =
                 requests.add(unsafe { endpoint.flush(&self.alert) }, Vec::new(), &mut self.spare);
         }
         let until = Instant::now() + if works { LINGER } else { Duration::ZERO };
-        self.closing.push(Closing { endpoint: Some((endpoint, until)), requests });
+        self.closing.push(Closing { endpoint: Some((endpoint, until)), requests, kept });
     }
 
     /// Goes on closing, and says whether any endpoint has gone.
     pub fn poll(&mut self) -> bool {
         let before = self.closing.len();
-        self.closing.retain_mut(|Closing { endpoint, requests }| {
+        self.closing.retain_mut(|Closing { endpoint, requests, .. }| {
             while requests.reap(&mut self.spare).is_some() {}
             let is_due =
                 |(_, until): &mut (_, Instant)| requests.0.is_empty() || Instant::now() >= *until;
@@ -153,6 +170,13 @@ pub(super) struct Connection {
     /// The body of its first message, until that is sent.
     first: Option<Vec<u8>>,
     requests: Requests,
+    /// How many of those have finished.
+    finished: u64,
+    keys: Vec<RemoteKey>,
+    kept: Kept,
+    #[cfg(feature = "device")]
+    pub medium: Medium,
+    /// Of a message with its head.
     capacity: usize,
     must_probe: bool,
     /// Of the peer's messages: how many have come, how many are taken, and how many it knows to be.
@@ -167,7 +191,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    /// The owner's, for an origin that has made this many `endpoints` to it.
+    /// The owner's, for an origin that has made this many `endpoints` to it, and has this `capacity`.
     ///
     /// On verbs UCX pairs the nth endpoint of one worker with the nth of the other. So for each attempt
     /// of the origin's that never got here one is made and closed, or all later ones would fail too.
@@ -175,11 +199,16 @@ impl Connection {
         (worker, network): (&WorkerState, &mut Network),
         (link, peer): (u64, u64),
         address: &[u8],
-        endpoints: u64,
+        (endpoints, capacity): (u64, usize),
     ) -> Result<Self> {
+        let longest = |medium| Sizes::of(medium).fragment() - HEAD;
+        if !(longest(Medium::Rdma)..=longest(Medium::Sockets)).contains(&capacity) {
+            return Err(garbled("a length of messages that no transport has"));
+        }
         for _ in 0..MOST_MISSED {
-            let this = Self::new((worker, network), (link, peer), address, Vec::new())?;
+            let mut this = Self::new((worker, network), (link, peer), address)?;
             if !(1..endpoints).contains(&network.endpoints_to(peer)) {
+                this.capacity = HEAD + capacity;
                 return Ok(this);
             }
             network.close(this, false);
@@ -188,12 +217,11 @@ impl Connection {
         Err(error!(PeerFailed, "has tried to connect too often"))
     }
 
-    /// The origin's has a `greeting`. `address` was under a digest, and came with the agent's secret.
+    /// `address` was under a digest, and came with the agent's secret.
     pub fn new(
         (worker, network): (&WorkerState, &mut Network),
         (link, peer): (u64, u64),
         address: &[u8],
-        greeting: Vec<u8>,
     ) -> Result<Self> {
         // If UCX ran out of them, it would stop listening for good, or abort.
         let has_descriptors = budget::has_descriptors(budget::SPARE_DESCRIPTORS);
@@ -206,15 +234,20 @@ impl Connection {
         // SAFETY: the worker is locked, and the alert is dropped after all requests.
         let (transports, flush) =
             unsafe { (endpoint.transports(), endpoint.flush(&network.alert)) };
+        let medium = Medium::of_endpoint(&transports).unwrap_or(Medium::Rdma);
         let mut this = Self {
             endpoint,
-            capacity: Sizes::of(Medium::of_endpoint(&transports).unwrap_or(Medium::Rdma))
-                .fragment(),
+            #[cfg(feature = "device")]
+            medium,
+            capacity: Sizes::of(medium).fragment(),
             transport: transports.into_iter().next().unwrap_or_default(),
             link,
-            heard: greeting.is_empty().into(),
-            first: Some(greeting),
+            heard: 1,
+            first: Some(Vec::new()),
             requests: Requests::default(),
+            finished: 0,
+            keys: Vec::new(),
+            kept: Vec::new(),
             must_probe: false,
             taken: 0,
             told: 0,
@@ -233,6 +266,16 @@ impl Connection {
                 Err(error)
             }
         }
+    }
+
+    /// Makes it the origin's, which says this first and then waits to hear from the owner.
+    pub fn greet(&mut self, greeting: Vec<u8>) {
+        (self.first, self.heard) = (Some(greeting), 0);
+    }
+
+    /// The most bytes that a message carries.
+    pub fn capacity(&self) -> usize {
+        self.capacity - HEAD
     }
 
     /// Whether it waits for UCX.
@@ -296,7 +339,7 @@ impl Connection {
         let mut advanced = false;
         while let Some(outcome) = self.requests.reap(&mut network.spare) {
             outcome.map_err(lost)?;
-            advanced = true;
+            (self.finished, advanced) = (self.finished + 1, true);
         }
         if let Some(body) = self.first.take_if(|_| self.requests.0.is_empty()) {
             let (number, len) = (if body.is_empty() { 0 } else { GREETING }, HEAD + body.len());

@@ -1,0 +1,327 @@
+//! Bounce buffers in GPUs' memory, and how a link's two ends agree on one.
+//!
+//! One GPU packs a chunk into the buffer and the other unpacks it, so only a region's own process
+//! touches the region, and no byte passes through the host. Within a node both map one buffer. Over
+//! RDMA each has its own, and the origin puts and gets between them.
+//!
+//! The origin makes an *offer* before its first transfer between two GPUs. The owner's reply is an
+//! [`Acceptance`], or the reason why not.
+
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::{iter, ptr};
+
+use bytemuck::{Pod, Zeroable};
+use parking_lot::Mutex;
+
+use super::Gpu;
+use crate::agent::batch::{Head, Record, flag, garbled};
+use crate::agent::carrier::Peer;
+use crate::agent::network::Connection;
+use crate::agent::origin::{Origin, Part};
+use crate::agent::pieces::Pieces;
+use crate::error::{ensure, error};
+use crate::memory::segment::Base;
+use crate::memory::transfer::Action;
+use crate::protocol::gpu::pipeline::BOUNCE;
+use crate::protocol::gpu::{Lease, memory_type_of};
+use crate::runtime::topology::Medium;
+use crate::settings::Path;
+use crate::sys::gpu::handles::Memory;
+use crate::sys::gpu::virtual_memory::{self, Imported};
+use crate::sys::gpu::{Backend, MemoryKind};
+use crate::sys::ucp::{MemoryType, Registration};
+use crate::{Error, Result, wire};
+
+/// The bounce buffers that an agent may have allocated on one GPU, and that one link may have.
+const MOST: usize = 32;
+
+/// An agent's buffers on one GPU. Each that is in use has a clone.
+#[derive(Default)]
+pub(super) struct Pool {
+    /// Those for RDMA are kept, since freeing one would wait for every kernel on the GPU.
+    spare: Mutex<Vec<Memory>>,
+}
+
+struct Buffer {
+    address: usize,
+    own: Option<Memory>,
+    _mapping: Option<Imported>,
+    /// `None` if it is the peer's allocation.
+    pool: Option<Arc<Pool>>,
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.pool.as_ref().inspect(|pool| pool.spare.lock().extend(self.own.take()));
+    }
+}
+
+impl Buffer {
+    fn base(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    fn mapped(gpu: &Gpu, file: OwnedFd, pool: Option<Arc<Pool>>) -> Result<Self> {
+        let mapping = Imported::new(gpu.device, BOUNCE, iter::once(Ok((file, BOUNCE))))?;
+        Ok(Self { address: mapping.address(), own: None, _mapping: Some(mapping), pool })
+    }
+
+    /// A new one, and the file by which another process of the node can map it.
+    fn shared(gpu: &Gpu) -> Result<(Self, OwnedFd)> {
+        let (pool, file) = (reserve(gpu)?, virtual_memory::create(gpu.device, BOUNCE)?);
+        let copy =
+            file.try_clone().map_err(|why| error!(Resource, "a descriptor is lacking: {why}"))?;
+        Ok((Self::mapped(gpu, copy, Some(pool))?.zeroed(gpu)?, file))
+    }
+
+    /// A new one that `connection` can use, with its type and its packed key.
+    fn registered(
+        gpu: &Gpu,
+        connection: &mut Connection,
+    ) -> Result<(Arc<Self>, MemoryType, Vec<u8>)> {
+        let (runtime, pool) = (&gpu.pools.runtime, reserve(gpu)?);
+        let has_rdma = runtime
+            .settings
+            .path
+            .map_or(connection.medium == Medium::Rdma, |it| it == Path::Native);
+        ensure!(has_rdma, Transport, "the two share no memory, and no RDMA device joins them");
+        let kind =
+            if gpu.device.backend() == Backend::Cuda { MemoryKind::Cuda } else { MemoryKind::Rocm };
+        let kind = memory_type_of(runtime, kind).map_err(|why| error!(Transport, "{why}"))?;
+        let context =
+            runtime.workers.context().ok_or_else(|| error!(Finalized, "the agent is closed"))?;
+        let spare = pool.spare.lock().pop();
+        let own = spare.map_or_else(|| Memory::on_device(gpu.device, BOUNCE), Ok)?;
+        let this = Self {
+            address: own.base().expose_provenance(),
+            own: Some(own),
+            _mapping: None,
+            pool: Some(pool),
+        };
+        let this = Arc::new(this.zeroed(gpu)?);
+        // SAFETY: the connection drops the registration before the buffer, whose bytes nothing relies on.
+        let registration = unsafe { Registration::new(context, this.base(), BOUNCE, kind) }?;
+        let key = registration.packed_key()?;
+        connection.keep((registration, this.clone()));
+        Ok((this, kind, key))
+    }
+
+    /// Otherwise the peer could read what the memory held before.
+    fn zeroed(self, gpu: &Gpu) -> Result<Self> {
+        // SAFETY: it is this long, and nothing uses it yet.
+        unsafe { Lease::take(&gpu.pools, gpu.device)?.stream.zero(self.base(), BOUNCE) }
+            .map(|()| self)
+    }
+}
+
+fn reserve(gpu: &Gpu) -> Result<Arc<Pool>> {
+    let (pool, device) = (gpu.bounces.clone(), gpu.device);
+    ensure!(
+        Arc::strong_count(&pool) <= MOST + 1,
+        Resource,
+        "{device} has {MOST} bounce buffers already"
+    );
+    Ok(pool)
+}
+
+/// Over RDMA, the key to the owner's buffer follows it.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Acceptance {
+    /// From 1. If it is 0, the reason follows instead, as text.
+    number: u64,
+    address: u64,
+}
+
+/// The bounce buffers of a link's owner, by their numbers.
+#[derive(Default)]
+pub(in crate::agent) struct Accepted(Vec<(Arc<Gpu>, Arc<Buffer>)>);
+
+impl Accepted {
+    /// The reply to an offer for a region on `gpu`.
+    pub fn answer(&mut self, gpu: Option<&Arc<Gpu>>, peer: &mut Peer<'_>) -> Vec<u8> {
+        let refuse = |why: Error| wire::join(&Acceptance::default(), why.to_string().as_bytes());
+        self.accept(gpu, peer).unwrap_or_else(refuse)
+    }
+
+    fn accept(&mut self, gpu: Option<&Arc<Gpu>>, peer: &mut Peer<'_>) -> Result<Vec<u8>> {
+        let gpu = gpu.ok_or_else(|| error!(Device, "the region is on the host"))?;
+        ensure!(self.0.len() < MOST, Resource, "the link has {MOST} bounce buffers already");
+        let (buffer, key) = match peer {
+            Peer::Local(socket) => {
+                let file = socket
+                    .take_file()
+                    .ok_or_else(|| error!(Resource, "the buffer's descriptor has not come"))?;
+                (Arc::new(Buffer::mapped(gpu, file, None)?), Vec::new())
+            }
+            Peer::Remote(connection, _) => {
+                Buffer::registered(gpu, connection).map(|it| (it.0, it.2))?
+            }
+        };
+        let acceptance =
+            Acceptance { number: self.0.len() as u64 + 1, address: buffer.address as u64 };
+        self.0.push((gpu.clone(), buffer));
+        Ok(wire::join(&acceptance, &key))
+    }
+
+    /// Where the bytes of a batch for `gpu` are, if it is bounced.
+    pub fn place(
+        &self,
+        gpu: &Arc<Gpu>,
+        head: &Head,
+        records: &[Record<'_>],
+    ) -> Result<Option<*mut u8>> {
+        if !head.has(flag::BOUNCED) {
+            return Ok(None);
+        }
+        let end = head.within as usize + records.iter().map(|it| it.span.block).sum::<usize>();
+        let found = self.0.get((head.bounce as usize).wrapping_sub(1));
+        match found.filter(|it| Arc::ptr_eq(&it.0, gpu) && end <= BOUNCE) {
+            Some((_, buffer)) => Ok(Some(buffer.base().wrapping_add(head.within as usize))),
+            None => Err(garbled("bytes that are in no bounce buffer")),
+        }
+    }
+}
+
+/// How the bytes travel between a GPU of the origin's and a region.
+#[derive(Clone)]
+pub(crate) enum Way {
+    Shared(Bounce),
+    Rdma(Bounce, RemoteBuffer),
+    /// Through the host, for this reason.
+    Staged(Arc<str>),
+}
+
+/// The origin's buffer, and the number that the owner knows it by.
+#[derive(Clone)]
+pub(crate) struct Bounce {
+    buffer: Arc<Buffer>,
+    pub(super) number: u32,
+}
+
+/// The owner's buffer, the connection's number for its key, and the type of the origin's.
+#[derive(Clone, Copy)]
+pub(crate) struct RemoteBuffer {
+    pub(super) address: u64,
+    pub(super) key: usize,
+    pub(super) memory: MemoryType,
+}
+
+impl Bounce {
+    pub(super) fn base(&self) -> *mut u8 {
+        self.buffer.base()
+    }
+}
+
+impl Way {
+    pub(super) fn bounce(&self) -> Option<&Bounce> {
+        match self {
+            Self::Shared(bounce) | Self::Rdma(bounce, _) => Some(bounce),
+            Self::Staged(_) => None,
+        }
+    }
+}
+
+/// A GPU of the origin's, and the number of one of the owner's.
+type Pair = (Arc<Gpu>, u32);
+
+/// What has come of an origin's offers. It makes one at a time.
+#[derive(Default)]
+pub(super) struct Offered {
+    ways: Vec<(Pair, Way)>,
+    offer: Option<Offer>,
+}
+
+struct Offer {
+    pair: Pair,
+    /// The number of its part.
+    part: u64,
+    buffer: Arc<Buffer>,
+    memory: MemoryType,
+}
+
+impl Offered {
+    /// The way for `transfer`, or `None` while an offer is not answered.
+    pub fn way(
+        &mut self,
+        (gpu, remote): (&Arc<Gpu>, u32),
+        transfer: &Part,
+        origin: &mut Origin,
+        peer: &mut Peer<'_>,
+    ) -> Option<Way> {
+        if remote == 0 {
+            return Some(Way::Staged(Arc::default()));
+        }
+        // An offer whose transfer was refused or cancelled may have no answer.
+        if let Some(offer) = self.offer.take_if(|it| origin.over >= it.part)
+            && let Some(answer) = origin.answer.take()
+        {
+            self.note(offer.pair.clone(), offer.conclude(&answer, peer), peer);
+        }
+        let is_wanted = |(pair, _): &&(Pair, Way)| Arc::ptr_eq(&pair.0, gpu) && pair.1 == remote;
+        if self.offer.is_none() && !self.ways.iter().any(|it| is_wanted(&it)) {
+            match Offer::make((gpu.clone(), remote), transfer, origin, peer) {
+                Ok(offer) => self.offer = Some(offer),
+                Err(why) => self.note((gpu.clone(), remote), Err(why), peer),
+            }
+        }
+        self.ways.iter().find(is_wanted).map(|it| it.1.clone())
+    }
+
+    fn note(&mut self, pair: Pair, way: Result<Way>, peer: &Peer<'_>) {
+        let way = way.unwrap_or_else(|why| {
+            if !matches!(peer, Peer::Remote(it, _) if it.medium != Medium::Rdma) {
+                tracing::warn!(
+                    "an agent's transfers from {} are staged through the host: {why}",
+                    pair.0.device
+                );
+            }
+            Way::Staged(why.to_string().into())
+        });
+        self.ways.push((pair, way));
+    }
+}
+
+impl Offer {
+    fn make(pair: Pair, transfer: &Part, origin: &mut Origin, peer: &mut Peer<'_>) -> Result<Self> {
+        let (buffer, memory) = match peer {
+            Peer::Local(socket) => {
+                let (buffer, file) = Buffer::shared(&pair.0)?;
+                let sent = socket.send_file(&[0], file.as_fd());
+                sent.map_err(|why| {
+                    error!(Resource, "the buffer's descriptor cannot be sent: {why}")
+                })?;
+                (Arc::new(buffer), MemoryType::Cuda)
+            }
+            Peer::Remote(connection, _) => {
+                Buffer::registered(&pair.0, connection).map(|it| (it.0, it.1))?
+            }
+        };
+        origin.push(Part {
+            ticket: transfer.ticket.clone(),
+            head: Head { flags: flag::FIRST | flag::OFFER, ..transfer.head },
+            action: Action::Get,
+            pieces: Pieces::default(),
+            local: Base(ptr::null_mut()),
+            operands: [0; 16],
+            payload: Vec::new(),
+            finishes: false,
+        });
+        Ok(Self { pair, part: origin.pushed, buffer, memory })
+    }
+
+    fn conclude(self, mut answer: &[u8], peer: &mut Peer<'_>) -> Result<Way> {
+        let acceptance = wire::take::<Acceptance>(&mut answer);
+        let Acceptance { number, address } =
+            acceptance.ok_or_else(|| error!(Device, "the owner has no support for GPUs"))?;
+        ensure!(number != 0, Device, "at the owner, {}", String::from_utf8_lossy(answer));
+        let bounce = Bounce { buffer: self.buffer, number: number as u32 };
+        let Peer::Remote(connection, _) = peer else { return Ok(Way::Shared(bounce)) };
+        // SAFETY: this agent has trusted the owner's address, which UCX does not check either.
+        let key = unsafe { connection.add_key(answer) }?;
+        Ok(Way::Rdma(bounce, RemoteBuffer { address, key, memory: self.memory }))
+    }
+}

@@ -1,0 +1,248 @@
+//! An origin's transfers between one GPU of its own and one place at the owner, on their way through
+//! a [`Pipeline`]. Each chunk becomes a part for the link to send.
+
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::{iter, ptr};
+
+use super::Gpu;
+use super::bounce::Way;
+use crate::agent::batch::flag;
+use crate::agent::carrier::Peer;
+use crate::agent::origin::{Origin, Part};
+use crate::agent::pieces::{Piece, Pieces};
+use crate::agent::ticket::Ticket;
+use crate::memory::segment::Base;
+use crate::memory::transfer::{Descriptor, Transfer};
+use crate::protocol::gpu::pipeline::{Lender, Pipeline, Sides};
+use crate::{Error, Result};
+
+/// The most pieces that wait in the pipeline, and so in one chunk.
+const MOST_WAITING: usize = 1 << 14;
+
+#[derive(Clone)]
+struct Lent(Arc<Ticket>);
+
+impl PartialEq for Lent {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Lender for Lent {
+    fn lend(&self, start: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.0.lend(start).unwrap_or(Ok(()))
+    }
+}
+
+pub(super) struct Flow {
+    /// `None` after a failure. Declared before the way, whose bounce buffer it uses.
+    pipeline: Option<Pipeline<Receipt, Lent>>,
+    pub way: Way,
+    gpu: Arc<Gpu>,
+    remote: u32,
+    /// Oldest first. The pipeline has been given all of the first `given`, and `pieces` in all.
+    jobs: VecDeque<Job>,
+    given: usize,
+    pieces: usize,
+    /// The chunks that the link has yet to be given, and the number that the last will have there.
+    chunks: VecDeque<(Part, Rdma)>,
+    last_part: u64,
+    /// What the connection has to have finished for all RDMA to be over.
+    last_copy: u64,
+}
+
+struct Job {
+    transfer: Part,
+    /// Its bytes that are in no chunk yet, and the count of pieces that its last one had.
+    unchunked: usize,
+    end: usize,
+}
+
+/// A put or get between the two bounce buffers, which only [`Way::Rdma`] has.
+#[derive(Clone, Copy)]
+enum Rdma {
+    Due { within: usize, len: usize },
+    Started(u64),
+}
+
+/// A chunk has travelled once its part is over, and after that any get.
+struct Receipt {
+    part: u64,
+    get: Rdma,
+}
+
+impl Rdma {
+    const NONE: Self = Self::Started(0);
+
+    /// Starts it if it is due, and says whether it is over.
+    fn advance(
+        &mut self,
+        is_put: bool,
+        way: &Way,
+        peer: &mut Peer<'_>,
+        last: &mut u64,
+    ) -> Result<bool> {
+        let (Way::Rdma(bounce, remote), Peer::Remote(connection, network)) = (way, peer) else {
+            return Ok(true);
+        };
+        if let Self::Due { within, len } = *self {
+            let local = (bounce.base().wrapping_add(within), remote.memory);
+            let remote = (remote.address.wrapping_add(within as u64), remote.key);
+            // SAFETY: a chunk lies within both buffers, and the connection keeps this one.
+            *last = unsafe { connection.copy(network, (is_put, len), local, remote) }?;
+            *self = Self::Started(*last);
+        }
+        Ok(matches!(*self, Self::Started(number) if connection.has_finished(number)))
+    }
+}
+
+impl Flow {
+    /// Nothing else is given to `origin` until it is over.
+    pub fn new((gpu, remote): (&Arc<Gpu>, u32), way: Way, origin: &Origin) -> Self {
+        // SAFETY: the way keeps its bounce buffer, which is for this GPU, as all the transfers are.
+        let through = way.bounce().map(|it| unsafe { Pipeline::through(it.base()) });
+        Self {
+            pipeline: Some(through.unwrap_or_default()),
+            way,
+            gpu: gpu.clone(),
+            remote,
+            jobs: VecDeque::new(),
+            given: 0,
+            pieces: 0,
+            chunks: VecDeque::new(),
+            last_part: origin.pushed,
+            last_copy: 0,
+        }
+    }
+
+    /// Whether it takes transfers between these two.
+    pub fn is_between(&self, gpu: &Arc<Gpu>, remote: u32) -> bool {
+        self.pipeline.is_some() && Arc::ptr_eq(&self.gpu, gpu) && self.remote == remote
+    }
+
+    /// Takes a put or a get that has bytes, and whose local region is on its GPU.
+    pub fn push(&mut self, transfer: Part) {
+        self.jobs.push_back(Job { unchunked: transfer.pieces.left(), transfer, end: 0 });
+    }
+
+    pub fn is_copying(&self) -> bool {
+        self.pipeline.as_ref().is_some_and(Pipeline::is_copying)
+    }
+
+    /// Whether it has no transfer, and neither the peer nor a network card uses a bounce buffer.
+    pub fn is_over(&self, origin: &Origin, peer: &Peer<'_>) -> bool {
+        let is_copying = matches!(peer, Peer::Remote(it, _) if !it.has_finished(self.last_copy));
+        self.jobs.is_empty() && !origin.is_busy() && !is_copying
+    }
+
+    /// Does what can be done now, and says whether there was any.
+    pub fn advance(&mut self, origin: &mut Origin, peer: &mut Peer<'_>) -> bool {
+        self.fill_pipeline();
+        self.try_advance(origin, peer).unwrap_or_else(|error| {
+            self.fail_all(&error);
+            true
+        })
+    }
+
+    /// No part touches a chunk once its transfer is finished, so the pipeline can go.
+    pub fn fail_all(&mut self, error: &Error) {
+        self.jobs.drain(..).for_each(|job| _ = job.transfer.ticket.finish(Err(error.clone())));
+        (self.pipeline, self.given) = (None, 0);
+    }
+
+    fn fill_pipeline(&mut self) {
+        let (Some(pipeline), device) = (&mut self.pipeline, Some(self.gpu.device)) else { return };
+        while pipeline.waiting() < MOST_WAITING
+            && let Some(Job { transfer, end, .. }) = self.jobs.get_mut(self.given)
+        {
+            let Part { ref ticket, action, ref mut pieces, local: Base(local), .. } = *transfer;
+            if !ticket.is_finished() {
+                let (room, most) = (MOST_WAITING - pipeline.waiting(), pipeline.chunk_len());
+                let transfers = iter::from_fn(|| pieces.take(most)).take(room).map(|piece| {
+                    let buffer = local.wrapping_add(piece.local);
+                    let piece =
+                        Descriptor::contiguous(action, (buffer, buffer), piece.remote, piece.len);
+                    // SAFETY: it is within both regions, and the pipeline asks the ticket for the local one.
+                    unsafe { Transfer::new(piece) }
+                });
+                let fetches = action.fetches();
+                let sides = Sides {
+                    source: device.filter(|_| !fetches),
+                    result: device.filter(|_| fetches),
+                };
+                // SAFETY: the region is on this GPU, and taking it back waits for all lanes.
+                self.pieces +=
+                    unsafe { pipeline.push(transfers, (sides, Lent(ticket.clone())), None) };
+            }
+            *end = self.pieces;
+            self.given += usize::from(pieces.left() == 0 || ticket.is_finished());
+        }
+    }
+
+    fn try_advance(&mut self, origin: &mut Origin, peer: &mut Peer<'_>) -> Result<bool> {
+        let Self { pipeline: Some(pipeline), way, jobs, chunks, last_part, last_copy, .. } = self
+        else {
+            return Ok(false);
+        };
+        let carry = |lent: &Lent, chunk: &[Transfer]| {
+            let mut get = Rdma::NONE;
+            if let Some(job) = jobs.iter_mut().find(|it| Arc::ptr_eq(&it.transfer.ticket, &lent.0))
+            {
+                let part = job.part_for(chunk, way);
+                let copy = Rdma::Due { within: part.head.within as usize, len: part.pieces.left() };
+                let put;
+                (put, get) =
+                    if part.action.fetches() { (Rdma::NONE, copy) } else { (copy, Rdma::NONE) };
+                chunks.push_back((part, put));
+                *last_part += 1;
+            }
+            Ok(Receipt { part: *last_part, get })
+        };
+        let has_travelled = |it: &mut Receipt| {
+            Ok(origin.over >= it.part && it.get.advance(false, way, peer, last_copy)?)
+        };
+        let mut advanced = pipeline.advance(&self.gpu.pools, carry, has_travelled)?;
+        // All puts start at once, but the chunks go to the link in their order.
+        let mut ready = 0;
+        for (index, (_, put)) in chunks.iter_mut().enumerate() {
+            ready += usize::from(put.advance(true, way, peer, last_copy)? && ready == index);
+        }
+        chunks.drain(..ready).for_each(|(part, _)| origin.push(part));
+        let complete = self.pieces - pipeline.unfinished().0;
+        while self.given != 0
+            && jobs[0].end <= complete
+            && let Some(Job { transfer, .. }) = jobs.pop_front()
+        {
+            if transfer.finishes {
+                transfer.ticket.finish(Ok([0; 8]));
+            }
+            (self.given, advanced) = (self.given - 1, true);
+        }
+        Ok(advanced || ready != 0)
+    }
+}
+
+impl Job {
+    /// The part that carries `chunk`, whose pieces lie packed.
+    fn part_for(&mut self, chunk: &[Transfer], way: &Way) -> Part {
+        let (first, mut bytes) = (chunk[0], 0);
+        let start = if first.action.fetches() { first.result } else { first.source.cast_mut() };
+        let list = Vec::from_iter(chunk.iter().map(|it| {
+            bytes += it.target.block;
+            Piece { local: bytes - it.target.block, remote: it.target.offset, len: it.target.block }
+        }));
+        self.unchunked -= bytes;
+        let mut part = self.transfer.split_off(Pieces::new(list, bytes), self.unchunked == 0);
+        part.local = Base(start);
+        if let Some(bounce) = way.bounce() {
+            part.head.flags |= flag::BOUNCED;
+            (part.head.bounce, part.head.within) =
+                (bounce.number, (start.addr() - bounce.base().addr()) as u32);
+            part.local = Base(ptr::null_mut());
+        }
+        part
+    }
+}

@@ -1,0 +1,57 @@
+//! A connection's puts and gets, which only ever touch bounce buffers.
+
+use super::{Connection, Network};
+use crate::Result;
+use crate::error::error;
+use crate::sys::ucp::MemoryType;
+
+impl Connection {
+    /// Drops `kept` only once the endpoint is closed, when no put or get of either end can use it.
+    pub fn keep(&mut self, kept: impl Send + 'static) {
+        self.kept.push(Box::new(kept));
+    }
+
+    /// Takes the key to some of the peer's memory, and gives its number.
+    ///
+    /// # Safety
+    ///
+    /// The peer is trusted to have had UCX pack it.
+    pub unsafe fn add_key(&mut self, packed: &[u8]) -> Result<usize> {
+        // SAFETY: the caller's promise, and the worker is locked.
+        let key = unsafe { self.endpoint.unpack_key(packed) };
+        self.keys.push(key.map_err(|why| error!(Transport, "UCX refuses the owner's key: {why}"))?);
+        Ok(self.keys.len() - 1)
+    }
+
+    /// Starts a put or a get of `len` bytes, and gives what it has to have [finished](Self::has_finished)
+    /// for those to have arrived.
+    ///
+    /// # Safety
+    ///
+    /// The local bytes are [kept](Self::keep), and the key with this number covers the remote ones.
+    pub unsafe fn copy(
+        &mut self,
+        network: &mut Network,
+        (is_put, len): (bool, usize),
+        (local, memory): (*mut u8, MemoryType),
+        (remote, key): (u64, usize),
+    ) -> Result<u64> {
+        let (endpoint, key, Network { alert, spare, .. }) =
+            (self.endpoint, &self.keys[key], network);
+        let mut add = |started| self.requests.add(started, Vec::new(), spare);
+        // SAFETY: the caller's promise. The worker is locked, and the key and the alert outlast the endpoint.
+        unsafe {
+            if is_put {
+                add(endpoint.put((local, memory), len, remote, key, alert))?;
+                add(endpoint.flush(alert))?;
+            } else {
+                add(endpoint.get((local, memory), len, remote, key, alert))?;
+            }
+        }
+        Ok(self.finished + self.requests.0.len() as u64)
+    }
+
+    pub fn has_finished(&self, requests: u64) -> bool {
+        self.finished >= requests
+    }
+}
