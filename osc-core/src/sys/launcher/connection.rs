@@ -19,7 +19,8 @@ use crate::{Error, Result};
 static CONNECTION: OnceLock<Result<Option<Connection>>> = OnceLock::new();
 static ABANDONED: AtomicBool = AtomicBool::new(false);
 
-struct Connection {
+/// The connection of a process that has a launcher.
+pub(crate) struct Connection {
     identity: Identity,
     /// A forked child inherits the connection and the exit hook, and must use neither.
     owner: u32,
@@ -47,6 +48,38 @@ impl Connection {
         let state = Mutex::new(State { store, rounds: 0, failure: None });
         Ok(Some(Self { identity, owner: process::id(), state }))
     }
+
+    /// Connects on the first call, and gives the same answer ever after.
+    pub(super) fn get() -> Result<Option<&'static Self>> {
+        let opened = CONNECTION.get_or_init(Self::open).as_ref().map_err(Error::clone)?;
+        let Some(connection) = opened else { return Ok(None) };
+        ensure!(
+            connection.owner == process::id(),
+            Launcher,
+            "this process was forked from rank {} and is not a rank itself",
+            connection.identity.rank
+        );
+        Ok(Some(connection))
+    }
+
+    pub(super) fn identity(&self) -> (usize, usize, &'static str) {
+        let Identity { rank, size, launcher } = self.identity;
+        (rank, size, launcher)
+    }
+
+    pub(super) fn host_ranks(&self) -> Option<Vec<usize>> {
+        self.state.lock().store.host_ranks()
+    }
+
+    pub(super) fn exchange(&self, mine: &[u8], ranks: &[usize]) -> Result<Vec<Vec<u8>>> {
+        let state = &mut *self.state.lock();
+        if let Some(failure) = &state.failure {
+            return Err(failure.clone());
+        }
+        state.rounds += 1;
+        store::exchange(&mut *state.store, state.rounds, mine, ranks)
+            .inspect_err(|error| state.failure = Some(error.clone()))
+    }
 }
 
 extern "C" fn close() {
@@ -73,41 +106,4 @@ pub(crate) fn has_lost_launcher() -> bool {
     let Some(Ok(Some(connection))) = CONNECTION.get() else { return false };
     // If it is locked, another thread is in a round, which then fails by itself.
     connection.state.try_lock().is_some_and(|state| state.store.is_lost())
-}
-
-/// The connection of a process that has a launcher.
-pub(crate) struct Launched(&'static Connection);
-
-impl Launched {
-    /// Connects on the first call, and gives the same answer ever after.
-    pub(super) fn connect() -> Result<Option<Self>> {
-        let opened = CONNECTION.get_or_init(Connection::open).as_ref().map_err(Error::clone)?;
-        let Some(connection) = opened else { return Ok(None) };
-        ensure!(
-            connection.owner == process::id(),
-            Launcher,
-            "this process was forked from rank {} and is not a rank itself",
-            connection.identity.rank
-        );
-        Ok(Some(Self(connection)))
-    }
-
-    pub(super) fn identity(&self) -> (usize, usize, &'static str) {
-        let Identity { rank, size, launcher } = self.0.identity;
-        (rank, size, launcher)
-    }
-
-    pub(super) fn host_ranks(&self) -> Option<Vec<usize>> {
-        self.0.state.lock().store.host_ranks()
-    }
-
-    pub(super) fn exchange(&self, mine: &[u8], ranks: &[usize]) -> Result<Vec<Vec<u8>>> {
-        let state = &mut *self.0.state.lock();
-        if let Some(failure) = &state.failure {
-            return Err(failure.clone());
-        }
-        state.rounds += 1;
-        store::exchange(&mut *state.store, state.rounds, mine, ranks)
-            .inspect_err(|error| state.failure = Some(error.clone()))
-    }
 }

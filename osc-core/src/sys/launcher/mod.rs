@@ -14,7 +14,7 @@ pub(crate) use pmix::claim_rank;
 pub use spawner::{JobStatus, Spawner};
 pub(crate) use store::requests;
 
-use self::connection::Launched;
+use self::connection::Connection;
 use crate::Result;
 use crate::error::ensure;
 
@@ -57,55 +57,37 @@ impl<B: Bootstrap + ?Sized> Bootstrap for Box<B> {
     }
 }
 
-/// A job of one rank.
-struct Alone;
-
-impl Bootstrap for Alone {
-    fn rank(&self) -> usize {
-        0
-    }
-
-    fn size(&self) -> usize {
-        1
-    }
-
-    fn all_gather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
-        Ok(vec![mine.to_vec()])
-    }
-
-    fn name(&self) -> &str {
-        "none"
-    }
-}
-
 /// What the ranks meet through: the launcher that started them, or the program's own means.
 pub(crate) enum Launcher {
-    Detected(Launched),
+    Detected(&'static Connection),
     Custom(Box<dyn Bootstrap>),
+    /// A job of one rank.
+    Alone,
 }
 
 impl Launcher {
     /// Connects to the launcher that started this process, if one did.
     pub fn detect() -> Result<Self> {
-        Ok(Launched::connect()?.map_or_else(Self::alone, Self::Detected))
+        Ok(Connection::get()?.map_or(Self::Alone, Self::Detected))
     }
 
     pub fn alone() -> Self {
-        Self::Custom(Box::new(Alone))
+        Self::Alone
     }
 
     /// This process's rank, the number of ranks, and what to call the launcher in reports.
     pub fn identity(&self) -> (usize, usize, &str) {
         match self {
-            Self::Detected(launched) => launched.identity(),
+            Self::Detected(it) => it.identity(),
             Self::Custom(custom) => (custom.rank(), custom.size(), custom.name()),
+            Self::Alone => (0, 1, "none"),
         }
     }
 
     /// The ranks that may be on this machine, in ascending order: all, unless the launcher says.
     pub fn host_ranks(&self) -> Vec<usize> {
         let (rank, size, _) = self.identity();
-        let told = if let Self::Detected(launched) = self { launched.host_ranks() } else { None };
+        let told = if let Self::Detected(it) = self { it.host_ranks() } else { None };
         let is_sound = |ranks: &Vec<usize>| {
             ranks.is_sorted_by(|a, b| a < b) && ranks.contains(&rank) && ranks.last() < Some(&size)
         };
@@ -115,17 +97,15 @@ impl Launcher {
     /// How many ranks' values are worth reading after one barrier. A launcher answers one request
     /// for each, and a program's all-gather brings them all anyway.
     pub fn fan_in(&self) -> usize {
-        match self {
-            Self::Detected(_) => 8,
-            Self::Custom(custom) => custom.size(),
-        }
+        if let Self::Detected(_) = self { 8 } else { self.identity().1 }
     }
 
     /// Publishes `mine`, waits for all ranks, and returns the values of `ranks`.
     pub fn exchange(&mut self, mine: &[u8], ranks: &[usize]) -> Result<Vec<Vec<u8>>> {
         let custom = match self {
-            Self::Detected(launched) => return launched.exchange(mine, ranks),
+            Self::Detected(it) => return it.exchange(mine, ranks),
             Self::Custom(custom) => custom,
+            Self::Alone => return Ok(vec![mine.to_vec(); ranks.len()]),
         };
         let (mut all, size) = (custom.all_gather(mine)?, custom.size());
         let count = all.len();

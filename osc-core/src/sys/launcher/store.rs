@@ -66,16 +66,12 @@ pub(super) fn exchange(
     let me = store.identity().rank;
     let key = |rank: usize, part: usize| format!("osc-{round}-{rank}-{part}");
 
-    let mut rest = mine;
-    for part in 0.. {
-        let bytes;
-        (bytes, rest) = rest.split_at(rest.len().min(store.capacity() - 1));
-        let mark = if rest.is_empty() { LAST } else { MORE };
+    let room = store.capacity() - 1;
+    for (part, start) in (0..mine.len().max(1)).step_by(room).enumerate() {
+        let end = mine.len().min(start + room);
+        let mark = if end == mine.len() { LAST } else { MORE };
         REQUESTS.fetch_add(1, Relaxed);
-        store.put(&key(me, part), &[bytes, &[mark]].concat())?;
-        if mark == LAST {
-            break;
-        }
+        store.put(&key(me, part), &[&mine[start..end], &[mark]].concat())?;
     }
     REQUESTS.fetch_add(1, Relaxed);
     store.fence()?;

@@ -12,26 +12,16 @@ type Replies = Vec<(usize, Line)>;
 pub(crate) struct Server {
     values: HashMap<String, String>,
     /// For each rank, whether it has initialised and not finalized.
-    active: Vec<bool>,
+    pub active: Vec<bool>,
     in_barrier: BTreeSet<usize>,
     /// The first rank to leave. No barrier can complete after that.
-    gone: Option<usize>,
+    pub gone: Option<usize>,
 }
 
 impl Server {
     pub(crate) fn new(size: usize) -> Self {
         let active = vec![false; size];
         Self { values: HashMap::new(), active, in_barrier: BTreeSet::new(), gone: None }
-    }
-
-    /// Whether `rank` has initialised and not finalized.
-    pub(crate) fn is_active(&self, rank: usize) -> bool {
-        self.active[rank]
-    }
-
-    /// The rank that left first.
-    pub(crate) fn first_gone(&self) -> Option<usize> {
-        self.gone
     }
 
     pub(crate) fn request(&mut self, rank: usize, request: &Line) -> Replies {

@@ -72,7 +72,7 @@ pub(super) struct Info {
 }
 
 impl Info {
-    /// LockQueue the option `name` on.
+    /// Turns the option `name` on.
     pub(super) fn flag(name: &CStr) -> Self {
         let mut key = [0; 512];
         key[..name.count_bytes()].copy_from_slice(name.to_bytes());

@@ -11,10 +11,9 @@ use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::ptr::{self, NonNull};
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering;
-use std::{env, slice};
+use std::{env, ptr, slice};
 
 use self::abi::{Api, Bytes, Data, Info, NO_INFO, Proc, Status, Value};
 use super::environment;
@@ -52,22 +51,14 @@ impl Client {
         // SAFETY: `me` is writable, and there are no options.
         let status = unsafe { (client.api.init)(&mut client.me, NO_INFO, 0) };
         client.check("PMIx_Init", status)?;
-        let size = client.fetch(abi::RANK_WILDCARD, abi::JOB_SIZE)?.uint32();
-        client.size = size.ok_or_else(|| error!(Launcher, "PMIx gave no job size"))? as usize;
-        let (events, none) = (&abi::LOST_CONNECTION, ptr::null());
+        client.size = match client.fetch(abi::RANK_WILDCARD, abi::JOB_SIZE)? {
+            Fetched::Uint32(size) => size as usize,
+            _ => return Err(error!(Launcher, "PMIx gave no job size")),
+        };
+        let (events, on_event) = (&abi::LOST_CONNECTION, abi::note_lost_connection);
+        let (register, none) = (client.api.register_event_handler, ptr::null());
         // SAFETY: the codes are static, and there are no options and no callback.
-        unsafe {
-            let register = client.api.register_event_handler;
-            register(
-                events.as_ptr(),
-                events.len(),
-                NO_INFO,
-                0,
-                abi::note_lost_connection,
-                none,
-                none,
-            );
-        }
+        unsafe { register(events.as_ptr(), events.len(), NO_INFO, 0, on_event, none, none) };
         Ok(client)
     }
 
@@ -76,7 +67,9 @@ impl Client {
         // SAFETY: the pointers are valid for the call, and there are no options.
         let status = unsafe { (self.api.get)(&owner, key.as_ptr(), NO_INFO, 0, &mut value) };
         self.check("PMIx_Get", status)?;
-        NonNull::new(value).map(Fetched).ok_or_else(|| error!(Launcher, "PMIx has no {key:?}"))
+        ensure!(!value.is_null(), Launcher, "PMIx has no {key:?}");
+        // SAFETY: the call has just allocated it.
+        Ok(unsafe { Fetched::take(value) })
     }
 
     fn check(&self, call: &str, status: Status) -> Result<()> {
@@ -96,7 +89,8 @@ impl Store for Client {
 
     fn host_ranks(&mut self) -> Option<Vec<usize>> {
         let peers = self.fetch(abi::RANK_WILDCARD, abi::LOCAL_PEERS).ok()?;
-        let ranks = peers.string()?.to_str().ok()?.split(',').map(|rank| rank.parse().ok());
+        let Fetched::String(peers) = peers else { return None };
+        let ranks = peers.to_str().ok()?.split(',').map(|rank| rank.parse().ok());
         Some(ranks.collect::<Option<BTreeSet<_>>>()?.into_iter().collect())
     }
 
@@ -124,9 +118,10 @@ impl Store for Client {
     }
 
     fn get(&mut self, rank: usize, key: &str) -> Result<Vec<u8>> {
-        let value = self.fetch(rank as u32, &c_key(key))?;
-        let bytes = value.bytes().ok_or_else(|| error!(Launcher, "PMIx has no bytes in {key}"))?;
-        Ok(bytes.to_vec())
+        match self.fetch(rank as u32, &c_key(key))? {
+            Fetched::Bytes(bytes) => Ok(bytes),
+            _ => Err(error!(Launcher, "PMIx has no bytes in {key}")),
+        }
     }
 
     fn is_lost(&self) -> bool {
@@ -173,48 +168,38 @@ fn c_key(key: &str) -> CString {
     CString::new(key).expect("keys are made of letters, digits and hyphens")
 }
 
-/// A value that `PMIx_Get` allocated.
-struct Fetched(NonNull<Value>);
-
-impl Fetched {
-    fn value(&self) -> &Value {
-        // SAFETY: the value is ours until `drop`.
-        unsafe { self.0.as_ref() }
-    }
-
-    fn uint32(&self) -> Option<u32> {
-        // SAFETY: the kind says which member is set.
-        (self.value().kind == abi::TYPE_UINT32).then(|| unsafe { self.value().data.uint32 })
-    }
-
-    fn string(&self) -> Option<&CStr> {
-        // SAFETY: the kind says which member is set.
-        let string =
-            (self.value().kind == abi::TYPE_STRING).then(|| unsafe { self.value().data.string })?;
-        // SAFETY: the value owns a C string there.
-        (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) })
-    }
-
-    fn bytes(&self) -> Option<&[u8]> {
-        // SAFETY: the kind says which member is set.
-        let Bytes { start, len } =
-            (self.value().kind == abi::TYPE_BYTES).then(|| unsafe { self.value().data.bytes })?;
-        // SAFETY: the value owns `len` bytes at `start`.
-        (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start, len) })
-    }
+/// A copy of a value that `PMIx_Get` gave.
+enum Fetched {
+    Uint32(u32),
+    String(CString),
+    Bytes(Vec<u8>),
+    Other,
 }
 
-impl Drop for Fetched {
-    fn drop(&mut self) {
-        // SAFETY: both came from `malloc`. Before 4.2.3 the way to release them is a macro that
-        // does just this, so there is no function to call.
+impl Fetched {
+    /// # Safety
+    ///
+    /// `PMIx_Get` allocated `value`, which this frees.
+    unsafe fn take(value: *mut Value) -> Self {
+        // SAFETY: the kind says which member is set, and the value owns what that points to. Both
+        // came from `malloc`. Before 4.2.3 the way to release them is a macro that does just this,
+        // so there is no function to call.
         unsafe {
-            match self.value().kind {
-                abi::TYPE_BYTES => libc::free(self.value().data.bytes.start.cast()),
-                abi::TYPE_STRING => libc::free(self.value().data.string.cast()),
-                _ => {}
-            }
-            libc::free(self.0.as_ptr().cast());
+            let Value { kind, data } = &*value;
+            let (copy, owned) = match *kind {
+                abi::TYPE_UINT32 => (Self::Uint32(data.uint32), ptr::null_mut()),
+                abi::TYPE_STRING if !data.string.is_null() => {
+                    (Self::String(CStr::from_ptr(data.string).into()), data.string.cast())
+                }
+                abi::TYPE_BYTES if !data.bytes.start.is_null() => {
+                    let Bytes { start, len } = data.bytes;
+                    (Self::Bytes(slice::from_raw_parts(start, len).into()), start.cast())
+                }
+                _ => (Self::Other, ptr::null_mut()),
+            };
+            libc::free(owned);
+            libc::free(value.cast());
+            copy
         }
     }
 }

@@ -39,8 +39,9 @@ impl Job {
             }
             if let Some(ranks) = self.ranks.iter().map(|rank| rank.status).collect() {
                 // Those who fail for want of a rank can be waited for before that rank is.
-                let cause = self.server.first_gone().filter(|&rank| self.has_failed(rank));
-                return Ok(JobStatus::new(ranks, cause.or(self.failure.map(|(rank, _)| rank))));
+                let cause = self.server.gone.filter(|&rank| self.has_failed(rank));
+                let failed_rank = cause.or(self.failure.map(|(rank, _)| rank));
+                return Ok(JobStatus { ranks, failed_rank });
             }
             if self.failure.is_some_and(|(_, since)| since.elapsed() >= grace) {
                 self.ranks.iter_mut().try_for_each(|rank| rank.process.kill())?;
@@ -104,6 +105,6 @@ impl Job {
     }
 
     fn has_failed(&self, rank: usize) -> bool {
-        self.ranks[rank].status.is_some_and(|exit| !exit.success() || self.server.is_active(rank))
+        self.ranks[rank].status.is_some_and(|exit| !exit.success() || self.server.active[rank])
     }
 }

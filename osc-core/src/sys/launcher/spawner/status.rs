@@ -11,15 +11,11 @@ use std::process::{ExitCode, ExitStatus};
 #[derive(Clone, Debug)]
 #[must_use = "the job may have failed"]
 pub struct JobStatus {
-    ranks: Vec<ExitStatus>,
-    failed_rank: Option<usize>,
+    pub(super) ranks: Vec<ExitStatus>,
+    pub(super) failed_rank: Option<usize>,
 }
 
 impl JobStatus {
-    pub(super) fn new(ranks: Vec<ExitStatus>, failed_rank: Option<usize>) -> Self {
-        Self { ranks, failed_rank }
-    }
-
     /// Whether no rank failed.
     pub fn success(&self) -> bool {
         self.failed_rank.is_none()
