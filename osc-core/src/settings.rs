@@ -78,11 +78,18 @@ impl Settings {
 
     /// Takes one variable. Others' variables, and empty ones, change nothing.
     fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        const SWITCH: &str = "1, on, yes, true, 0, off, no or false";
         const TIME: &str = "a time above zero such as 90, 1.5, 500ms or 2min, or off";
         let word = value.trim().to_ascii_lowercase();
         let bad = |good: &str| error!(Setting, "{name}={value} is not valid: use {good}");
-        let count = |most: usize| word.parse().ok().filter(|n| (1..=most).contains(n));
+        let switch = || match word.as_str() {
+            "1" | "on" | "yes" | "true" => Ok(true),
+            "0" | "off" | "no" | "false" => Ok(false),
+            _ => Err(bad("1, on, yes, true, 0, off, no or false")),
+        };
+        let count = |most: usize| {
+            let count = word.parse().ok().filter(|n| (1..=most).contains(n));
+            count.ok_or_else(|| bad(&format!("a whole number from 1 to {most}")))
+        };
         match name {
             _ if word.is_empty() => {}
             "OSC_PATH" => {
@@ -93,20 +100,14 @@ impl Settings {
                     _ => return Err(bad("auto, direct, batched or native")),
                 }
             }
-            "OSC_STATS" => self.stats = switch(&word).ok_or_else(|| bad(SWITCH))?,
-            "OSC_AGENT_NETWORK" => self.agent_network = switch(&word).ok_or_else(|| bad(SWITCH))?,
-            "OSC_GPU_KERNELS" => self.gpu_kernels = switch(&word).ok_or_else(|| bad(SWITCH))?,
-            "OSC_GPU_RDMA" => self.gpu_rdma = switch(&word).ok_or_else(|| bad(SWITCH))?,
-            "OSC_MAX_WORKERS" => {
-                let good = format!("a whole number from 1 to {WORKER_LIMIT}");
-                self.max_workers = count(WORKER_LIMIT).ok_or_else(|| bad(&good))?;
-            }
-            "OSC_RECEIVE_WORKERS" => {
-                let good = format!("a whole number from 1 to {RECEIVE_WORKER_LIMIT}");
-                self.receive_workers = count(RECEIVE_WORKER_LIMIT).ok_or_else(|| bad(&good))?;
-            }
+            "OSC_STATS" => self.stats = switch()?,
+            "OSC_AGENT_NETWORK" => self.agent_network = switch()?,
+            "OSC_GPU_KERNELS" => self.gpu_kernels = switch()?,
+            "OSC_GPU_RDMA" => self.gpu_rdma = switch()?,
+            "OSC_MAX_WORKERS" => self.max_workers = count(WORKER_LIMIT)?,
+            "OSC_RECEIVE_WORKERS" => self.receive_workers = count(RECEIVE_WORKER_LIMIT)?,
             "OSC_RANKS_PER_NODE" => {
-                let ranks = count(usize::MAX).ok_or_else(|| bad("a whole number from 1 up"))?;
+                let ranks = count(usize::MAX).map_err(|_| bad("a whole number from 1 up"))?;
                 self.ranks_per_node = Some(ranks);
             }
             "OSC_STALL_WARN" => self.stall_warn = time(&word).ok_or_else(|| bad(TIME))?,
@@ -114,14 +115,6 @@ impl Settings {
             _ => {}
         }
         Ok(())
-    }
-}
-
-fn switch(word: &str) -> Option<bool> {
-    match word {
-        "1" | "on" | "yes" | "true" => Some(true),
-        "0" | "off" | "no" | "false" => Some(false),
-        _ => None,
     }
 }
 
