@@ -7,7 +7,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::iovec;
-use rustix::io::Errno;
 
 use crate::sys::fence;
 
@@ -44,48 +43,33 @@ impl Process {
         if !self.allows_copies() {
             return false;
         }
-        // SAFETY: the caller's promise.
-        let outcome = unsafe { copy(self.pid, way, local, remote, len) };
-        if outcome.is_err_and(|why| why != Errno::FAULT) {
-            self.allows_copies.store(false, Relaxed);
+        for done in (0..len).step_by(CHUNK) {
+            let (pid, iov_len) = (self.pid as _, CHUNK.min(len - done));
+            let here = iovec { iov_base: local.wrapping_add(done).cast(), iov_len };
+            let there = iovec { iov_base: (remote as usize + done) as *mut _, iov_len };
+            // SAFETY: the caller vouches for both ranges.
+            let copied = unsafe {
+                match way {
+                    Direction::Write => libc::process_vm_writev(pid, &here, 1, &there, 1, 0),
+                    Direction::Read => libc::process_vm_readv(pid, &here, 1, &there, 1, 0),
+                }
+            };
+            // A short copy or `EFAULT` means memory that the kernel cannot reach. Any other error
+            // means that the system forbids the copy.
+            if copied < 0 && io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT) {
+                self.allows_copies.store(false, Relaxed);
+            }
+            if copied != iov_len as isize {
+                return false;
+            }
+            fence::after_read();
         }
-        outcome.is_ok()
+        true
     }
 }
 
 /// The most that one system call is asked to move, since it stops short of 2 GiB.
 const CHUNK: usize = 1 << 30;
-
-/// Fails with [`Errno::FAULT`] on memory that the kernel cannot reach, and otherwise if the system
-/// forbids the copy.
-unsafe fn copy(
-    pid: u32,
-    way: Direction,
-    local: *mut u8,
-    remote: u64,
-    len: usize,
-) -> Result<(), Errno> {
-    (0..len).step_by(CHUNK).try_for_each(|done| {
-        let iov_len = CHUNK.min(len - done);
-        let here = iovec { iov_base: local.wrapping_add(done).cast(), iov_len };
-        let there = iovec { iov_base: (remote as usize + done) as *mut _, iov_len };
-        // SAFETY: the caller vouches for both ranges.
-        let copied = unsafe {
-            match way {
-                Direction::Write => libc::process_vm_writev(pid as _, &here, 1, &there, 1, 0),
-                Direction::Read => libc::process_vm_readv(pid as _, &here, 1, &there, 1, 0),
-            }
-        };
-        match usize::try_from(copied) {
-            Ok(copied) if copied == iov_len => {
-                fence::after_read();
-                Ok(())
-            }
-            Ok(_) => Err(Errno::FAULT),
-            Err(_) => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::PERM)),
-        }
-    })
-}
 
 #[cfg(test)]
 mod tests {

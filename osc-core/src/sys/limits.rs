@@ -4,30 +4,23 @@
 
 #![allow(unsafe_code)]
 
+use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::{fmt, fs};
 
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 /// Something that a process can run out of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Limit {
+    #[error("descriptors for a connection (check ulimit -n)")]
     Descriptors,
+    #[error("memory (check ulimit -v and -d)")]
     Memory,
+    #[error("locked memory (check ulimit -l)")]
     LockedMemory,
+    #[error("shared memory (check the size of /dev/shm)")]
     SharedMemory,
-}
-
-impl fmt::Display for Limit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Descriptors => "descriptors for a connection (check ulimit -n)",
-            Self::Memory => "memory (check ulimit -v and -d)",
-            Self::LockedMemory => "locked memory (check ulimit -l)",
-            Self::SharedMemory => "shared memory (check the size of /dev/shm)",
-        })
-    }
 }
 
 /// How many more descriptors the process can open, counting no further than `enough`.
