@@ -7,21 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
-
 use crate::error::ensure;
 use crate::sys::launcher::{self, Launcher};
 use crate::{Result, wire};
 
-/// The front of every exchange, in every version.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Preamble {
-    magic: u32,
-    version: u32,
-}
-
-/// Also tells byte orders and pointer widths apart.
+/// This and the wire version are the front of every exchange, in every version. It also tells byte
+/// orders and pointer widths apart.
 const MAGIC: u32 = u32::from_be_bytes([b'o', b's', b'c', usize::BITS as u8]);
 
 /// Which exchange it is. Bytes from any other are refused.
@@ -107,12 +98,22 @@ fn trade(
 ) -> Result<Vec<(usize, Vec<u8>)>> {
     let checksum = |rank: usize, bytes: &[u8]| wire::digest((round, rank, bytes));
     let checked = wire::join(&checksum(launcher.identity().0, mine), mine);
-    let preamble = Preamble { magic: MAGIC, version: wire::VERSION };
-    let said = launcher.exchange(&wire::join(&preamble, &checked), ranks)?;
+    let said = launcher.exchange(&wire::join(&[MAGIC, wire::VERSION], &checked), ranks)?;
     let values = ranks.iter().zip(said).map(|(&rank, bytes)| {
         let mut bytes = &bytes[..];
-        if let Some(preamble) = wire::take::<Preamble>(&mut bytes) {
-            preamble.check(rank)?;
+        if let Some([magic, version]) = wire::take::<[u32; 2]>(&mut bytes) {
+            ensure!(
+                magic == MAGIC,
+                Protocol,
+                "rank {rank} has another byte order or pointer width"
+            );
+            ensure!(
+                version == wire::VERSION,
+                Protocol,
+                "rank {rank} speaks wire version {version} and this rank version {}: build all \
+                 ranks with the same release of osc",
+                wire::VERSION
+            );
         }
         ensure!(
             wire::take(&mut bytes) == Some(checksum(rank, bytes)),
@@ -146,20 +147,5 @@ pub(super) fn meet_at_end(launcher: &mut Launcher, job: u64) -> Result<()> {
         if lowest < job {
             thread::sleep(Duration::from_millis(1));
         }
-    }
-}
-
-impl Preamble {
-    fn check(self, rank: usize) -> Result<()> {
-        let Self { magic, version } = self;
-        ensure!(magic == MAGIC, Protocol, "rank {rank} has another byte order or pointer width");
-        ensure!(
-            version == wire::VERSION,
-            Protocol,
-            "rank {rank} speaks wire version {version} and this rank version {}: build all ranks \
-             with the same release of osc",
-            wire::VERSION
-        );
-        Ok(())
     }
 }

@@ -57,7 +57,8 @@ pub(crate) struct Runtime {
     pub health: health::Health,
     pub progress: progress::Progress,
     pub shutdown: shutdown::Shutdown,
-    waits: wait::Waits,
+    hook: Option<wait::Hook>,
+    crowding: crowding::Crowding,
     watchers: watchers::Watchers,
     liveness: liveness::Liveness,
 }

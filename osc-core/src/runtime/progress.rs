@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::thread::JoinHandle;
 
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
@@ -47,8 +46,6 @@ pub(crate) struct Progress {
     /// `None` once the thread has ended.
     deferred: Mutex<Option<Vec<Arc<dyn Deferred>>>>,
     has_deferred: AtomicBool,
-    pub(super) thread: Mutex<Option<JoinHandle<()>>>,
-    pub(super) receive_threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
 /// A waiting thread's promise to poll until it drops this. The progress thread then need not tick
@@ -64,21 +61,9 @@ impl Drop for Takeover<'_> {
 
 impl Progress {
     pub(super) fn new() -> Result<Self> {
-        let (ticking, traffic, polls, takeovers, lacks_events) = Default::default();
-        let (has_deferred, thread, receive_threads) = Default::default();
+        let (ticking, traffic, polls, takeovers, lacks_events, has_deferred) = Default::default();
         let (kick, deferred) = (Event::new()?, Mutex::new(Some(Vec::new())));
-        Ok(Self {
-            kick,
-            ticking,
-            traffic,
-            polls,
-            takeovers,
-            lacks_events,
-            deferred,
-            has_deferred,
-            thread,
-            receive_threads,
-        })
+        Ok(Self { kick, ticking, traffic, polls, takeovers, lacks_events, deferred, has_deferred })
     }
 
     /// Has the thread look at every worker again.
@@ -157,18 +142,5 @@ impl Progress {
     /// Whether there is deferred work.
     pub(super) fn has_work(&self) -> bool {
         self.has_deferred.load(SeqCst)
-    }
-
-    /// Waits for the progress thread, whose end has been decided. Its last act is to wake tasks, and
-    /// a waker may drop the world.
-    pub(super) fn join(&self) {
-        let is_other =
-            |thread: &JoinHandle<()>| thread.thread().id() != std::thread::current().id();
-        let thread = self.thread.lock().take_if(|thread| is_other(thread));
-        thread.map(JoinHandle::join);
-    }
-
-    pub(super) fn join_receive_threads(&self) {
-        self.receive_threads.lock().drain(..).for_each(|thread| _ = thread.join());
     }
 }

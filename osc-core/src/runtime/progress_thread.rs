@@ -43,7 +43,7 @@ pub(super) fn start(runtime: &Arc<Runtime>) -> Result<()> {
         owned.progress.drop_deferred();
         teardown::run(&owned);
     })?;
-    *runtime.progress.thread.lock() = Some(thread);
+    *runtime.shutdown.progress_thread.lock() = Some(thread);
     Ok(())
 }
 
@@ -62,15 +62,14 @@ struct ProgressThread<'a> {
 impl<'a> ProgressThread<'a> {
     fn new(runtime: &'a Runtime) -> Self {
         let now = Instant::now();
-        let (watchdog, descriptors) = (Watchdog::new(runtime, now), Descriptors::default());
         Self {
             runtime,
-            watchdog,
+            watchdog: Watchdog::new(runtime, now),
             next_tick: now,
             quiet_from: now,
             program_polls: false,
             missed_events: 0,
-            descriptors,
+            descriptors: Descriptors::default(),
         }
     }
 
@@ -130,14 +129,12 @@ impl<'a> ProgressThread<'a> {
         // Whoever writes to a fastbox from now on sees that, and the rest is seen below.
         fence::full();
         self.descriptors.clear();
-        [&progress.kick, &health.ending]
-            .into_iter()
-            .for_each(|it| self.descriptors.add(it.as_raw_fd()));
+        self.descriptors.add(&[progress.kick.as_raw_fd(), health.ending.as_raw_fd()]);
         let mut must_tick = !unattended && progress.takeovers.load(SeqCst) == 0;
         let mut active = false;
         for worker in slept_on(self.runtime, unattended) {
             match worker.drain_and_arm() {
-                Armed::On(events) => events.into_iter().for_each(|it| self.descriptors.add(it)),
+                Armed::On(events) => self.descriptors.add(&events),
                 Armed::Active => active = true,
                 Armed::Later => must_tick = true,
             }

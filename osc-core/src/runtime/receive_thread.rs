@@ -19,7 +19,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 pub(super) fn start_all(runtime: &Arc<Runtime>) -> Result<()> {
     // Teardown joins them under this lock, and no thread may start after that.
-    let mut threads = runtime.progress.receive_threads.lock();
+    let mut threads = runtime.shutdown.receive_threads.lock();
     for number in (1..runtime.settings.receive_workers).take_while(|_| !runtime.health.is_ending())
     {
         let runtime = runtime.clone();
@@ -46,8 +46,8 @@ fn serve(runtime: &Runtime, worker: &Worker) {
             Armed::Later => std::thread::yield_now(),
             Armed::On(events) => {
                 descriptors.clear();
-                events.into_iter().for_each(|it| descriptors.add(it));
-                descriptors.add(runtime.health.ending.as_raw_fd());
+                descriptors.add(&events);
+                descriptors.add(&[runtime.health.ending.as_raw_fd()]);
                 let must_tick = worker.is_busy() || runtime.progress.lacks_events.load(Relaxed);
                 descriptors.sleep(if must_tick { TICK } else { LONGEST_SLEEP });
             }

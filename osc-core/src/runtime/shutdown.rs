@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once, Weak};
-use std::{mem, process, thread};
+use std::thread::{self, JoinHandle};
+use std::{mem, process};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -41,6 +42,8 @@ pub(crate) struct Shutdown {
     cleanups: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
     /// Whether all ranks have met in finalize, which a rank that is refused later must not repeat.
     met: AtomicBool,
+    pub(super) progress_thread: Mutex<Option<JoinHandle<()>>>,
+    pub(super) receive_threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
 #[derive(Default)]
@@ -51,8 +54,9 @@ struct Resources {
 
 impl Shutdown {
     pub(super) fn new(launcher: Launcher, job: u64) -> Self {
-        let (resources, cleanups, met) = Default::default();
-        Self { launcher: Mutex::new(launcher), job, resources, cleanups, met }
+        let (resources, cleanups, met, progress_thread, receive_threads) = Default::default();
+        let launcher = Mutex::new(launcher);
+        Self { launcher, job, resources, cleanups, met, progress_thread, receive_threads }
     }
 
     pub fn keep(&self, id: HandlerId, resource: Arc<dyn Resource>) {
@@ -97,6 +101,14 @@ impl Shutdown {
         }
     }
 
+    /// Waits for the progress thread, whose end has been decided. Its last act is to wake tasks, and
+    /// a waker may drop the world.
+    fn join(&self) {
+        let is_other = |it: &mut JoinHandle<()>| it.thread().id() != thread::current().id();
+        let thread = self.progress_thread.lock().take_if(is_other);
+        thread.map(JoinHandle::join);
+    }
+
     pub(super) fn close_resources(&self, failed: bool) {
         let resources = mem::take(&mut self.resources.lock().by_id);
         resources.values().for_each(|resource| resource.close());
@@ -110,7 +122,7 @@ impl Shutdown {
 /// Shuts down, together with all other ranks, for which `barrier` waits. After a refusal the
 /// runtime works as before.
 pub(crate) fn finalize(runtime: &Runtime, barrier: impl Fn() -> Result<()>) -> Result<()> {
-    let Runtime { shutdown, health, progress, topology, .. } = runtime;
+    let Runtime { shutdown, health, topology, .. } = runtime;
     runtime.check()?;
     let quiesce = || shutdown.each(|it| it.finish()).and_then(|()| barrier());
     shutdown.each(|it| it.check_idle())?;
@@ -128,7 +140,7 @@ pub(crate) fn finalize(runtime: &Runtime, barrier: impl Fn() -> Result<()>) -> R
     health.begin_closing();
     exchange::meet_at_end(&mut shutdown.launcher.lock(), shutdown.job)?;
     health.decide_finalized();
-    progress.join();
+    shutdown.join();
     if let Some(stats) = runtime.stats() {
         let (rank, transports) = (topology.rank, topology.transports.join(","));
         let line = format!("osc: rank={rank} transports={transports} {stats}\n");
@@ -144,7 +156,7 @@ pub(crate) fn leave(runtime: &Runtime) {
     }
     let panicking = thread::panicking();
     runtime.health.decide_to_leave(if panicking { Cause::Panicked } else { Cause::Left });
-    runtime.progress.join();
+    runtime.shutdown.join();
     // Only now, when a collective in one of them fails instead of waiting for the others.
     if !panicking {
         runtime.shutdown.run_cleanups();
@@ -155,7 +167,7 @@ pub(crate) fn leave(runtime: &Runtime) {
 pub(crate) fn close(runtime: &Runtime) {
     if !runtime.health.is_inherited() {
         runtime.health.decide_finalized();
-        runtime.progress.join();
+        runtime.shutdown.join();
     }
 }
 
@@ -171,7 +183,7 @@ pub(super) fn end_at_exit(runtime: &Arc<Runtime>) {
         let ours = started.iter().filter(|(pid, _)| *pid == process::id());
         for runtime in ours.filter_map(|(_, runtime)| runtime.upgrade()) {
             runtime.health.decide_to_leave(Cause::Left);
-            runtime.progress.join();
+            runtime.shutdown.join();
         }
     }
 

@@ -23,7 +23,7 @@ use super::shutdown::{self, Shutdown};
 use super::stats::Counters;
 use super::topology::{self, Abilities, Medium, Peer, Topology};
 use super::transport::{Needs, Segments, Transport};
-use super::wait::{Hook, Wait, Waits};
+use super::wait::{Hook, Wait};
 use super::{Runtime, progress_thread, receive_thread};
 use crate::error::{ensure, error};
 use crate::memory::reduction::Kernel;
@@ -90,22 +90,12 @@ pub(crate) fn start(options: Options) -> Result<Started> {
     let Located { mut settings, mut node, progress, health, local, job, most_workers } =
         locate(&mut launcher, settings, &cgroups)?;
     let (segments, workers) = map_node(&mut launcher, job, &mut node, &local)?;
-    let (one_node, peer_timeout) = (local.len() == size, settings.peer_timeout);
-    let receivers = settings.receive_workers;
-    let agent_network = is_agent.then_some(settings.agent_network);
-    let needs = Needs {
-        ranks: size,
-        one_node,
-        workers,
-        most_workers,
-        receivers,
-        segments,
-        peer_timeout,
-        agent_network,
-    };
+    let one_node = local.len() == size;
+    let needs = Needs { ranks: size, one_node, workers, most_workers, segments, is_agent };
 
     let wanted = Vec::from_iter(local.keys().copied().chain(topology::neighbours(rank, size)));
-    let opened = Transport::open(needs).and_then(|transport| introduce(transport, needs));
+    let opened =
+        Transport::open(needs, &settings).and_then(|transport| introduce(transport, needs));
     let (transport, [poorest], contacts) =
         exchange(&mut launcher, Step::Contacts(job), opened, &wanted)?;
     let (topology, contact) = read_contacts((rank, size), &local, &wanted, &contacts, &transport)?;
@@ -122,13 +112,14 @@ pub(crate) fn start(options: Options) -> Result<Started> {
         stats: Counters::new(settings.stats),
         budget: Budget { cgroups, transports: topology.transports.clone() },
         shutdown: Shutdown::new(launcher, job),
-        waits: Waits::new(hook),
+        crowding: Default::default(),
         watchers: Default::default(),
-        liveness: Liveness::new(peer_timeout),
+        liveness: Liveness::new(settings.peer_timeout),
         settings,
         topology,
         node,
         kernels,
+        hook,
         is_agent,
         launcher_name,
         health,
@@ -212,15 +203,8 @@ fn locate(
     let located = wanted.iter().map(|&other| Ok((other, wire::split(&said[&other], other)?.0)));
     let mut local: Local = located.collect::<Result<_>>()?;
     local.retain(|_, location| location.node == own_node);
-    Ok(Located {
-        settings,
-        node,
-        progress,
-        health,
-        local,
-        job,
-        most_workers: most_workers as usize,
-    })
+    let most_workers = most_workers as usize;
+    Ok(Located { settings, node, progress, health, local, job, most_workers })
 }
 
 /// Maps the other ranks of this node, which containers may not allow. The second exchange shows
@@ -263,7 +247,7 @@ fn map_node(
 
 /// This rank's offer in the third exchange, whose number is the complement of its free descriptors.
 fn introduce(transport: Transport, needs: Needs) -> Result<Offer<Transport, 1>> {
-    let names = transport.context.transports();
+    let names = &transport.context.transports;
     let verbs = names.iter().filter(|name| ucp::is_verbs(name));
     let rails = BTreeSet::from_iter(verbs.filter_map(|name| Some(name.split_once('/')?.1)));
     let mut addresses = transport.addresses(Reach::Node)?;
@@ -300,17 +284,16 @@ fn read_contacts(
     rails.remove(&0);
     let has_several_rails = rails.len() > 1 || rails.contains(&SEVERAL);
 
-    let transports = transport.context.transports().to_vec();
+    let transports = transport.context.transports.clone();
     let own = Abilities::of(&transports);
     let peers = wanted.iter().map(|&other| {
         let (contact, (near, far)) = read(other)?;
-        let (reach, addresses) =
-            if local.contains_key(&other) { (Reach::Node, near) } else { (Reach::Network, far) };
-        let mut peer = Peer::new(own, Abilities(contact.abilities), reach, addresses);
+        let is_local = local.contains_key(&other);
+        let (reach, addresses) = if is_local { (Reach::Node, near) } else { (Reach::Network, far) };
+        let medium = own.medium_to(Abilities(contact.abilities), is_local);
+        let medium = if other == rank { Medium::Memory } else { medium };
+        let mut peer = Peer::new(medium, reach, addresses);
         peer.has_several_rails = has_several_rails;
-        if other == rank {
-            peer.best_medium = Medium::Memory;
-        }
         Ok((other, peer))
     });
     let (first_peers, has_verbs) = (peers.collect::<Result<_>>()?, transport.context.has_verbs());

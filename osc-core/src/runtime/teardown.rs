@@ -13,7 +13,7 @@ use super::{Cause, Runtime};
 use crate::sys::launcher;
 
 pub(super) fn run(runtime: &Runtime) {
-    runtime.progress.join_receive_threads();
+    runtime.shutdown.receive_threads.lock().drain(..).for_each(|thread| _ = thread.join());
     let failure = runtime.health.failure();
     if let Some(failure) = failure.filter(|_| !runtime.is_agent) {
         launcher::abandon();

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use rustc_hash::FxHashMap;
 
 use crate::Result;
-use crate::error::error;
+use crate::error::ensure;
 use crate::sys::ucp::{self, Reach};
 use crate::wire::{self, Records, digest};
 
@@ -37,14 +37,7 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
-    /// A rank that has opened `abilities`, as one that has opened `own` sees it.
-    pub(super) fn new(
-        own: Abilities,
-        abilities: Abilities,
-        reach: Reach,
-        addresses: &[u8],
-    ) -> Self {
-        let best_medium = own.medium_to(abilities, matches!(reach, Reach::Node));
+    pub(super) fn new(best_medium: Medium, reach: Reach, addresses: &[u8]) -> Self {
         let (addresses, medium) = (addresses.into(), OnceLock::new());
         Self { addresses, reach, best_medium, medium, has_several_rails: false }
     }
@@ -160,10 +153,11 @@ impl Topology {
                 return Ok(peer.clone());
             }
             let ([abilities, rails], addresses) = wire::split::<[u32; 2]>(contact, rank)?;
-            let peer = Peer::new(own, Abilities(abilities), Reach::Network, addresses);
+            let medium = own.medium_to(Abilities(abilities), false);
+            let peer = Peer::new(medium, Reach::Network, addresses);
             let has_address = peer.addresses().next().is_some();
-            let peer = has_address.then_some(Peer { has_several_rails: rails != 0, ..peer });
-            peer.ok_or_else(|| error!(Protocol, "rank {rank} sent part of an address"))
+            ensure!(has_address, Protocol, "rank {rank} sent part of an address");
+            Ok(Peer { has_several_rails: rails != 0, ..peer })
         });
         let _ = self.peers.set(peers.collect::<Result<_>>()?);
         Ok(())

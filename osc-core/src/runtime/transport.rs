@@ -7,6 +7,7 @@ use std::{env, fs};
 use super::budget;
 use super::topology::Abilities;
 use crate::error::ensure;
+use crate::settings::Settings;
 use crate::sys::ucp::{self, Reach, Setting, ZERO_COPY_FROM};
 use crate::sys::{fork, limits};
 use crate::{Result, wire};
@@ -23,7 +24,7 @@ pub(super) enum Segments {
     SystemV,
 }
 
-/// What UCX's settings depend on.
+/// What UCX's settings depend on, besides the library's own.
 #[derive(Clone, Copy)]
 pub(super) struct Needs {
     pub ranks: usize,
@@ -32,12 +33,8 @@ pub(super) struct Needs {
     pub workers: usize,
     /// The most that any one rank may have.
     pub most_workers: usize,
-    /// The receive workers of this rank.
-    pub receivers: usize,
     pub segments: Segments,
-    pub peer_timeout: Option<Duration>,
-    /// For an agent, whether its settings ask for a network.
-    pub agent_network: Option<bool>,
+    pub is_agent: bool,
 }
 
 /// This rank's UCX, before the others are known.
@@ -47,10 +44,10 @@ pub(super) struct Transport {
 }
 
 impl Transport {
-    pub fn open(needs: Needs) -> Result<Self> {
-        budget::check_start(needs.receivers)?;
-        let context = Arc::new(ucp::Context::new(needs.workers, &defaults(needs))?);
-        let names = context.transports();
+    pub fn open(needs: Needs, settings: &Settings) -> Result<Self> {
+        budget::check_start(settings.receive_workers)?;
+        let context = Arc::new(ucp::Context::new(needs.workers, &defaults(needs, settings))?);
+        let names = &context.transports;
         ensure!(
             needs.ranks == 1 || Abilities::of(names).reach(needs.one_node),
             Transport,
@@ -61,8 +58,8 @@ impl Transport {
                 false => "other nodes: check UCX_TLS and UCX_NET_DEVICES",
             }
         );
-        budget::check_lockable(names, needs.receivers, 0)?;
-        let receivers = (0..needs.receivers).map(|_| ucp::Worker::new(context.clone()));
+        budget::check_lockable(names, settings.receive_workers, 0)?;
+        let receivers = (0..settings.receive_workers).map(|_| ucp::Worker::new(context.clone()));
         Ok(Self { receivers: receivers.collect::<Result<_>>()?, context })
     }
 
@@ -76,7 +73,7 @@ impl Transport {
 }
 
 /// The settings of UCX that the user's own override.
-fn defaults(needs: Needs) -> Vec<Setting> {
+fn defaults(needs: Needs, settings: &Settings) -> Vec<Setting> {
     let mut defaults = vec![
         // A whole batch in one fragment, and no thread held up by connecting to a silent host.
         ("TCP_TX_SEG_SIZE", "256K"),
@@ -99,8 +96,8 @@ fn defaults(needs: Needs) -> Vec<Setting> {
     // TCP listens for anyone, so one node does without it.
     defaults.push(match (needs.segments, needs.one_node) {
         // All senders share a worker's queue in shared memory, and one that dies can block it.
-        _ if needs.agent_network == Some(true) => ("TLS", "^sm"),
-        _ if needs.agent_network == Some(false) => ("TLS", "self"),
+        _ if needs.is_agent && settings.agent_network => ("TLS", "^sm"),
+        _ if needs.is_agent => ("TLS", "self"),
         (Segments::Nameless, true) => ("TLS", "posix,cma,self"),
         (Segments::Nameless, false) => ("TLS", "^sysv"),
         (Segments::Named, true) => ("TLS", "posix,self"),
@@ -113,7 +110,7 @@ fn defaults(needs: Needs) -> Vec<Setting> {
     }
     // UCX would give each `rc` endpoint a `ud` lane for this, and 1.13 aborts on closing one whose
     // peer was dead from the start. An agent probes its idle links itself.
-    if needs.agent_network.is_some() {
+    if needs.is_agent {
         defaults.push(("KEEPALIVE_INTERVAL", "inf"));
     }
     // Otherwise older UCX takes registered pages from a forked child, with whatever shares them.
@@ -133,12 +130,12 @@ fn defaults(needs: Needs) -> Vec<Setting> {
     let mut defaults = Vec::from_iter(defaults.into_iter().map(|(name, it)| (name, it.into())));
     // With UCX's 2 s, the kernel would end a silent connection after 28 s, whatever our timeout. But
     // an agent relies on the kernel's nine probes to find that an idle peer's host has gone.
-    let timeout = needs.peer_timeout.filter(|_| needs.agent_network.is_some());
+    let timeout = settings.peer_timeout.filter(|_| needs.is_agent);
     let interval = timeout.map_or(120, |it| it.as_secs().div_ceil(9).clamp(1, 120));
     defaults.push(("TCP_KEEPINTVL", format!("{interval}s")));
     defaults.push(("ZCOPY_THRESH", zero_copy_threshold()));
     // UCX would give up on a rank that is stopped after 30 s, whatever our own timeout.
-    let patience = needs.peer_timeout.unwrap_or(Duration::MAX).as_secs().min(1 << 24) + 30;
+    let patience = settings.peer_timeout.unwrap_or(Duration::MAX).as_secs().min(1 << 24) + 30;
     defaults.push(("UD_TIMEOUT", format!("{patience}s")));
     defaults
 }

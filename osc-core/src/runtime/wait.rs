@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 use std::{hint, io, panic, process, thread};
 
-use super::crowding::Crowding;
 use super::pace::{Pace, SPIN, Step, YIELD};
 use super::worker::Worker;
 use super::{Runtime, liveness};
@@ -37,19 +36,8 @@ pub(crate) fn with_advice<R>(advice: &'static str, call: impl FnOnce() -> R) -> 
 /// What waits call on the program's threads.
 pub(crate) type Hook = Box<dyn Fn() + Send + Sync>;
 
-pub(super) struct Waits {
-    hook: Option<Hook>,
-    crowding: Crowding,
-}
-
-impl Waits {
-    pub fn new(hook: Option<Hook>) -> Self {
-        Self { hook, crowding: Crowding::default() }
-    }
-
-    fn call_hook(&self) {
-        self.hook.as_ref().inspect(|hook| without_unwinding(hook));
-    }
+fn call_hook(runtime: &Runtime) {
+    runtime.hook.as_ref().inspect(|hook| without_unwinding(hook));
 }
 
 /// What a thread waits for.
@@ -133,7 +121,7 @@ impl<'a> Wait<'a> {
 
     #[inline(never)]
     fn poll_until(&self, done: &mut dyn FnMut() -> bool) -> Result<bool> {
-        let Runtime { health, node, progress, waits, .. } = self.runtime;
+        let Runtime { health, node, progress, crowding, .. } = self.runtime;
         // A forked child must leave the workers and the counts alone.
         if health.is_inherited() {
             return Err(health.final_error());
@@ -145,7 +133,7 @@ impl<'a> Wait<'a> {
             self.relieve_progress_thread();
         }
         let (mut timers, mut awake_since, mut polls) = (None, None, 0u32);
-        let mut pace = Pace::new(waits.crowding.is_crowded());
+        let mut pace = Pace::new(crowding.is_crowded());
         loop {
             polls = polls.wrapping_add(1);
             let active = serve(self.runtime, self.worker, polls.is_multiple_of(4));
@@ -169,9 +157,9 @@ impl<'a> Wait<'a> {
             if takeover.is_none() && now - *awake_since.get_or_insert(now) >= KEPT_AWAKE {
                 takeover = Some(progress.take_over());
             }
-            match pace.step(now, waits.crowding.is_crowded()) {
+            match pace.step(now, crowding.is_crowded()) {
                 Step::Spin => {}
-                Step::Yield => waits.crowding.observe(thread::yield_now),
+                Step::Yield => crowding.observe(thread::yield_now),
                 Step::Sleep => {
                     (takeover, awake_since) = (None, None);
                     if let Some(outcome) = self.sleep(timers, done)? {
@@ -196,12 +184,12 @@ impl<'a> Wait<'a> {
     /// Leaves the workers to the progress thread and sleeps. Returns `None` when the doorbell has
     /// rung, and otherwise the outcome of the wait.
     fn sleep(&self, timers: &mut Timers, done: &mut dyn FnMut() -> bool) -> Result<Option<bool>> {
-        let Runtime { node, progress, waits, .. } = self.runtime;
+        let Runtime { node, progress, hook, .. } = self.runtime;
         let counts = self.worker.map(|it| [&it.sleepers, node.own().sleeping_on(it.index)]);
         let _on_worker = counts.map(|counts| counts.map(Counted::new));
         let sleeper = node.own().doorbell.add_sleeper();
         progress.kick.set();
-        let nap = if self.is_rung && waits.hook.is_none() { LONG_NAP } else { SHORT_NAP };
+        let nap = if self.is_rung && hook.is_none() { LONG_NAP } else { SHORT_NAP };
         while !sleeper.is_woken() {
             let now = Instant::now();
             let finished = done();
@@ -218,7 +206,7 @@ impl<'a> Wait<'a> {
         let (runtime, waited) = (self.runtime, now - timers.began);
         runtime.check()?;
         if waited >= SPIN && self.calls_hook {
-            runtime.waits.call_hook();
+            call_hook(runtime);
         }
         if waited >= YIELD && now - timers.doubted >= runtime.liveness.interval {
             timers.doubted = now;
@@ -259,7 +247,7 @@ pub(crate) fn poll_once(runtime: &Runtime, worker: Option<&Worker>) -> Result<()
         runtime.progress.send_deferred();
         serve(runtime, worker, true);
     }
-    runtime.waits.call_hook();
+    call_hook(runtime);
     runtime.check()
 }
 

@@ -74,8 +74,9 @@ impl AsRawFd for Event {
 pub(crate) struct Descriptors(Vec<libc::pollfd>);
 
 impl Descriptors {
-    pub fn add(&mut self, fd: RawFd) {
-        self.0.push(libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
+    pub fn add(&mut self, descriptors: &[RawFd]) {
+        let entry = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+        self.0.extend(descriptors.iter().map(entry));
     }
 
     pub fn clear(&mut self) {

@@ -159,7 +159,7 @@ impl Connections {
                 // SAFETY: borrowed bytes are valid, and there is room for them.
                 unsafe { racy::copy(tail.cast(), whole[message.len()..].as_mut_ptr(), tail.len()) };
             }
-            self.with_handshake(to, |handshake| handshake.hold(whole));
+            self.with_handshake(to, |handshake| handshake.held.push(whole));
         } else if let Some(endpoint) = self.endpoint(to) {
             return self.transmit(to, endpoint, message, tail);
         }

@@ -112,19 +112,16 @@ impl Handlers {
         self.deliver(worker, Envelope { to, ..envelope }, body)
     }
 
-    fn resume(&self, id: HandlerId, worker: &WorkerState) -> Resumed {
-        self.by_id.borrow().get(&id).map_or(Resumed::Done, |handler| handler.resume(worker))
-    }
-
-    /// Says whether anything advanced, as does the next.
-    pub(super) fn resume_alerted(&self, id: HandlerId, worker: &WorkerState) -> bool {
-        let resumed = self.resume(id, worker);
+    /// Resumes one handler, and stops expecting it if it is done.
+    pub(super) fn resume(&self, id: HandlerId, worker: &WorkerState) -> Resumed {
+        let resumed = self.by_id.borrow().get(&id).map_or(Resumed::Done, |it| it.resume(worker));
         if resumed == Resumed::Done {
             self.expecting.borrow_mut().remove(&id);
         }
-        resumed != Resumed::Stuck
+        resumed
     }
 
+    /// Says whether anything advanced.
     pub(super) fn resume_watched(&self, worker: &WorkerState) -> bool {
         let watched_at = |at: usize| self.watched.borrow().get(at).copied();
         let (mut at, mut advanced) = (0, false);
@@ -132,10 +129,7 @@ impl Handlers {
             let resumed = self.resume(id, worker);
             advanced |= resumed != Resumed::Stuck;
             match resumed {
-                Resumed::Done => {
-                    self.watched.borrow_mut().swap_remove(at);
-                    self.expecting.borrow_mut().remove(&id);
-                }
+                Resumed::Done => _ = self.watched.borrow_mut().swap_remove(at),
                 _ => at += 1,
             }
         }

@@ -27,14 +27,10 @@ pub(super) struct Handshake {
     /// The peer's address, which is empty for a receive worker, and the bytes of it yet to come.
     heard: Option<(Vec<u8>, usize)>,
     /// Whole messages, in the order sent.
-    held: Vec<Vec<u8>>,
+    pub held: Vec<Vec<u8>>,
 }
 
 impl Handshake {
-    pub fn hold(&mut self, message: Vec<u8>) {
-        self.held.push(message);
-    }
-
     /// Files a piece of the peer's hello, unless it is malformed.
     pub fn hear(&mut self, envelope: Envelope, piece: &[u8]) -> Option<()> {
         let (offset, len) = (envelope.sequence as usize, envelope.ticket as usize);

@@ -16,7 +16,7 @@ use super::fastboxes::Fastboxes;
 use super::handlers::Handlers;
 use super::service::Service;
 use crate::memory::racy;
-use crate::runtime::message::{Address, Envelope, system};
+use crate::runtime::message::{Address, Envelope, Resumed, system};
 use crate::runtime::{Cause, Runtime};
 use crate::sys::ucp::{self, Endpoint, Status};
 use crate::{Result, wire};
@@ -112,7 +112,7 @@ impl WorkerState {
         while let Some(id) = self.connections.alerts.pop() {
             advanced |= match id {
                 Connections::ALERT => self.connections.reap_sends(),
-                id => self.handlers.resume_alerted(id, self),
+                id => self.handlers.resume(id, self) != Resumed::Stuck,
             };
         }
         advanced | self.connections.resume_handshakes() | self.handlers.resume_watched(self)

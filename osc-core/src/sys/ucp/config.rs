@@ -69,7 +69,7 @@ impl Family {
     }
 }
 
-pub(super) struct Config(*mut sys::ucp_config_t);
+pub(super) struct Config(pub *mut sys::ucp_config_t);
 
 impl Config {
     /// Reads the user's settings, and takes `defaults` for the others.
@@ -92,10 +92,6 @@ impl Config {
             }
         }
         Ok(config)
-    }
-
-    pub fn handle(&self) -> *const sys::ucp_config_t {
-        self.0
     }
 
     /// The value of a setting that belongs to no transport.

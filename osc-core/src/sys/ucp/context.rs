@@ -9,9 +9,11 @@ use super::{Setting, ZERO_COPY_FROM, attempt, is_verbs, printed};
 use crate::Result;
 
 pub(crate) struct Context {
-    handle: sys::ucp_context_h,
-    transports: Vec<String>,
-    registers_from: usize,
+    pub(super) handle: sys::ucp_context_h,
+    /// The transports that UCX opened, each as `transport/device`.
+    pub transports: Vec<String>,
+    /// The least length of a put or get whose buffer UCX may register.
+    pub(super) registers_from: usize,
 }
 
 // SAFETY: the context is made with `mt_workers_shared`, so UCX locks it itself.
@@ -59,7 +61,7 @@ impl Context {
         };
         let mut handle = ptr::null_mut();
         // SAFETY: the fields named in the mask are set, and the configuration is live.
-        let init = || unsafe { sys::ucp_init(&params, config.handle(), &mut handle) };
+        let init = || unsafe { sys::ucp_init(&params, config.0, &mut handle) };
         attempt("start (check UCX_TLS and UCX_NET_DEVICES)", init)?;
 
         // SAFETY: the context and the stream are live.
@@ -74,23 +76,8 @@ impl Context {
         Ok(context)
     }
 
-    /// The transports that UCX opened, each as `transport/device`.
-    pub fn transports(&self) -> &[String] {
-        &self.transports
-    }
-
     pub fn has_verbs(&self) -> bool {
         self.transports.iter().any(|it| is_verbs(it))
-    }
-
-    /// The least length of a put or get whose buffer UCX may register.
-    #[inline]
-    pub(super) fn registers_from(&self) -> usize {
-        self.registers_from
-    }
-
-    pub(super) fn handle(&self) -> sys::ucp_context_h {
-        self.handle
     }
 }
 

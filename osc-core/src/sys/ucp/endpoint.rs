@@ -7,7 +7,7 @@
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
-use ucx_sys::{self as sys, ucp_op_attr_t, ucs_status_t};
+use ucx_sys::{self as sys, ucp_atomic_op_t, ucp_op_attr_t, ucs_status_t};
 
 use super::worker::MESSAGE_ID;
 use super::{Alert, MemoryType, Status, printed};
@@ -38,14 +38,15 @@ impl Borrowed {
 
 /// UCX's atomic operations.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
 pub(crate) enum Atomic {
-    Add,
-    And,
-    Or,
-    Xor,
-    Swap,
+    Add = ucp_atomic_op_t::UCP_ATOMIC_OP_ADD.0,
+    And = ucp_atomic_op_t::UCP_ATOMIC_OP_AND.0,
+    Or = ucp_atomic_op_t::UCP_ATOMIC_OP_OR.0,
+    Xor = ucp_atomic_op_t::UCP_ATOMIC_OP_XOR.0,
+    Swap = ucp_atomic_op_t::UCP_ATOMIC_OP_SWAP.0,
     /// The operand is the expected value, and the result starts as the new one.
-    CompareSwap,
+    CompareSwap = ucp_atomic_op_t::UCP_ATOMIC_OP_CSWAP.0,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,8 +63,9 @@ impl Endpoint {
     /// See the module. The bytes stay put and unchanged until the request, if any, completes.
     #[inline]
     pub unsafe fn send(self, message: &[u8], alert: &Alert) -> Started {
+        let params = params(alert, MemoryType::Host);
         // SAFETY: the caller's promise.
-        unsafe { self.send_data(message.as_ptr().cast(), message.len(), host_params(alert)) }
+        unsafe { self.send_data(message.as_ptr().cast(), message.len(), params) }
     }
 
     /// Sends `head` and then `tail` as one eager active message, without copying them together.
@@ -86,7 +88,7 @@ impl Endpoint {
             buffer: bytes.cast_mut().cast(),
             length,
         };
-        let mut params = host_params(alert);
+        let mut params = params(alert, MemoryType::Host);
         params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_DATATYPE.0;
         params.datatype = sys::ucp_dt_type::UCP_DATATYPE_IOV.0.into();
         // SAFETY: `list` is aligned and in the room just reserved. The caller vouches for the rest.
@@ -161,16 +163,8 @@ impl Endpoint {
         key: &RemoteKey,
         alert: &Alert,
     ) -> Started {
-        use sys::ucp_atomic_op_t as Code;
-        let code = match operation {
-            Atomic::Add => Code::UCP_ATOMIC_OP_ADD,
-            Atomic::And => Code::UCP_ATOMIC_OP_AND,
-            Atomic::Or => Code::UCP_ATOMIC_OP_OR,
-            Atomic::Xor => Code::UCP_ATOMIC_OP_XOR,
-            Atomic::Swap => Code::UCP_ATOMIC_OP_SWAP,
-            Atomic::CompareSwap => Code::UCP_ATOMIC_OP_CSWAP,
-        };
-        let mut params = host_params(alert);
+        let code = ucp_atomic_op_t(operation as u32);
+        let mut params = params(alert, MemoryType::Host);
         params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_DATATYPE.0;
         params.datatype = (size as u64) << sys::ucp_dt_type::UCP_DATATYPE_SHIFT.0;
         if let Some(result) = result {
@@ -242,11 +236,6 @@ impl Endpoint {
 }
 
 /// Parameters that spare UCX from finding out what kind of memory a buffer is.
-#[inline]
-fn host_params(alert: &Alert) -> sys::ucp_request_param_t {
-    params(alert, MemoryType::Host)
-}
-
 #[inline]
 fn params(alert: &Alert, memory: MemoryType) -> sys::ucp_request_param_t {
     let mut params = alert.params();

@@ -45,11 +45,11 @@ impl Status {
     fn check(status: sys::ucs_status_t) -> Result<(), Self> {
         if status == sys::ucs_status_t::UCS_OK { Ok(()) } else { Err(Self(status)) }
     }
+}
 
-    /// The error of having failed to do `what`.
-    fn failed_to(self, what: &str) -> crate::Error {
-        error!(Transport, "UCX could not {what}: {self}")
-    }
+/// Fails unless `status` says that UCX could do `what`.
+fn require(what: impl fmt::Display, status: sys::ucs_status_t) -> crate::Result<()> {
+    Status::check(status).map_err(|status| error!(Transport, "UCX could not {what}: {status}"))
 }
 
 /// Makes a call that sets something up. If it fails to do `what`, the error has the reason that UCX
@@ -60,9 +60,9 @@ fn attempt(
 ) -> crate::Result<Option<log::Complaint>> {
     let (status, complaint) = log::capture(call);
     complaint.inspect(|complaint| tracing::debug!("UCX, asked to {what}: {complaint}"));
-    Status::check(status).map(|()| complaint).map_err(|status| match complaint {
-        Some(complaint) => error!(Transport, "UCX could not {what}: {status}: {complaint}"),
-        None => status.failed_to(&what.to_string()),
+    require(what, status).map(|()| complaint).map_err(|error| match complaint {
+        Some(complaint) => error!(Transport, "{error}: {complaint}"),
+        None => error,
     })
 }
 

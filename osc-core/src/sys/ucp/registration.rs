@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ucx_sys::{self as sys, ucp_mem_map_params_field as field};
 
-use super::{Context, Status, attempt};
+use super::{Context, attempt, require};
 use crate::Result;
 
 /// Where some memory is. UCX is always told, which spares it asking a driver.
@@ -47,7 +47,7 @@ impl Context {
         let field_mask = sys::ucp_context_attr_field::UCP_ATTR_FIELD_MEMORY_TYPES.0.into();
         let mut attributes = sys::ucp_context_attr_t { field_mask, ..Default::default() };
         // SAFETY: the context is live. A failure leaves the answer empty.
-        unsafe { sys::ucp_context_query(self.handle(), &mut attributes) };
+        unsafe { sys::ucp_context_query(self.handle, &mut attributes) };
         attributes.memory_types >> memory.raw().0 & 1 != 0
             && super::config::loaded_version() >= (1, 16)
     }
@@ -62,7 +62,7 @@ impl Context {
     #[inline]
     pub unsafe fn can_transfer(&self, buffer: *const u8, len: usize, memory: MemoryType) -> bool {
         // SAFETY: the caller vouches for the bytes, whose handle nothing else sees.
-        (len < self.registers_from() && memory == MemoryType::Host)
+        (len < self.registers_from && memory == MemoryType::Host)
             || unsafe { self.map(buffer.cast_mut(), len, memory).map(|it| self.unmap(it)).is_ok() }
     }
 
@@ -80,13 +80,13 @@ impl Context {
         };
         let mut handle = ptr::null_mut();
         // SAFETY: the context is live, and the caller vouches for the memory.
-        let map = || unsafe { sys::ucp_mem_map(self.handle(), &params, &mut handle) };
+        let map = || unsafe { sys::ucp_mem_map(self.handle, &params, &mut handle) };
         attempt(format_args!("register {len} bytes"), map).map(|_| handle)
     }
 
     unsafe fn unmap(&self, memory: sys::ucp_mem_h) {
         // SAFETY: the caller vouches for the handle. A failure leaves nothing more to undo.
-        unsafe { sys::ucp_mem_unmap(self.handle(), memory) };
+        unsafe { sys::ucp_mem_unmap(self.handle, memory) };
     }
 }
 
@@ -112,13 +112,8 @@ impl Registration {
         let (mut key, mut len) = (ptr::null_mut(), 0);
         // SAFETY: both handles are live. UCX returns `len` bytes, copied before they are released.
         unsafe {
-            Status::check(sys::ucp_rkey_pack(
-                self.context.handle(),
-                self.handle,
-                &mut key,
-                &mut len,
-            ))
-            .map_err(|status| status.failed_to("pack a remote key"))?;
+            let status = sys::ucp_rkey_pack(self.context.handle, self.handle, &mut key, &mut len);
+            require("pack a remote key", status)?;
             let copy = std::slice::from_raw_parts(key.cast::<u8>(), len).to_vec();
             sys::ucp_rkey_buffer_release(key);
             Ok(copy)

@@ -6,9 +6,9 @@ use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use ucx_sys::{self as sys, ucs_status_t};
+use ucx_sys::{self as sys, ucp_err_handling_mode_t as ErrorMode, ucs_status_t};
 
-use super::{Context, Endpoint, Status, attempt, sockets};
+use super::{Context, Endpoint, Status, attempt, require, sockets};
 use crate::Result;
 use crate::error::error;
 
@@ -52,7 +52,7 @@ impl Worker {
         };
         let mut handle = ptr::null_mut();
         // SAFETY: the context is live and the field named in the mask is set.
-        let create = || unsafe { sys::ucp_worker_create(context.handle(), &params, &mut handle) };
+        let create = || unsafe { sys::ucp_worker_create(context.handle, &params, &mut handle) };
         let what = "make a worker (check ulimit -n, -l and -v, and /dev/shm)";
         let complaint = sockets::guard_listeners(|| attempt(what, create))?;
         let worker = Self { handle, on_failure: Cell::default(), context };
@@ -89,8 +89,8 @@ impl Worker {
             arg,
         };
         // SAFETY: the worker is live, and the caller vouches for the callback's argument.
-        Status::check(unsafe { sys::ucp_worker_set_am_recv_handler(self.handle, &params) })
-            .map_err(|status| status.failed_to("set a message handler"))
+        let status = unsafe { sys::ucp_worker_set_am_recv_handler(self.handle, &params) };
+        require("set a message handler", status)
     }
 
     /// Makes an endpoint, which lives as long as this worker.
@@ -102,9 +102,7 @@ impl Worker {
         // `PEER` would move same-node messages from shared memory to TCP, and a broken connection
         // is reported to the handler in either mode.
         // SAFETY: the caller's promise.
-        unsafe {
-            self.connect_in(sys::ucp_err_handling_mode_t::UCP_ERR_HANDLING_MODE_NONE, address)
-        }
+        unsafe { self.connect_in(ErrorMode::UCP_ERR_HANDLING_MODE_NONE, address) }
     }
 
     /// Makes an endpoint that can be [closed](Endpoint::close) whatever has become of its peer.
@@ -114,16 +112,10 @@ impl Worker {
     /// As for [`connect`](Self::connect).
     pub unsafe fn connect_closable(&self, address: &[u8]) -> Result<Endpoint, Status> {
         // SAFETY: the caller's promise.
-        unsafe {
-            self.connect_in(sys::ucp_err_handling_mode_t::UCP_ERR_HANDLING_MODE_PEER, address)
-        }
+        unsafe { self.connect_in(ErrorMode::UCP_ERR_HANDLING_MODE_PEER, address) }
     }
 
-    unsafe fn connect_in(
-        &self,
-        err_mode: sys::ucp_err_handling_mode_t,
-        address: &[u8],
-    ) -> Result<Endpoint, Status> {
+    unsafe fn connect_in(&self, err_mode: ErrorMode, address: &[u8]) -> Result<Endpoint, Status> {
         use sys::ucp_ep_params_field as field;
         let fields = field::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
             | field::UCP_EP_PARAM_FIELD_ERR_HANDLER
@@ -145,19 +137,15 @@ impl Worker {
         use sys::ucp_worker_attr_field as field;
         let fields =
             field::UCP_WORKER_ATTR_FIELD_ADDRESS | field::UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS;
+        let network_only = sys::ucp_worker_address_flags_t::UCP_WORKER_ADDRESS_FLAG_NET_ONLY;
         let mut attributes = sys::ucp_worker_attr_t {
             field_mask: fields.0.into(),
-            address_flags: match reach {
-                Reach::Node => 0,
-                Reach::Network => {
-                    sys::ucp_worker_address_flags_t::UCP_WORKER_ADDRESS_FLAG_NET_ONLY.0
-                }
-            },
+            address_flags: if let Reach::Network = reach { network_only.0 } else { 0 },
             ..Default::default()
         };
         // SAFETY: the worker is live and the flags named in the mask are set.
-        Status::check(unsafe { sys::ucp_worker_query(self.handle, &mut attributes) })
-            .map_err(|status| status.failed_to("give a worker's address"))?;
+        let status = unsafe { sys::ucp_worker_query(self.handle, &mut attributes) };
+        require("give a worker's address", status)?;
         // SAFETY: UCX returned that many bytes, which are copied before they are released.
         unsafe {
             let (address, len) = (attributes.address, attributes.address_length);
