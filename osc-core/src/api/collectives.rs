@@ -41,20 +41,17 @@ impl Group {
     pub fn broadcast<T: Element>(&self, data: &mut [T], root: usize) -> Result<()> {
         let len = data.len();
         let what = || format!("a broadcast of {len} x {} from rank {root}", describe::<T>());
-        self.call::<T, _, _>(
-            (Kind::Broadcast, &[len, root], &what),
-            self.team.world_rank(root),
-            |turn, _| broadcast::broadcast(turn, root, cast_slice_mut(data)),
-        )
+        let checked = self.team.world_rank(root);
+        let (mut turn, _) = self.turn::<T, _>(Kind::Broadcast, &[len, root], &what, checked)?;
+        broadcast::broadcast(&mut turn, root, cast_slice_mut(data))
     }
 
     /// All members' `data`, one after another in rank order. Their lengths may differ.
     #[doc(alias = "MPI_Allgather", alias = "MPI_Allgatherv")]
     pub fn all_gather<T: Element>(&self, data: &[T]) -> Result<Vec<T>> {
         let what = || format!("an all-gather of {}", describe::<T>());
-        self.call::<T, _, _>((Kind::AllGather, &[], &what), has_size::<T>(what), |turn, ()| {
-            gather::all_gather(turn, cast_slice(data), elements)
-        })
+        let (mut turn, ()) = self.turn::<T, _>(Kind::AllGather, &[], &what, has_size::<T>(what))?;
+        gather::all_gather(&mut turn, data)
     }
 
     /// As [`all_gather`](Self::all_gather), for `root` alone. The others get an empty vector.
@@ -62,14 +59,13 @@ impl Group {
     pub fn gather<T: Element>(&self, data: &[T], root: usize) -> Result<Vec<T>> {
         let what = || format!("a gather of {} at rank {root}", describe::<T>());
         let checked = self.team.world_rank(root).and(has_size::<T>(what));
-        self.call::<T, _, _>((Kind::Gather, &[root], &what), checked, |turn, ()| {
-            let exchange =
-                all_to_all::begin(turn, |to| cast_slice(if to == root { data } else { &[] }))?;
-            let lens = exchange.lens();
-            let mut all = elements(lens.iter().sum());
-            exchange.finish(&mut split(&mut all, lens))?;
-            Ok(all)
-        })
+        let (mut turn, ()) = self.turn::<T, _>(Kind::Gather, &[root], &what, checked)?;
+        let block = |to| cast_slice(if to == root { data } else { &[] });
+        let exchange = all_to_all::begin(&mut turn, block)?;
+        let lens = exchange.lens();
+        let mut all = elements(lens.iter().sum());
+        exchange.finish(&mut split(&mut all, lens))?;
+        Ok(all)
     }
 
     /// Fills each member's `into`, which is equally long on all, with its block of `root`'s `data`.
@@ -79,17 +75,11 @@ impl Group {
         let (len, is_root) = (into.len(), self.rank() == root);
         let what = || format!("a scatter of {len} x {} from rank {root}", describe::<T>());
         let has_blocks = if is_root { self.has_blocks(data.len(), len) } else { Ok(()) };
-        self.call::<T, _, _>(
-            (Kind::Scatter, &[len, root], &what),
-            self.team.world_rank(root).and(has_blocks),
-            |turn, ()| {
-                let block =
-                    |to: usize| cast_slice(if is_root { &data[to * len..][..len] } else { &[] });
-                let lens =
-                    (0..self.size()).map(|from| usize::from(from == root) * len * size_of::<T>());
-                all_to_all::begin(turn, block)?.finish(&mut split(into, lens))
-            },
-        )
+        let checked = self.team.world_rank(root).and(has_blocks);
+        let (mut turn, ()) = self.turn::<T, _>(Kind::Scatter, &[len, root], &what, checked)?;
+        let block = |to: usize| cast_slice(if is_root { &data[to * len..][..len] } else { &[] });
+        let lens = (0..self.size()).map(|from| usize::from(from == root) * len * size_of::<T>());
+        all_to_all::begin(&mut turn, block)?.finish(&mut split(into, lens))
     }
 
     /// Sends each member its block of `data`, and fills `into` with each member's block for this one.
@@ -99,11 +89,10 @@ impl Group {
         let len = data.len() / self.size();
         let what = || format!("an all-to-all of {len} x {} to each rank", describe::<T>());
         let checked = self.has_blocks(data.len(), len).and(self.has_blocks(into.len(), len));
-        self.call::<T, _, _>((Kind::AllToAll, &[len], &what), checked, |turn, ()| {
-            let lens = (0..self.size()).map(|_| len * size_of::<T>());
-            all_to_all::begin(turn, |to| cast_slice(&data[to * len..][..len]))?
-                .finish(&mut split(into, lens))
-        })
+        let (mut turn, ()) = self.turn::<T, _>(Kind::AllToAll, &[len], &what, checked)?;
+        let block = |to: usize| cast_slice(&data[to * len..][..len]);
+        let lens = (0..self.size()).map(|_| len * size_of::<T>());
+        all_to_all::begin(&mut turn, block)?.finish(&mut split(into, lens))
     }
 
     /// Sends each member its one of `blocks`, and returns each member's block for this one. Their
@@ -113,25 +102,16 @@ impl Group {
         let what = || format!("an all-to-all of blocks of {} of any length", describe::<T>());
         // A program's own `as_ref` need not give the same slice twice.
         let blocks = Vec::from_iter(blocks.iter().map(AsRef::as_ref));
-        let checked = self.has_blocks(blocks.len(), 1).map_err(|_| {
-            error!(
-                Argument,
-                "{} blocks are not one for each of {} ranks",
-                blocks.len(),
-                self.size()
-            )
-        });
-        self.call::<T, _, _>(
-            (Kind::AllToAll, &[], &what),
-            checked.and(has_size::<T>(what)),
-            |turn, ()| {
-                let exchange = all_to_all::begin(turn, |to| cast_slice(blocks[to]))?;
-                let mut all = Vec::from_iter(exchange.lens().into_iter().map(elements::<T>));
-                exchange
-                    .finish(&mut Blocks::from_iter(all.iter_mut().map(|it| cast_slice_mut(it))))?;
-                Ok(all)
-            },
-        )
+        let (count, size) = (blocks.len(), self.size());
+        let checked = match count == size {
+            true => has_size::<T>(what),
+            false => Err(error!(Argument, "{count} blocks are not one for each of {size} ranks")),
+        };
+        let (mut turn, ()) = self.turn::<T, _>(Kind::AllToAll, &[], &what, checked)?;
+        let exchange = all_to_all::begin(&mut turn, |to| cast_slice(blocks[to]))?;
+        let mut all = Vec::from_iter(exchange.lens().into_iter().map(elements::<T>));
+        exchange.finish(&mut Blocks::from_iter(all.iter_mut().map(|it| cast_slice_mut(it))))?;
+        Ok(all)
     }
 
     /// Replaces each element of `data` by `op` of all members' values of it. All get the same bits.
@@ -139,15 +119,14 @@ impl Group {
     pub fn all_reduce<T: Number>(&self, op: Op, data: &mut [T]) -> Result<()> {
         let len = data.len();
         let what = || format!("an all-reduce of {len} x {} by {op:?}", describe::<T>());
-        self.call::<T, _, _>(
-            (Kind::AllReduce, &[len, op as usize], &what),
-            T::kernel(op),
-            |turn, kernel| match op {
-                Op::NoOp => broadcast::broadcast(turn, 0, cast_slice_mut(data)),
-                Op::Replace => broadcast::broadcast(turn, self.size() - 1, cast_slice_mut(data)),
-                _ => reduce::all_reduce(turn, kernel, cast_slice_mut(data)),
-            },
-        )
+        let values = [len, op as usize];
+        let (mut turn, kernel) =
+            self.turn::<T, _>(Kind::AllReduce, &values, &what, T::kernel(op))?;
+        match op {
+            Op::NoOp => broadcast::broadcast(&mut turn, 0, cast_slice_mut(data)),
+            Op::Replace => broadcast::broadcast(&mut turn, self.size() - 1, cast_slice_mut(data)),
+            _ => reduce::all_reduce(&mut turn, kernel, cast_slice_mut(data)),
+        }
     }
 
     /// As [`all_reduce`](Self::all_reduce), but only `root`'s `data` changes. It refuses
@@ -158,11 +137,9 @@ impl Group {
         let what =
             || format!("a reduction of {len} x {} by {op:?} at rank {root}", describe::<T>());
         let kernel = self.team.world_rank(root).and(commutative::<T>(op));
-        self.call::<T, _, _>(
-            (Kind::Reduce, &[len, op as usize, root], &what),
-            kernel,
-            |turn, kernel| reduce::reduce(turn, kernel, root, cast_slice_mut(data)),
-        )
+        let values = [len, op as usize, root];
+        let (mut turn, kernel) = self.turn::<T, _>(Kind::Reduce, &values, &what, kernel)?;
+        reduce::reduce(&mut turn, kernel, root, cast_slice_mut(data))
     }
 
     /// Replaces each element of `data` by `op` of its values on this rank and all before it. It
@@ -171,27 +148,25 @@ impl Group {
     pub fn scan<T: Number>(&self, op: Op, data: &mut [T]) -> Result<()> {
         let len = data.len();
         let what = || format!("a scan of {len} x {} by {op:?}", describe::<T>());
-        self.call::<T, _, _>(
-            (Kind::Scan, &[len, op as usize], &what),
-            commutative::<T>(op),
-            |turn, kernel| reduce::scan(turn, kernel, cast_slice_mut(data)),
-        )
+        let kernel = commutative::<T>(op);
+        let (mut turn, kernel) =
+            self.turn::<T, _>(Kind::Scan, &[len, op as usize], &what, kernel)?;
+        reduce::scan(&mut turn, kernel, cast_slice_mut(data))
     }
 
-    /// Makes a collective call on elements of `T`, with `values` that must agree. A rank whose
+    /// Begins a collective call on elements of `T`, with `values` that must agree. A rank whose
     /// argument is bad still meets the others, so that they learn of it and do not wait.
     #[inline]
-    pub(super) fn call<T, A, R>(
-        &self,
-        (kind, values, what): (Kind, &[usize], &dyn Fn() -> String),
+    pub(super) fn turn<'a, T, A>(
+        &'a self,
+        kind: Kind,
+        values: &[usize],
+        what: &'a dyn Fn() -> String,
         argument: Result<A>,
-        run: impl FnOnce(&mut Turn<'_>, A) -> Result<R>,
-    ) -> Result<R> {
+    ) -> Result<(Turn<'a>, A)> {
         let detail = wire::digest((signature::<T>(), values));
         match argument {
-            Ok(argument) => {
-                run(&mut Turn::take(&self.team, &Call::new(kind, detail, what))?, argument)
-            }
+            Ok(argument) => Ok((Turn::take(&self.team, &Call::new(kind, detail, what))?, argument)),
             Err(error) => {
                 let refused = || format!("{}, which it refuses ({error})", what());
                 self.team.barrier(&Call::new(kind, !detail, &refused)).and(Err(error))

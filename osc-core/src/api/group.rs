@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytemuck::{Pod, Zeroable};
 
 use super::{Element, Window, WindowBuilder};
-use crate::collective::{Call, Kind, Team, Turn};
+use crate::collective::{Call, Kind, Team, Turn, gather};
 use crate::error::error;
 use crate::protocol::pools::Pools;
 use crate::{Refused, Result, wire};
@@ -65,18 +65,13 @@ impl Group {
         let mine = Choice { joins: color.is_some().into(), color: color.unwrap_or(0), key, nonce };
         let call = Call::new(Kind::Split, 0, &|| "a split".into());
         let said = Turn::take(&self.team, &call)?.all_gather(bytemuck::bytes_of(&mine))?;
-        let choices = said
-            .iter()
-            .enumerate()
-            .map(|(rank, bytes)| Ok((rank, wire::split::<Choice>(bytes, rank)?.0)));
-        let mut choices: Vec<_> = choices.collect::<Result<_>>()?;
-        choices.retain(|(_, choice)| choice.joins != 0 && Some(choice.color) == color);
-        choices.sort_by_key(|(_, choice)| choice.key);
-        let ranks: Vec<usize> = choices.iter().map(|&(rank, _)| rank).collect();
-        let id = |&(first, choice): &(usize, Choice)| {
-            wire::digest((self.team.id, "split", first, choice.nonce))
-        };
-        choices.first().map(|first| self.form(id(first), &ranks)).transpose()
+        let choices = gather::split_each::<Choice>(&said)?;
+        let mut ranks = Vec::from_iter(0..self.size());
+        ranks.retain(|&rank| choices[rank].0.joins != 0 && Some(choices[rank].0.color) == color);
+        ranks.sort_by_key(|&rank| choices[rank].0.key);
+        let id =
+            |first: usize| wire::digest((self.team.id, "split", first, choices[first].0.nonce));
+        ranks.first().map(|&first| self.form(id(first), &ranks)).transpose()
     }
 
     /// Divides the members into one group per node: those that can share memory.

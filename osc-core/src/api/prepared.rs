@@ -2,7 +2,9 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use super::{Destination, Element, Epoch, Number, Source};
 use crate::error::ensure;
@@ -41,11 +43,13 @@ impl<'b, 'i, T: Element> Prepared<'b, 'i, T> {
         Self::new(into.mark(Operation::get(elements.cast())), elements.len())
     }
 
-    /// # Safety
-    ///
-    /// For `'b`, `into` is valid and is used by nothing but other gets.
-    pub unsafe fn get_raw(into: *mut [T]) -> Self {
-        Self::new(Operation::get(into.cast()), into.len())
+    /// Makes gets that each fill a range of `into`. Nothing can read it meanwhile.
+    pub fn gets(into: &'b mut [T]) -> impl Fn(Range<usize>) -> Self {
+        let into = Cell::from_mut(into).as_slice_of_cells();
+        move |range| {
+            let part = &into[range];
+            Self::new(Operation::get(part.as_ptr().cast_mut().cast()), part.len())
+        }
     }
 
     /// Makes it cover `origin` of its buffers, if that lies within them, and `target` of the window.
@@ -115,10 +119,8 @@ impl<'b, 'i, T: Number> Prepared<'b, 'i, T> {
     ) -> Result<Self> {
         let (kernel, operands) = (T::kernel(op)?, data.elements());
         let Some(old) = old else {
-            return Ok(Self::new(
-                data.mark(Operation::accumulate(kernel, operands.cast())),
-                operands.len(),
-            ));
+            let operation = Operation::accumulate(kernel, operands.cast());
+            return Ok(Self::new(data.mark(operation), operands.len()));
         };
         check_operands(op, operands.len(), old.len())?;
         let operation = Operation::get_accumulate(kernel, operands.cast(), old.as_ptr().cast());

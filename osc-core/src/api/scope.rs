@@ -3,8 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
-use std::ops::Range;
-use std::{fmt, ptr};
+use std::{fmt, slice};
 
 use super::prepared::{Prepared, PreparedList};
 use super::{Destination, Element, Epoch, Number, Source};
@@ -114,7 +113,12 @@ impl<'s, T: Element> Scope<'s, T> {
     }
 
     #[inline(always)]
-    fn issue(&self, operation: Prepared<'s, '_, T>, target: usize, offset: usize) -> Result<()> {
+    pub(super) fn issue(
+        &self,
+        operation: Prepared<'s, '_, T>,
+        target: usize,
+        offset: usize,
+    ) -> Result<()> {
         // SAFETY: its buffers are borrowed for longer than the scope lives, whose end waits.
         unsafe { operation.issue(&self.epoch, target, offset, Until::Waited(&self.unfinished)) }
     }
@@ -164,11 +168,8 @@ impl<'s, T: Number> Scope<'s, T> {
         layout: &Layout,
     ) -> Result<()> {
         let row = Layout::contiguous(old.len());
-        self.issue(
-            Prepared::get_accumulate(op, data, old)?.with_layouts(&row, layout)?,
-            target,
-            offset,
-        )
+        let operation = Prepared::get_accumulate(op, data, old)?.with_layouts(&row, layout)?;
+        self.issue(operation, target, offset)
     }
 
     /// See [`Epoch::scatter_accumulate`].
@@ -191,10 +192,8 @@ impl<'s, T: Number> Scope<'s, T> {
         target: usize,
         indices: &[usize],
     ) -> Result<()> {
-        self.issue_list(
-            PreparedList::new(Action::Fetch(T::kernel(op)?), data, old, indices)?,
-            target,
-        )
+        let list = PreparedList::new(Action::Fetch(T::kernel(op)?), data, old, indices)?;
+        self.issue_list(list, target)
     }
 
     /// See [`Epoch::fetch_op`].
@@ -207,11 +206,7 @@ impl<'s, T: Number> Scope<'s, T> {
         target: usize,
         offset: usize,
     ) -> Result<()> {
-        self.issue(
-            Prepared::get_accumulate(op, &[value], std::slice::from_mut(old))?,
-            target,
-            offset,
-        )
+        self.issue(Prepared::get_accumulate(op, &[value], slice::from_mut(old))?, target, offset)
     }
 
     /// See [`Epoch::compare_swap`].
@@ -225,39 +220,6 @@ impl<'s, T: Number> Scope<'s, T> {
         offset: usize,
     ) -> Result<()> {
         self.issue(Prepared::compare_swap(&[expected, new], old), target, offset)
-    }
-}
-
-/// A buffer that several of a scope's gets fill between them. Nothing can read it meanwhile.
-pub(super) struct SharedBuffer<'a, 's, T: Element> {
-    scope: &'a Scope<'s, T>,
-    elements: *mut [T],
-}
-
-impl<'s, T: Element> Scope<'s, T> {
-    pub(super) fn share(&self, buffer: &'s mut [T]) -> SharedBuffer<'_, 's, T> {
-        SharedBuffer { scope: self, elements: buffer }
-    }
-}
-
-impl<T: Element> SharedBuffer<'_, '_, T> {
-    pub fn get(&self, elements: Range<usize>, target: usize, offset: usize) -> Result<()> {
-        assert!(elements.start <= elements.end && elements.end <= self.elements.len());
-        let part = ptr::slice_from_raw_parts_mut(
-            self.elements.cast::<T>().wrapping_add(elements.start),
-            elements.len(),
-        );
-        // SAFETY: these elements are in the buffer, which is borrowed for the scope.
-        self.scope.issue(unsafe { Prepared::get_raw(part) }, target, offset)
-    }
-
-    pub fn get_layout(&self, origin: &Layout, target: usize, layout: &Layout) -> Result<()> {
-        // SAFETY: the buffer is borrowed for the scope.
-        self.scope.issue(
-            unsafe { Prepared::get_raw(self.elements) }.with_layouts(origin, layout)?,
-            target,
-            0,
-        )
     }
 }
 

@@ -6,9 +6,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Turn;
 use super::dissemination::Payload;
 use super::stream::{Step, Streams};
+use super::{Team, Turn};
 use crate::error::ensure;
 use crate::{Result, wire};
 
@@ -26,14 +26,12 @@ struct Head {
 /// An all-to-all whose pass is over. `B` gives this rank's block for each rank.
 pub(crate) struct Exchange<'t, B> {
     streams: Streams<'t>,
-    records: Records<B>,
+    records: Records<'t, B>,
 }
 
-struct Records<B> {
+struct Records<'t, B> {
+    team: &'t Team,
     block: B,
-    rank: usize,
-    size: usize,
-    short: usize,
     /// What each round has brought.
     received: smallvec::SmallVec<[Vec<u8>; 4]>,
     message: Vec<u8>,
@@ -44,50 +42,48 @@ pub(crate) fn begin<'t, 'b, B: Fn(usize) -> &'b [u8]>(
     turn: &mut Turn<'t>,
     block: B,
 ) -> Result<Exchange<'t, B>> {
-    let (rank, size, short) = (turn.team.rank, turn.team.size(), turn.team.short_block());
-    let mut records =
-        Records { block, rank, size, short, received: Default::default(), message: Vec::new() };
+    let (received, message) = Default::default();
+    let mut records = Records { team: turn.team, block, received, message };
     Ok(Exchange { streams: turn.open_streams(&mut records)?, records })
 }
 
 impl<'b, B: Fn(usize) -> &'b [u8]> Exchange<'_, B> {
     /// By rank, the length of its block for this one.
     pub fn lens(&self) -> Vec<usize> {
-        let Records { block, rank, size, .. } = &self.records;
-        let mut lens = vec![0; *size];
-        lens[*rank] = block(*rank).len();
-        self.records.arrived().for_each(|(head, _)| lens[head.from as usize % size] = head.len);
+        let Records { team, block, .. } = &self.records;
+        let mut lens = vec![0; team.size()];
+        lens[team.rank] = block(team.rank).len();
+        self.arrived().for_each(|(from, len, _)| lens[from] = len);
         lens
     }
 
     /// Fills `into`, which has a buffer of that length for each rank.
     pub fn finish(self, into: &mut [&mut [u8]]) -> Result<()> {
-        let (Records { block, rank, size, short, .. }, mut has_long) = (&self.records, false);
-        for (head, carried) in self.records.arrived() {
-            let (from, len) = (head.from as usize % size, head.len);
+        let (Records { team, block, .. }, mut has_long) = (&self.records, false);
+        for (from, len, carried) in self.arrived() {
             ensure!(into[from].len() == len, Protocol, "rank {from} sent a block of {len} bytes");
             if carried.len() == len {
                 std::mem::take(&mut into[from]).copy_from_slice(carried);
             }
             has_long |= carried.len() != len;
         }
-        into[*rank].copy_from_slice(block(*rank));
-        (1..*size).try_for_each(|step| {
-            let (to, from) = ((rank + step) % size, (rank + size - step) % size);
-            let sent = Some(block(to)).filter(|it| it.len() > *short).unwrap_or_default();
-            match sent.is_empty() && !has_long {
-                true => Ok(()),
-                false => {
-                    self.streams.exchange(Step::new(step).send(to, sent).receive(from, into[from]))
-                }
+        into[team.rank].copy_from_slice(block(team.rank));
+        let short = team.short_block();
+        for step in 1..team.size() {
+            let (to, from) = (team.after(step), team.before(step));
+            let sent = Some(block(to)).filter(|it| it.len() > short).unwrap_or_default();
+            if has_long || !sent.is_empty() {
+                self.streams.exchange(Step::new(step).send(to, sent).receive(from, into[from]))?;
             }
-        })
+        }
+        Ok(())
     }
-}
 
-impl<B> Records<B> {
-    fn arrived(&self) -> impl Iterator<Item = (Head, &[u8])> {
-        records_in(&self.received).filter(|(head, _)| head.distance == 0)
+    /// The rank, the length and what has been carried of each other rank's block for this one.
+    fn arrived(&self) -> impl Iterator<Item = (usize, usize, &[u8])> {
+        let Records { team, received, .. } = &self.records;
+        let own = records_in(received).filter(|(head, _)| head.distance == 0);
+        own.map(|(head, carried)| (head.from as usize % team.size(), head.len, carried))
     }
 }
 
@@ -101,23 +97,22 @@ fn records_in(messages: &[Vec<u8>]) -> impl Iterator<Item = (Head, &[u8])> {
     })
 }
 
-impl<'b, B: Fn(usize) -> &'b [u8]> Payload for Records<B> {
+impl<'b, B: Fn(usize) -> &'b [u8]> Payload for Records<'_, B> {
     fn outgoing(&mut self, hop: usize) -> &[u8] {
-        let Self { block, rank, size, short, received, message } = self;
-        let own = (hop..*size).step_by(2 * hop).map(|distance| {
-            let block = block((*rank + distance) % *size);
-            let carried = if block.len() <= *short { block } else { &[] };
-            let (from, distance) = (*rank as u32, distance as u32);
+        let Self { team, block, received, message } = self;
+        let short = team.short_block();
+        let own = (hop..team.size()).step_by(2 * hop).map(|distance| {
+            let block = block(team.after(distance));
+            let carried = if block.len() <= short { block } else { &[] };
+            let (from, distance) = (team.rank as u32, distance as u32);
             (Head { from, distance, len: block.len(), carried: carried.len() }, carried)
         });
         message.clear();
         let mut add = |(head, carried): (Head, &[u8])| {
             if head.len != 0 && head.distance.trailing_zeros() == hop.trailing_zeros() {
                 message.reserve(size_of::<Head>() + carried.len());
-                message.extend_from_slice(bytemuck::bytes_of(&Head {
-                    distance: head.distance - hop as u32,
-                    ..head
-                }));
+                let head = Head { distance: head.distance - hop as u32, ..head };
+                message.extend_from_slice(bytemuck::bytes_of(&head));
                 message.extend_from_slice(carried);
             }
         };

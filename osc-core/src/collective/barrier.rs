@@ -11,12 +11,11 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::dissemination::{Message, Transport, rounds};
-use super::team::{Counts, Pass, Team};
-use super::{Call, Kind, turn};
+use super::team::{Pass, Team};
+use super::{Call, Kind, Turn};
 use crate::Result;
 use crate::completion::{Mark, Source, Token};
 use crate::runtime::Runtime;
-use crate::runtime::wait::Wait;
 use crate::runtime::worker::Worker;
 
 /// Those of one team that have been started and are not over.
@@ -63,9 +62,10 @@ pub(crate) fn start(team: &Arc<Team>) -> Result<Token> {
 
 /// Waits until none is left.
 #[cold]
-pub(super) fn finish_all(team: &Team, counts: &mut Counts) -> Result<()> {
+pub(super) fn finish_all(turn: &mut Turn<'_>) -> Result<()> {
+    let team = turn.team;
     wait(team, || {
-        advance(team, counts, &mut team.barriers.queue.lock());
+        advance(turn, &mut team.barriers.queue.lock());
         !team.barriers.has_any()
     })
 }
@@ -73,23 +73,20 @@ pub(super) fn finish_all(team: &Team, counts: &mut Counts) -> Result<()> {
 fn wait(team: &Team, done: impl FnMut() -> bool) -> Result<()> {
     let peers = || {
         let round = team.barriers.queue.lock().front().map(|barrier| barrier.round);
-        Vec::from_iter(
-            round.map(|round| team.members[(team.rank + team.size() - (1 << round)) % team.size()]),
-        )
+        Vec::from_iter(round.map(|round| team.members[team.before(1 << round)]))
     };
-    let wait = Wait::new(&team.runtime, Kind::Barrier.awaited(), &peers);
-    wait.on(team.runtime.workers.receiver()).until(done).map(drop)
+    team.wait(Kind::Barrier.awaited(), &peers).until(done).map(drop)
 }
 
 /// Takes the barriers as far as they go without waiting for a rank to enter one.
-fn advance(team: &Team, counts: &mut Counts, queue: &mut VecDeque<Unfinished>) {
-    let call = Call::barrier();
+fn advance(turn: &mut Turn<'_>, queue: &mut VecDeque<Unfinished>) {
+    let (team, call) = (turn.team, Call::barrier());
     while let Some(first) = queue.front_mut() {
-        let pass = Pass { team, number: counts.passes + 1, kind: Kind::Barrier, carrier: None };
+        let pass = Pass { team, number: turn.counts.passes + 1, kind: call.kind, carrier: None };
         let Some(mut outcome) = first.step(&pass, call.signature).transpose() else { break };
-        counts.passes += 1;
+        turn.counts.passes += 1;
         if outcome.is_ok() && first.mismatch {
-            outcome = Err(turn::explain(team, counts, &call));
+            outcome = turn.explain(call);
         }
         first.outcome.get_or_init(|| outcome);
         queue.pop_front();
@@ -101,14 +98,14 @@ fn advance(team: &Team, counts: &mut Counts, queue: &mut VecDeque<Unfinished>) {
 impl Unfinished {
     /// Gives `None` if it has to wait for a message.
     fn step(&mut self, pass: &Pass<'_>, signature: u64) -> Result<Option<()>> {
-        let (rank, size) = (pass.team.rank, pass.team.size());
-        while self.round < rounds(size) {
+        let team = pass.team;
+        while self.round < rounds(team.size()) {
             let (round, distance) = (self.round, 1 << self.round);
             if !std::mem::replace(&mut self.has_sent, true) {
                 let message = Message { signature, mismatch: self.mismatch, bytes: &[][..] };
-                pass.send(round, (rank + distance) % size, message)?;
+                pass.send(round, team.after(distance), message)?;
             }
-            let Some(heard) = pass.try_receive(round, (rank + size - distance) % size) else {
+            let Some(heard) = pass.try_receive(round, team.before(distance)) else {
                 return Ok(None);
             };
             self.mismatch |= heard.mismatch || heard.signature != signature;
@@ -123,8 +120,8 @@ impl Barrier {
         let team = &*self.team;
         if self.outcome.get().is_none() && team.runtime.check().is_ok() {
             let mut queue = team.barriers.queue.lock();
-            if let Some(mut counts) = team.counts.try_lock() {
-                advance(team, &mut counts, &mut queue);
+            if let Some(counts) = team.counts.try_lock() {
+                advance(&mut Turn { team, call: Call::barrier(), counts }, &mut queue);
             }
         }
         self.outcome.get().is_some()
@@ -137,8 +134,7 @@ impl Source for Barrier {
     }
 
     fn peer(&self) -> Option<(&Worker, usize)> {
-        let Team { runtime, members, rank, .. } = &*self.team;
-        Some((runtime.workers.receiver(), members[(rank + members.len() - 1) % members.len()]))
+        Some((self.team.receiver(), self.team.members[self.team.before(1)]))
     }
 
     fn has_reached(&self, _: Mark) -> Result<bool> {

@@ -17,7 +17,7 @@ pub(super) fn is_short(turn: &Turn<'_>, len: usize) -> bool {
 /// Gives `bytes` the value that it has at `root`. The call vouches that the lengths are equal.
 pub(crate) fn broadcast(turn: &mut Turn<'_>, root: usize, bytes: &mut [u8]) -> Result<()> {
     let size = turn.team.size();
-    let after_root = (turn.team.rank + size - root) % size;
+    let after_root = turn.team.before(root);
     if is_short(turn, bytes.len()) {
         let mut payload = Tree { own: bytes, received: Vec::new(), after_root, size };
         turn.carry(&mut payload)?;

@@ -1,5 +1,7 @@
 //! All-gather. Short blocks travel in one pass, and long ones round a ring after it.
 
+use bytemuck::Pod;
+
 use super::Turn;
 use super::dissemination::Payload;
 use super::stream::Step;
@@ -7,12 +9,9 @@ use crate::error::ensure;
 use crate::wire::Records;
 use crate::{Result, wire};
 
-/// Gathers all ranks' blocks into the buffer that `make` gives for their total length.
-pub(crate) fn all_gather<B: AsMut<[T]>, T: bytemuck::Pod>(
-    turn: &mut Turn<'_>,
-    mine: &[u8],
-    make: impl FnOnce(usize) -> B,
-) -> Result<B> {
+/// All ranks' elements, one after another. An element is not empty.
+pub(crate) fn all_gather<T: Pod>(turn: &mut Turn<'_>, mine: &[T]) -> Result<Vec<T>> {
+    let mine: &[u8] = bytemuck::cast_slice(mine);
     let (rank, size) = (turn.team.rank, turn.team.size());
     let is_short = mine.len() <= turn.team.short_block();
     let mut payload =
@@ -20,11 +19,11 @@ pub(crate) fn all_gather<B: AsMut<[T]>, T: bytemuck::Pod>(
     let streams = turn.open_streams(&mut payload)?;
     let records = payload.finish(rank);
     ensure!(records.ranks() == size, Protocol, "an all-gather is cut short");
-    let records = records.iter().enumerate().map(|(rank, it)| wire::split::<usize>(it, rank));
-    let records: Vec<_> = records.collect::<Result<_>>()?;
+    let records = split_each::<usize>(&records)?;
 
-    let mut all = make(records.iter().map(|record| record.0).sum());
-    let mut rest: &mut [u8] = bytemuck::cast_slice_mut(all.as_mut());
+    let len: usize = records.iter().map(|record| record.0).sum();
+    let mut all = bytemuck::zeroed_vec::<T>(len / size_of::<T>());
+    let mut rest: &mut [u8] = bytemuck::cast_slice_mut(&mut all);
     let mut long = Vec::new();
     for (from, &(len, short)) in records.iter().enumerate() {
         let block = rest.split_off_mut(..len).unwrap_or_default();
@@ -39,13 +38,18 @@ pub(crate) fn all_gather<B: AsMut<[T]>, T: bytemuck::Pod>(
         long[from] = block;
     }
     for step in 0..long.len().saturating_sub(1) {
-        let [sent, received] = [step, step + 1].map(|back| (rank + size - back) % size);
+        let [sent, received] = [step, step + 1].map(|back| turn.team.before(back));
         let into = std::mem::take(&mut long[received]);
-        let (to, from) = ((rank + 1) % size, (rank + size - 1) % size);
+        let (to, from) = (turn.team.after(1), turn.team.before(1));
         streams.exchange(Step::new(step).send(to, long[sent]).receive(from, into))?;
         long[received] = into;
     }
     Ok(all)
+}
+
+/// [`wire::split`] of each rank's record.
+pub(crate) fn split_each<T: Pod>(records: &Records) -> Result<Vec<(T, &[u8])>> {
+    records.iter().enumerate().map(|(rank, record)| wire::split(record, rank)).collect()
 }
 
 /// Each rank passes on what it has, so that doubles with every round. Equal values of neighbouring
@@ -81,9 +85,9 @@ impl Gather {
             left -= ranks;
         }
         let mut all = Records::default();
-        (0..2).for_each(|half| {
-            runs.iter().rev().for_each(|(ranks, value)| all.push(value, ranks[half]))
-        });
+        for half in 0..2 {
+            runs.iter().rev().for_each(|(ranks, value)| all.push(value, ranks[half]));
+        }
         all
     }
 }

@@ -48,7 +48,7 @@ pub(crate) fn reduce(
     root: usize,
     bytes: &mut [u8],
 ) -> Result<()> {
-    let (rank, size) = (turn.team.rank, turn.team.size());
+    let rank = turn.team.rank;
     if is_short(turn, bytes.len()) {
         let partial = reduce_by_tree(turn, kernel, root, bytes)?;
         if rank == root {
@@ -56,15 +56,10 @@ pub(crate) fn reduce(
         }
         return Ok(());
     }
-    let (to, from) = ((rank + 1) % size, (rank + size - 1) % size);
+    let (to, from) = (turn.team.after(1), turn.team.before(1));
     if rank == root || from == root {
-        return pipeline(
-            turn,
-            kernel,
-            (from != root).then_some(from),
-            bytes,
-            (rank != root).then_some(to),
-        );
+        let (from, to) = ((from != root).then_some(from), (rank != root).then_some(to));
+        return pipeline(turn, kernel, from, bytes, to);
     }
     let streams = turn.open_streams(&mut ())?;
     let (mut done, mut current) = (Vec::new(), Vec::new());
@@ -81,17 +76,14 @@ pub(crate) fn reduce(
 pub(crate) fn scan(turn: &mut Turn<'_>, kernel: &'static Kernel, bytes: &mut [u8]) -> Result<()> {
     let (rank, size) = (turn.team.rank, turn.team.size());
     if !is_short(turn, bytes.len()) {
-        return pipeline(
-            turn,
-            kernel,
-            rank.checked_sub(1),
-            bytes,
-            Some(rank + 1).filter(|&to| to < size),
-        );
+        let to = Some(rank + 1).filter(|&to| to < size);
+        return pipeline(turn, kernel, rank.checked_sub(1), bytes, to);
     }
-    let mut payload = Prefix { partial: bytes.to_vec(), after: size - 1 - rank, kernel };
-    turn.carry(&mut payload)?;
-    bytes.copy_from_slice(&payload.partial);
+    // With each round, the partial result covers twice as many of the ranks up to this one.
+    let sends = |distance| rank + distance < size;
+    let mut partial = Partial { bytes: bytes.to_vec(), kernel, sends };
+    turn.carry(&mut partial)?;
+    bytes.copy_from_slice(&partial.bytes);
     Ok(())
 }
 
@@ -118,7 +110,7 @@ fn pipeline(
     Ok(())
 }
 
-/// Returns the result at `root`.
+/// Reduces up a binomial tree, and returns the result at `root`.
 fn reduce_by_tree(
     turn: &mut Turn<'_>,
     kernel: &Kernel,
@@ -127,8 +119,9 @@ fn reduce_by_tree(
 ) -> Result<Vec<u8>> {
     let size = turn.team.size();
     let before_root = (root + size - turn.team.rank) % size;
-    let mut payload = Tree { partial: bytes.to_vec(), before_root, kernel };
-    turn.carry(&mut payload).map(|()| payload.partial)
+    let sends = |distance| before_root % (2 * distance) == distance;
+    let mut partial = Partial { bytes: bytes.to_vec(), kernel, sends };
+    turn.carry(&mut partial).map(|()| partial.bytes)
 }
 
 /// `others` are the buffers of the ranks before `rank`, nearest first and round the team.
@@ -171,45 +164,24 @@ impl Payload for Everyone<'_> {
     }
 }
 
-/// A binomial tree. Each `partial` covers a run of ranks that ends with its own.
-struct Tree<'a> {
-    partial: Vec<u8>,
-    before_root: usize,
+/// The reduction of a run of ranks that ends with this one.
+struct Partial<'a, S> {
+    bytes: Vec<u8>,
     kernel: &'a Kernel,
+    /// Whether it goes to the rank at a distance.
+    sends: S,
 }
 
-impl Payload for Tree<'_> {
+impl<S: Fn(usize) -> bool> Payload for Partial<'_, S> {
     fn outgoing(&mut self, distance: usize) -> &[u8] {
-        if self.before_root % (2 * distance) == distance { &self.partial } else { &[] }
+        if (self.sends)(distance) { &self.bytes } else { &[] }
     }
 
-    fn incoming(&mut self, _: usize, earlier: Vec<u8>) {
-        prepend(self.kernel, earlier, &mut self.partial);
-    }
-}
-
-/// With each round, `partial` covers twice as many of the ranks up to its own.
-struct Prefix<'a> {
-    partial: Vec<u8>,
-    /// The number of ranks after this one.
-    after: usize,
-    kernel: &'a Kernel,
-}
-
-impl Payload for Prefix<'_> {
-    fn outgoing(&mut self, distance: usize) -> &[u8] {
-        if distance <= self.after { &self.partial } else { &[] }
-    }
-
-    fn incoming(&mut self, _: usize, earlier: Vec<u8>) {
-        prepend(self.kernel, earlier, &mut self.partial);
-    }
-}
-
-/// Makes `partial` cover the ranks of `earlier` too, unless that is empty.
-fn prepend(kernel: &Kernel, mut earlier: Vec<u8>, partial: &mut Vec<u8>) {
-    if earlier.len() == partial.len() {
-        kernel.combine(&mut earlier, partial);
-        *partial = earlier;
+    /// Makes it cover the ranks of `earlier` too, unless that is empty.
+    fn incoming(&mut self, _: usize, mut earlier: Vec<u8>) {
+        if earlier.len() == self.bytes.len() {
+            self.kernel.combine(&mut earlier, &self.bytes);
+            self.bytes = earlier;
+        }
     }
 }

@@ -20,7 +20,6 @@ use crate::memory::segment::Base;
 use crate::protocol::aggregated::sizes::Sizes;
 use crate::runtime::Cause;
 use crate::runtime::message::{Address, Envelope, Handler, Resumed, system};
-use crate::runtime::wait::Wait;
 use crate::runtime::worker::{SendId, WorkerState};
 use crate::sys::cma::Direction;
 use crate::sys::fence;
@@ -33,6 +32,7 @@ pub(super) const EAGER: usize = 128 << 10;
 const CMA_FROM: usize = 64 << 10;
 /// The most pieces that UCX may have yet to send.
 const UNSENT: usize = 32;
+const MALFORMED: &str = "a malformed part of a collective";
 
 /// Names one block, on the rank at its other end.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -96,10 +96,7 @@ impl Posted {
 impl Inbox {
     pub fn register(team: &Team) -> Arc<Self> {
         let inbox = Arc::<Self>::default();
-        team.runtime
-            .workers
-            .receiver()
-            .with_state(|it| it.handlers.add_keyed(team.id, inbox.clone()));
+        team.receiver().with_state(|it| it.handlers.add_keyed(team.id, inbox.clone()));
         inbox
     }
 
@@ -123,11 +120,7 @@ impl Handler for Inbox {
     fn deliver(&self, worker: &WorkerState, envelope: Envelope, body: &[u8]) {
         let rank = envelope.from.rank;
         if self.accept(rank.into(), body).is_none() {
-            worker.runtime.health.fail(
-                rank as usize,
-                Cause::Garbled,
-                "a malformed part of a collective",
-            );
+            worker.runtime.health.fail(rank as usize, Cause::Garbled, MALFORMED);
         }
     }
 
@@ -218,17 +211,10 @@ impl Streams<'_> {
             self.tell(from, note::READY, 0);
         }
 
-        let peers = || {
-            Vec::from_iter(
-                [(from, len), (to, block.len())]
-                    .iter()
-                    .filter(|it| it.1 != 0)
-                    .map(|it| it.0.peer as usize),
-            )
-        };
-        let (receiver, mut is_done) = (runtime.workers.receiver(), false);
-        let (wait, mut waited) =
-            (Wait::new(runtime, self.kind.awaited(), &peers).on(receiver), Ok(true));
+        let ends = [(from, len), (to, block.len())];
+        let peers = || ends.iter().filter(|it| it.1 != 0).map(|it| it.0.peer as usize).collect();
+        let wait = self.team.wait(self.kind.awaited(), &peers);
+        let (mut is_done, mut waited) = (false, Ok(true));
         while !is_done && waited.is_ok() {
             waited = wait.until(|| {
                 let has_sent = self.send_piece(&mut outgoing);
@@ -239,7 +225,7 @@ impl Streams<'_> {
                 has_sent || is_done
             });
             if !is_done {
-                receiver.poll();
+                self.team.receiver().poll();
             }
         }
         self.inbox.0.lock().posted = None;
@@ -251,8 +237,7 @@ impl Streams<'_> {
         let early = (posted.len != 0).then(|| state.early.remove(&posted.tag)).flatten();
         if early.into_iter().flatten().any(|(offset, piece)| posted.fill(offset, &piece).is_none())
         {
-            let rank = posted.tag.peer as usize;
-            self.team.runtime.health.fail(rank, Cause::Garbled, "a malformed part of a collective");
+            self.team.runtime.health.fail(posted.tag.peer as usize, Cause::Garbled, MALFORMED);
         }
         state.posted = (posted.len != 0).then_some(posted);
     }
@@ -292,7 +277,7 @@ impl Streams<'_> {
         }
         let piece =
             &rest[..rest.len().min(Sizes::of(runtime.medium(tag.peer as usize, 0)).fragment())];
-        let has_sent = runtime.workers.receiver().with_state(|worker| {
+        let has_sent = self.team.receiver().with_state(|worker| {
             unfinished.retain(|send| !worker.connections.has_finished(*send));
             if piece.is_empty() || unfinished.len() == UNSENT {
                 return false;
@@ -307,11 +292,7 @@ impl Streams<'_> {
     }
 
     fn tell(&self, tag: Tag, kind: u64, value: u64) {
-        self.team
-            .runtime
-            .workers
-            .receiver()
-            .with_state(|it| self.send(it, tag, [kind, value], None));
+        self.team.receiver().with_state(|it| self.send(it, tag, [kind, value], None));
     }
 
     fn send(

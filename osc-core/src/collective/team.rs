@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::barrier::Barriers;
 use super::dissemination::{self, Message, Transport};
+use super::gather::split_each;
 use super::stream::Inbox;
 use super::turn::{Call, Kind, Turn};
 use crate::error::ensure;
@@ -18,7 +19,8 @@ use crate::runtime::shutdown;
 use crate::runtime::slots::{self, LONG_SLOT_BYTES, SLOT_BYTES, Slots};
 use crate::runtime::start::{self, Started};
 use crate::runtime::wait::Wait;
-use crate::{Result, shim, wire};
+use crate::runtime::worker::Worker;
+use crate::{Result, shim};
 
 /// The most bytes that a rank should send in the messages of a pass, within a node and between nodes.
 /// Beyond that, their copies cost more than the latency of a stream does.
@@ -87,8 +89,7 @@ impl Team {
         let indices = Turn::take(&team, &call)
             .and_then(|mut it| it.all_gather(&own.unwrap_or(u32::MAX).to_ne_bytes()));
         team.slots[rank] = own;
-        for (member, bytes) in indices?.iter().enumerate() {
-            let (index, _) = wire::split::<u32>(bytes, member)?;
+        for (member, (index, _)) in split_each::<u32>(&indices?)?.into_iter().enumerate() {
             let usable = index != u32::MAX && runtime.is_direct(team.members[member]);
             team.slots[member] = usable.then_some(index);
         }
@@ -115,6 +116,25 @@ impl Team {
     #[inline]
     pub fn size(&self) -> usize {
         self.members.len()
+    }
+
+    /// The rank `distance` after this one, round the team.
+    pub(super) fn after(&self, distance: usize) -> usize {
+        (self.rank + distance) % self.size()
+    }
+
+    pub(super) fn before(&self, distance: usize) -> usize {
+        self.after(self.size() - distance)
+    }
+
+    /// The worker that carries its messages.
+    pub(super) fn receiver(&self) -> &Worker {
+        self.runtime.workers.receiver()
+    }
+
+    /// A wait for one of those.
+    pub(super) fn wait<'a>(&'a self, what: &'a str, peers: &'a dyn Fn() -> Vec<usize>) -> Wait<'a> {
+        Wait::new(&self.runtime, what, peers).on(self.receiver())
     }
 
     /// The most bytes in a buffer that a pass carries whole.
@@ -169,7 +189,7 @@ impl Drop for Team {
             return;
         }
         if self.streams.get().is_some() {
-            self.runtime.workers.receiver().with_state(|it| it.handlers.remove_keyed(self.id));
+            self.receiver().with_state(|it| it.handlers.remove_keyed(self.id));
         }
         // After a failure the slots stay claimed. A member that has yet to hear of it would otherwise
         // take their release for the cause.

@@ -1,15 +1,17 @@
 //! A collective call, and a thread's turn at making it by passes of [`dissemination`].
 
+use std::mem;
+
 use parking_lot::MutexGuard;
 
 use super::barrier;
 use super::dissemination::{self, Payload};
-use super::gather::Gather;
+use super::gather::{Gather, split_each};
 use super::stream::{Inbox, Streams};
 use super::team::{Carrier, Counts, Pass, Team};
 use crate::error::{ensure, error};
 use crate::wire::Records;
-use crate::{Error, Result, wire};
+use crate::{Result, wire};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
@@ -63,8 +65,9 @@ impl Kind {
 }
 
 /// A collective call, as far as all ranks must make the same one.
+#[derive(Clone, Copy)]
 pub(crate) struct Call<'a> {
-    kind: Kind,
+    pub(super) kind: Kind,
     pub(super) signature: u64,
     describe: &'a dyn Fn() -> String,
     carrier: Option<Carrier<'a>>,
@@ -92,20 +95,20 @@ impl<'a> Call<'a> {
 /// A thread's turn at a team's collectives. No other thread's can come between those that it makes.
 pub(crate) struct Turn<'a> {
     pub(super) team: &'a Team,
-    call: &'a Call<'a>,
-    counts: MutexGuard<'a, Counts>,
+    pub(super) call: Call<'a>,
+    pub(super) counts: MutexGuard<'a, Counts>,
 }
 
 impl<'a> Turn<'a> {
     /// The check comes first, since in a forked child the lock may be held for ever.
     #[inline]
-    pub fn take(team: &'a Team, call: &'a Call<'a>) -> Result<Self> {
+    pub fn take(team: &'a Team, &call: &Call<'a>) -> Result<Self> {
         team.runtime.check()?;
-        let mut counts = team.counts.lock();
+        let mut turn = Self { team, call, counts: team.counts.lock() };
         if team.barriers.has_any() {
-            barrier::finish_all(team, &mut counts)?;
+            barrier::finish_all(&mut turn)?;
         }
-        Ok(Self { team, call, counts })
+        Ok(turn)
     }
 
     #[inline]
@@ -114,7 +117,11 @@ impl<'a> Turn<'a> {
     }
 
     pub fn all_gather(&mut self, mine: &[u8]) -> Result<Records> {
-        gather(self.team, &mut self.counts, self.call, mine)
+        let mut payload = Gather::new(mine, self.team.size());
+        self.carry(&mut payload)?;
+        let all = payload.finish(self.team.rank);
+        ensure!(all.ranks() == self.team.size(), Protocol, "an all-gather is cut short");
+        Ok(all)
     }
 
     /// Tells all ranks this one's bytes, or its error, and returns its value with everyone's bytes.
@@ -133,7 +140,15 @@ impl<'a> Turn<'a> {
     /// Makes one pass of [`dissemination`], which also shows that all ranks are in this call.
     #[inline]
     pub(super) fn carry(&mut self, payload: &mut impl Payload) -> Result<()> {
-        pass(self.team, &mut self.counts, self.call, payload)
+        let (team, Call { kind, signature, carrier, .. }) = (self.team, self.call);
+        team.runtime.check()?;
+        if carrier.is_none() {
+            team.runtime.progress.send_deferred();
+        }
+        self.counts.passes += 1;
+        let transport = Pass { team, number: self.counts.passes, kind, carrier };
+        let agreed = dissemination::pass((team.rank, team.size()), signature, &transport, payload)?;
+        if agreed { Ok(()) } else { self.explain(self.call) }
     }
 
     /// [`carry`](Self::carry), after which the ranks may exchange long blocks.
@@ -144,48 +159,21 @@ impl<'a> Turn<'a> {
         self.carry(payload)?;
         Ok(Streams { team, inbox, pass: self.counts.passes, kind: self.call.kind })
     }
-}
 
-fn gather(team: &Team, counts: &mut Counts, call: &Call<'_>, mine: &[u8]) -> Result<Records> {
-    let mut payload = Gather::new(mine, team.size());
-    pass(team, counts, call, &mut payload)?;
-    let all = payload.finish(team.rank);
-    ensure!(all.ranks() == team.size(), Protocol, "an all-gather is cut short");
-    Ok(all)
-}
-
-#[inline]
-fn pass(
-    team: &Team,
-    counts: &mut Counts,
-    call: &Call<'_>,
-    payload: &mut impl Payload,
-) -> Result<()> {
-    team.runtime.check()?;
-    if call.carrier.is_none() {
-        team.runtime.progress.send_deferred();
-    }
-    counts.passes += 1;
-    let transport = Pass { team, number: counts.passes, kind: call.kind, carrier: call.carrier };
-    match dissemination::pass((team.rank, team.size()), call.signature, &transport, payload)? {
-        true => Ok(()),
-        false => Err(explain(team, counts, call)),
-    }
-}
-
-/// The error of a mismatch, which all ranks have just learnt of.
-#[cold]
-pub(super) fn explain(team: &Team, counts: &mut Counts, call: &Call<'_>) -> Error {
-    let mine = wire::join(&call.signature, (call.describe)().as_bytes());
-    let explained = gather(team, counts, &Call::new(Kind::Explain, 0, &String::new), &mine).and_then(|all| {
-        let calls = all.iter().enumerate().map(|(rank, bytes)| wire::split::<u64>(bytes, rank));
-        let calls: Vec<_> = calls.collect::<Result<_>>()?;
+    /// Returns the error of a mismatch, which all ranks have just learnt of. This one is in `call`.
+    #[cold]
+    pub(super) fn explain(&mut self, call: Call<'_>) -> Result<()> {
+        let mine = wire::join(&call.signature, (call.describe)().as_bytes());
+        let own = mem::replace(&mut self.call, Call::new(Kind::Explain, 0, &String::new));
+        let all = self.all_gather(&mine);
+        self.call = own;
+        let all = all?;
+        let calls = split_each::<u64>(&all)?;
         let other = calls.iter().position(|call| call.0 != calls[0].0).unwrap_or(0);
         let [first, second] = [0, other].map(|rank| String::from_utf8_lossy(calls[rank].1));
-        Ok(error!(
+        Err(error!(
             Mismatch,
             "the ranks' collective calls differ: rank 0 is in {first}, but rank {other} in {second}"
         ))
-    });
-    explained.unwrap_or_else(|error| error)
+    }
 }

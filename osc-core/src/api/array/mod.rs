@@ -14,6 +14,7 @@ use self::axis::Axis;
 pub use self::axis::Distribution;
 use self::lists::{Buckets, Operands};
 use super::element::describe;
+use super::prepared::Prepared;
 use super::{Element, Epoch, Group, LockAll, Number, ReadOnly, Window};
 use crate::collective::Kind;
 use crate::error::{ensure, error};
@@ -208,16 +209,13 @@ impl<T: Element, I: Index> Array<T, I> {
         init: impl FnOnce(Map, &mut [T]),
     ) -> Result<Self> {
         let (lens, how) = (shape.per_axis(1), distribution.per_axis(Distribution::Whole));
-        let what = || {
-            format!(
-                "the making of an array of {shape:?} x {}, by {distribution:?}",
-                describe::<T>()
-            )
-        };
-        let call = (Kind::Create, &[wire::digest(what()) as usize][..], &what as _);
-        let map = group.call::<T, _, _>(call, Map::new(lens, how, group.size()), |turn, map| {
-            turn.barrier().map(|()| map)
-        })?;
+        let element = describe::<T>();
+        let what =
+            || format!("the making of an array of {shape:?} x {element}, by {distribution:?}");
+        let (values, map) = ([wire::digest(what()) as usize], Map::new(lens, how, group.size()));
+        let (mut turn, map) = group.turn::<T, _>(Kind::Create, &values, &what, map)?;
+        turn.barrier()?;
+        drop(turn);
         let window = group
             .allocate_with(map.shape_of(group.rank()).iter().product(), |part| init(map, part))?;
         Ok(Self { window, map, spare: Mutex::default(), index: PhantomData })
@@ -282,12 +280,25 @@ impl<T: Element, I: Index> Array<T, I> {
 
     /// Fills `into`, row by row, with a range or a tile, which may span any number of ranks.
     pub fn get(&self, epoch: &Epoch<'_, T>, into: &mut [T], range: I::Range) -> Result<()> {
-        tiles::get(epoch, self.tile(epoch, into.len(), &range)?, into)
+        let len = into.len();
+        let (tile, get) = (self.tile(epoch, len, &range)?, Prepared::gets(into));
+        epoch.scope(|scope| {
+            tile.for_each_share(|it| match it.as_block() {
+                Some((elements, offset)) => scope.issue(get(elements), it.rank, offset),
+                None => scope.issue(get(0..len).with_layouts(&it.origin, &it.target)?, it.rank, 0),
+            })
+        })
     }
 
     /// The reverse of [`get`](Self::get).
     pub fn put(&self, epoch: &Epoch<'_, T>, data: &[T], range: I::Range) -> Result<()> {
-        tiles::put(epoch, self.tile(epoch, data.len(), &range)?, data)
+        let tile = self.tile(epoch, data.len(), &range)?;
+        epoch.scope(|scope| {
+            tile.for_each_share(|it| match it.as_block() {
+                Some((elements, offset)) => scope.put(&data[elements], it.rank, offset),
+                None => scope.put_layout(data, &it.origin, it.rank, 0, &it.target),
+            })
+        })
     }
 
     /// [`Epoch::gather`], by global index.
@@ -352,7 +363,11 @@ impl<T: Number, I: Index> Array<T, I> {
         data: &[T],
         range: I::Range,
     ) -> Result<()> {
-        tiles::accumulate(epoch, self.tile(epoch, data.len(), &range)?, op, data)
+        let tile = self.tile(epoch, data.len(), &range)?;
+        T::kernel(op)?;
+        tile.for_each_share(|it| {
+            epoch.accumulate_layout(op, data, &it.origin, it.rank, 0, &it.target)
+        })
     }
 
     /// [`Epoch::scatter_accumulate`], by global index.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Map;
 use super::axis::Run;
-use crate::{Element, Epoch, Layout, Number, Op, Result};
+use crate::{Layout, Result};
 
 /// It lies within its array.
 pub(super) struct Tile {
@@ -14,14 +14,14 @@ pub(super) struct Tile {
 }
 
 /// One rank's share of a tile: where it is in the origin's buffer, and in that rank's part.
-struct Share {
-    rank: usize,
-    origin: Layout,
-    target: Layout,
+pub(super) struct Share {
+    pub rank: usize,
+    pub origin: Layout,
+    pub target: Layout,
 }
 
 impl Tile {
-    fn for_each_share(&self, mut each: impl FnMut(Share) -> Result<()>) -> Result<()> {
+    pub fn for_each_share(&self, mut each: impl FnMut(Share) -> Result<()>) -> Result<()> {
         let (Map { rows, columns }, pitch) = (&self.map, self.columns.len());
         if self.rows.is_empty() || pitch == 0 {
             return Ok(());
@@ -29,24 +29,16 @@ impl Tile {
         for (column_rank, local_columns) in columns.owners(&self.columns) {
             let (mut row, width) = (Layout::default(), columns.below(column_rank, columns.len));
             for Run { start, block, count } in columns.runs(column_rank, &local_columns) {
-                row.push(
-                    (start - self.columns.start) as isize,
-                    block,
-                    count,
-                    columns.turn() as isize,
-                )?;
+                let first = start - self.columns.start;
+                row.push(first as isize, block, count, columns.turn() as isize)?;
             }
             for (row_rank, local_rows) in rows.owners(&self.rows) {
                 let mut origin = Layout::default();
                 for Run { start, block, count } in rows.runs(row_rank, &local_rows) {
                     let (mut band, first) = (Layout::default(), (start - self.rows.start) * pitch);
                     band.push_copies(&row, 0, block, pitch as isize)?;
-                    origin.push_copies(
-                        &band,
-                        first as isize,
-                        count,
-                        (rows.turn() * pitch) as isize,
-                    )?;
+                    let stride = rows.turn() * pitch;
+                    origin.push_copies(&band, first as isize, count, stride as isize)?;
                 }
                 let target = Layout::strided(local_rows.len(), local_columns.len(), width)?;
                 let target = target.at(local_rows.start * width + local_columns.start);
@@ -59,37 +51,8 @@ impl Tile {
 
 impl Share {
     /// Its elements in the buffer and their offset at the rank, if they are in a row on both sides.
-    fn as_block(&self) -> Option<(Range<usize>, usize)> {
+    pub fn as_block(&self) -> Option<(Range<usize>, usize)> {
         let (start, offset) = (self.origin.as_block()? as usize, self.target.as_block()? as usize);
         Some((start..start + self.origin.len(), offset))
     }
-}
-
-pub(super) fn get<T: Element>(epoch: &Epoch<'_, T>, tile: Tile, into: &mut [T]) -> Result<()> {
-    epoch.scope(|scope| {
-        let into = scope.share(into);
-        tile.for_each_share(|share| match share.as_block() {
-            Some((elements, offset)) => into.get(elements, share.rank, offset),
-            None => into.get_layout(&share.origin, share.rank, &share.target),
-        })
-    })
-}
-
-pub(super) fn put<T: Element>(epoch: &Epoch<'_, T>, tile: Tile, data: &[T]) -> Result<()> {
-    epoch.scope(|scope| {
-        tile.for_each_share(|share| match share.as_block() {
-            Some((elements, offset)) => scope.put(&data[elements], share.rank, offset),
-            None => scope.put_layout(data, &share.origin, share.rank, 0, &share.target),
-        })
-    })
-}
-
-pub(super) fn accumulate<T: Number>(
-    epoch: &Epoch<'_, T>,
-    tile: Tile,
-    op: Op,
-    data: &[T],
-) -> Result<()> {
-    T::kernel(op)?;
-    tile.for_each_share(|it| epoch.accumulate_layout(op, data, &it.origin, it.rank, 0, &it.target))
 }

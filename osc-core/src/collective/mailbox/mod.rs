@@ -63,7 +63,7 @@ impl Mailbox {
         let (key, members) = (wire::digest((team.id, "mailbox")), team.members.clone());
         let (flow, spare, barrier) = Default::default();
         let shared = Arc::new(Shared { key, rank: team.rank, members, flow, spare });
-        team.runtime.workers.receiver().with_state(|it| it.handlers.add_keyed(key, shared.clone()));
+        team.receiver().with_state(|it| it.handlers.add_keyed(key, shared.clone()));
         let (this, describe) =
             (Self { team, shared, barrier }, || format!("the making of a mailbox of {what}"));
         this.team.barrier(&Call::new(Kind::Mailbox, wire::digest(what), &describe)).map(|()| this)
@@ -73,9 +73,8 @@ impl Mailbox {
     fn update<R>(&self, change: impl FnOnce(&mut Flow) -> R) -> R {
         let (result, effects) = self.shared.update(change);
         if !effects.is_empty() {
-            let runtime = &self.team.runtime;
-            runtime.workers.receiver().with_state(|worker| self.shared.carry_out(worker, effects));
-            runtime.node.own().doorbell.ring();
+            self.team.receiver().with_state(|worker| self.shared.carry_out(worker, effects));
+            self.team.runtime.node.own().doorbell.ring();
         }
         result
     }
@@ -83,9 +82,8 @@ impl Mailbox {
 
 impl Drop for Mailbox {
     fn drop(&mut self) {
-        let runtime = &self.team.runtime;
-        if !runtime.health.is_inherited() {
-            runtime.workers.receiver().with_state(|it| it.handlers.remove_keyed(self.shared.key));
+        if !self.team.runtime.health.is_inherited() {
+            self.team.receiver().with_state(|it| it.handlers.remove_keyed(self.shared.key));
         }
     }
 }
@@ -158,11 +156,8 @@ impl Shared {
 impl Handler for Shared {
     fn deliver(&self, worker: &WorkerState, envelope: Envelope, body: &[u8]) {
         if self.accept(worker, body).is_none() {
-            worker.runtime.health.fail(
-                envelope.from.rank as usize,
-                Cause::Garbled,
-                "a malformed packet of a mailbox",
-            );
+            let rank = envelope.from.rank as usize;
+            worker.runtime.health.fail(rank, Cause::Garbled, "a malformed packet of a mailbox");
         }
     }
 

@@ -5,13 +5,12 @@ use std::panic::{self, AssertUnwindSafe};
 
 use bytemuck::Pod;
 
-use super::flow::Packet;
+use super::flow::{Flow, Packet};
 use super::grid::{Grid, Hop};
 use super::{Mailbox, PREFIX};
 use crate::collective::barrier;
 use crate::error::ensure;
 use crate::protocol::aggregated::sizes::Sizes;
-use crate::runtime::wait::Wait;
 use crate::{Result, wire};
 
 /// A sender polls once for each packet. That counts for this many, since waking the progress thread
@@ -44,13 +43,8 @@ impl<'m> Sender<'m> {
             "this rank's senders have finished: make them all before any calls finish"
         );
         let grid = Grid::new(mailbox.team.rank, mailbox.team.size());
-        Ok(Self {
-            mailbox,
-            grid,
-            round,
-            open: vec![Default::default(); grid.links()].into(),
-            interrupted: None,
-        })
+        let open = vec![Default::default(); grid.links()].into();
+        Ok(Self { mailbox, grid, round, open, interrupted: None })
     }
 
     /// Buffers a message without waiting, and says whether that has begun a packet.
@@ -138,7 +132,7 @@ impl<'m> Sender<'m> {
         while self.round == round {
             self.progress(handle)?;
             mailbox.update(|flow| flow.set_idle(round, true));
-            let woken = self.wait("the end of a mailbox's round", || self.look());
+            let woken = self.wait("the end of a mailbox's round", || self.look().transpose());
             self.round = mailbox.update(|flow| {
                 flow.set_idle(round, false);
                 flow.round
@@ -149,32 +143,29 @@ impl<'m> Sender<'m> {
     }
 
     /// Takes the round's end as far as it will go. Gives `None` while this idle sender has nothing to do.
-    fn look(&self) -> Option<Result<()>> {
+    fn look(&self) -> Result<Option<()>> {
         let Mailbox { team, barrier, .. } = self.mailbox;
         // Under this lock, a round does not end between a look at its number and what follows.
         let mut barrier = barrier.lock();
-        let enters = self
-            .mailbox
-            .update(|flow| (flow.round == self.round && !flow.has_packet()).then(|| flow.settle()));
-        match enters.map(|enters| enters.then(|| barrier::start(team)).transpose()) {
-            None => return Some(Ok(())),
-            Some(Err(error)) => return Some(Err(error)),
-            Some(Ok(entered)) => *barrier = entered.or(barrier.take()),
+        let is_idle = |flow: &Flow| flow.round == self.round && !flow.has_packet();
+        match self.mailbox.update(|flow| is_idle(flow).then(|| flow.settle())) {
+            None => return Ok(Some(())),
+            Some(true) => *barrier = Some(barrier::start(team)?),
+            Some(false) => {}
         }
+        let Some(token) = barrier.as_ref().filter(|it| it.is_ready()) else { return Ok(None) };
         // A failure stays, for the other senders to find.
-        if let Err(error) = barrier.as_ref().filter(|token| token.is_ready())?.wait() {
-            return Some(Err(error));
-        }
+        token.wait()?;
         *barrier = None;
         self.mailbox.update(|flow| flow.begin_round());
         team.runtime.node.own().doorbell.ring();
-        Some(Ok(()))
+        Ok(Some(()))
     }
 
     fn wait<R>(&self, what: &str, look: impl FnMut() -> Option<R>) -> Result<R> {
         let Mailbox { team, shared, .. } = self.mailbox;
         let peers = || shared.flow.lock().debtors().map(|rank| team.members[rank]).collect();
-        Wait::new(&team.runtime, what, &peers).on(team.runtime.workers.receiver()).until_some(look)
+        team.wait(what, &peers).until_some(look)
     }
 
     fn handle_all<M: Pod>(&mut self, handle: &mut impl Handle<M>) -> Result<()> {
