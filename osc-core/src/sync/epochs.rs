@@ -313,10 +313,9 @@ impl Epochs {
     /// what that was.
     #[inline]
     pub fn begin_change(&self, state: &mut EpochState) -> Access {
-        state
-            .opened
-            .drain(..)
-            .for_each(|rank| self.targets.at(rank).set_access(CachedAccess::CLOSED));
+        for rank in state.opened.drain(..) {
+            self.targets.at(rank).set_access(CachedAccess::CLOSED);
+        }
         std::mem::replace(&mut state.access, Access::Changing)
     }
 

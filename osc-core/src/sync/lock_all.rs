@@ -84,18 +84,12 @@ pub(super) fn node_bias(epochs: &Epochs) -> &NodeBias {
 pub(super) fn revoke_node_bias(epochs: &Epochs, waits: bool) -> Result<bool> {
     let is_clear =
         || node_bias(epochs).revoke(controls(epochs).map(|(_, control)| control.reader()));
-    let readers = || readers(epochs).collect();
-    if waits {
-        epochs.runtime().progress.send_deferred();
-        Wait::new(
-            epochs.runtime(),
-            "the end of a lock_all, which holds up its exclusive lock,",
-            &readers,
-        )
-        .until(is_clear)
-    } else {
-        Ok(is_clear())
+    if !waits {
+        return Ok(is_clear());
     }
+    epochs.runtime().progress.send_deferred();
+    let what = "the end of a lock_all, which holds up its exclusive lock,";
+    Wait::new(epochs.runtime(), what, &|| readers(epochs).collect()).until(is_clear)
 }
 
 /// The ranks, in the world, whose `lock_all` rests on the node's bias.

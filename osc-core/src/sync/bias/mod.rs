@@ -43,11 +43,8 @@ impl Bias {
         if !self.node.lock().enter() {
             self.alert(runtime, runtime.topology.rank);
             runtime.progress.send_deferred();
-            self.wait(
-                runtime,
-                "the end of the exclusive locks that hold up its lock_all",
-                Node::has_entered,
-            )?;
+            let what = "the end of the exclusive locks that hold up its lock_all";
+            self.wait(runtime, what, Node::has_entered)?;
         }
         Ok(())
     }
@@ -60,11 +57,8 @@ impl Bias {
 
     /// Waits until this rank owes the others no message, so that none is sent after finalize.
     pub fn finish(&self, runtime: &Runtime) -> Result<()> {
-        self.wait(
-            runtime,
-            "the end of a change between lock_all and exclusive locks",
-            Node::is_idle,
-        )
+        let what = "the end of a change between lock_all and exclusive locks";
+        self.wait(runtime, what, Node::is_idle)
     }
 
     /// Has the world's `rank` look at who is waiting for its lock.

@@ -18,6 +18,8 @@
 //! Each command has a number on its edge of the tree. Replies and requests repeat it, and are
 //! ignored once a later command has been sent, so messages may overtake each other.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use smallvec::SmallVec;
 
@@ -27,9 +29,10 @@ use crate::memory::ticket::{BiasWords, Ticket, TicketLock};
 /// The rank's own lock.
 type Lock<'a> = (TicketLock<'a>, &'a BiasWords);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Command {
     /// Grants `lock_all`s, now and from now on.
+    #[default]
     Open,
     /// Grants no more. The reply is `BLOCKED` if one is held, and has `WRITER` if a writer waits.
     Close,
@@ -74,9 +77,10 @@ pub(super) struct Effects {
 }
 
 /// What a node does once its children have replied.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 enum Step {
     /// Nothing: it has replied itself.
+    #[default]
     Idle,
     Reply,
     /// The steps of an `Acquire`, in order.
@@ -87,13 +91,15 @@ enum Step {
 }
 
 /// This rank's own `lock_all`.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum LockAll {
+    #[default]
     None,
     Waiting,
     Held,
 }
 
+#[derive(Default)]
 pub(super) struct Node {
     parent: Option<usize>,
     children: SmallVec<[usize; 2]>,
@@ -134,21 +140,7 @@ impl Node {
     /// A node that is open, and holds the shared lock that a biased lock starts with.
     pub fn new(rank: usize, size: usize) -> Self {
         let (parent, children) = relatives(rank, size);
-        Self {
-            parent,
-            children,
-            command: Open,
-            received: 0,
-            sent: 0,
-            step: Step::Idle,
-            awaited: 0,
-            flags: 0,
-            was_asked: false,
-            has_asked: false,
-            lock_all: LockAll::None,
-            holds_lock: true,
-            questions: [0; 2],
-        }
+        Self { parent, children, holds_lock: true, ..Self::default() }
     }
 
     /// Begins a `lock_all`. If that returns false, [`advance`](Self::advance) until it has entered.
@@ -209,24 +201,15 @@ impl Node {
         self.send_down(command, 0..self.children.len(), effects);
     }
 
-    fn send_down(
-        &mut self,
-        command: Command,
-        children: std::ops::Range<usize>,
-        effects: &mut Effects,
-    ) {
+    fn send_down(&mut self, command: Command, children: Range<usize>, effects: &mut Effects) {
         (self.sent, self.awaited) = (self.sent + 1, children.len());
         let message = Message { kind: command as u32, flags: 0, number: self.sent };
         effects.messages.extend(self.children[children].iter().map(|&child| (child, message)));
     }
 
     /// Does this rank's own part of a command, and returns the flags of its reply.
-    fn carry_out(
-        &mut self,
-        command: Command,
-        (lock, words): Lock<'_>,
-        effects: &mut Effects,
-    ) -> u32 {
+    fn carry_out(&mut self, command: Command, lock: Lock<'_>, effects: &mut Effects) -> u32 {
+        let (lock, words) = lock;
         match command {
             Open | Drain => {
                 effects.wakes |= words.answer(self.questions[0]);
@@ -312,9 +295,8 @@ impl Node {
             _ if self.has_asked || !(is_needed_here || self.was_asked) => {}
             Some(parent) => {
                 self.has_asked = true;
-                effects
-                    .messages
-                    .push((parent, Message { kind: REQUEST, flags: 0, number: self.received }));
+                let request = Message { kind: REQUEST, flags: 0, number: self.received };
+                effects.messages.push((parent, request));
             }
             // A try-lock cannot wait for a drain to end.
             None if self.is_idle() || self.command == Drain => {
