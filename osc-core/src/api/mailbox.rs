@@ -82,11 +82,8 @@ impl<M: Element> Mailbox<M> {
     where
         H: FnMut(M, &mut Outbox<'_, '_, M>) -> Result<()>,
     {
-        Ok(Sender {
-            inner: sender::Sender::new(&self.inner)?,
-            handler: Handler(handler),
-            message: PhantomData,
-        })
+        let inner = sender::Sender::new(&self.inner)?;
+        Ok(Sender { inner, handler: Handler(handler), message: PhantomData })
     }
 }
 

@@ -79,18 +79,16 @@ impl<B> Request<B> {
     /// Waits for all `requests` and gives their buffers back in order, with the first error if any.
     #[doc(alias = "MPI_Waitall")]
     pub fn wait_all(requests: impl IntoIterator<Item = Self>) -> Result<Vec<B>, Refused<Vec<B>>> {
+        // All are issued, if the iterator does that, before any is waited for.
+        let requests: Vec<Self> = requests.into_iter().collect();
         let mut failure = None;
-        let keep_first = |refused: Refused<B>, failure: &mut Option<_>| {
+        let mut keep_first = |refused: Refused<B>| {
             let (error, buffer) = refused.into_parts();
             failure.get_or_insert(error);
             buffer
         };
-        // All are issued, if the iterator does that, before any is waited for.
-        let requests: Vec<Self> = requests.into_iter().collect();
-        let buffers = requests
-            .into_iter()
-            .map(|it| it.wait().unwrap_or_else(|refused| keep_first(refused, &mut failure)))
-            .collect();
+        let waited = requests.into_iter().map(|it| it.wait().unwrap_or_else(&mut keep_first));
+        let buffers = waited.collect();
         match failure {
             None => Ok(buffers),
             Some(error) => Err(Refused::new(error, buffers)),

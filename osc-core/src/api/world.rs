@@ -1,8 +1,8 @@
 //! Starting and ending the library.
 
-use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::{fmt, ptr};
 
 use super::Group;
 use crate::collective::{Call, Kind, Team};
@@ -73,32 +73,20 @@ impl WorldBuilder {
     /// Starts the library, together with the job's other ranks.
     pub fn init(self) -> Result<World> {
         let Self { bootstrap, path, stats, hook, kernels } = self;
-        let settings = Settings::from_env().and_then(|from_env| {
+        let settings = Settings::from_env().and_then(|mut settings| {
             for (index, kernel) in kernels.iter().enumerate() {
-                let in_place = Kernel::by_id(kernel.id, kernels)
-                    .is_some_and(|found| std::ptr::eq(found, kernel));
-                ensure!(
-                    in_place,
-                    Argument,
-                    "kernel {index} of the table was made for another index"
-                );
+                let fits = Kernel::by_id(kernel.id, kernels).is_some_and(|it| ptr::eq(it, kernel));
+                ensure!(fits, Argument, "kernel {index} of the table was made for another index");
             }
-            Ok(Settings {
-                path: path.unwrap_or(from_env.path),
-                stats: stats.unwrap_or(from_env.stats),
-                ..from_env
-            })
+            settings.path = path.unwrap_or(settings.path);
+            settings.stats = stats.unwrap_or(settings.stats);
+            Ok(settings)
         });
         // A program that brings its own bootstrap may still have children that would use PMIx.
         launcher::claim_rank();
         let launcher = bootstrap.map_or_else(Launcher::detect, |it| Ok(Launcher::Custom(it)))?;
-        let team = Team::world(start::start(Options {
-            settings,
-            launcher,
-            hook,
-            kernels,
-            is_agent: false,
-        })?)?;
+        let options = Options { settings, launcher, hook, kernels, is_agent: false };
+        let team = Team::world(start::start(options)?)?;
         let pools = Arc::new(Pools::new(team.runtime.clone()));
         Ok(World { group: Group { team: Arc::new(team), pools } })
     }

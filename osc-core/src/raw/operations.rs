@@ -27,17 +27,9 @@ impl Window {
         displacement: usize,
     ) -> Result<()> {
         let target = self.target(target)?;
+        let place = (displacement, target.unit);
         // SAFETY: the caller's promise.
-        unsafe {
-            issue(
-                &self.0.epochs,
-                operation,
-                shape,
-                target,
-                (displacement, target.unit),
-                Until::Flush,
-            )
-        }
+        unsafe { issue(&self.0.epochs, operation, shape, target, place, Until::Flush) }
     }
 
     /// As [`issue`](Self::issue), but returns only once it is done with the buffers.
@@ -54,17 +46,9 @@ impl Window {
         displacement: usize,
     ) -> Result<()> {
         let target = self.target(target)?;
+        let place = (displacement, target.unit);
         // SAFETY: the caller's promise.
-        unsafe {
-            issue(
-                &self.0.epochs,
-                operation,
-                shape,
-                target,
-                (displacement, target.unit),
-                Until::Return,
-            )
-        }
+        unsafe { issue(&self.0.epochs, operation, shape, target, place, Until::Return) }
     }
 
     /// Issues an operation, without waiting for its target, and returns a request that says when it

@@ -47,14 +47,8 @@ impl Window {
 
     /// How puts and gets travel to `target`.
     pub fn path(&self, target: usize) -> Result<Path> {
-        Ok(select::for_operation(
-            self.0.epochs.runtime(),
-            self.target(target)?,
-            0,
-            Some(usize::MAX),
-            Issuer::Blocking,
-        )
-        .path())
+        let (runtime, target) = (self.0.epochs.runtime(), self.target(target)?);
+        Ok(select::for_operation(runtime, target, 0, Some(usize::MAX), Issuer::Blocking).path())
     }
 
     /// Where the memory of `target` is in this process, if it is mapped here. It stays so while

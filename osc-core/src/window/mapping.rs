@@ -47,11 +47,10 @@ pub(super) fn map_node(
     room.check(end, in_cgroup)?;
     let segment = match file {
         Some(file) => file.map(end),
-        None if local.len() > 1 => SharedFile::open(
-            read(offers.get(local[0])).file,
-            &mut team.runtime.node.creator.lock(),
-        )?
-        .map(end),
+        None if local.len() > 1 => {
+            let id = read(offers.get(local[0])).file;
+            SharedFile::open(id, &mut team.runtime.node.creator.lock())?.map(end)
+        }
         None => Segment::private(end),
     }?;
     let mapped = local.iter().zip(starts).enumerate().map(|(index, (&rank, start))| {

@@ -152,13 +152,10 @@ impl<'a> Layouts<'a> {
         displacement: usize,
     ) -> Result<Option<(usize, Range<usize>)>> {
         let scale = self.scale;
-        let sides = [
-            (action.operands() != 0, self.source),
-            (action.fetches(), self.result),
-            (true, self.target),
-        ];
         let wanted = self.target.len();
-        for (_, layout) in sides.into_iter().filter(|side| side.0) {
+        let source = (action.operands() != 0).then_some(self.source);
+        let result = action.fetches().then_some(self.result);
+        for layout in [source, result, Some(self.target)].into_iter().flatten() {
             let len = layout.len();
             ensure!(
                 len == wanted,
@@ -167,10 +164,8 @@ impl<'a> Layouts<'a> {
             );
             let granule =
                 layout.granule().checked_mul(scale).filter(|_| len.checked_mul(scale).is_some());
-            check_elements(
-                action,
-                granule.ok_or_else(|| error!(Range, "a layout of {len} is too large"))?,
-            )?;
+            let granule = granule.ok_or_else(|| error!(Range, "a layout of {len} is too large"))?;
+            check_elements(action, granule)?;
         }
         ensure!(
             action.operands() < 2,

@@ -60,14 +60,10 @@ pub(super) fn zip<'a>(
             Some(items) => items.next_piece(),
             None => next_piece(&mut walks)?,
         };
+        let offset = offset.wrapping_add_signed(offsets[0]);
         Some(Descriptor {
             action,
-            target: Span {
-                offset: offset.wrapping_add_signed(offsets[0]),
-                block,
-                count,
-                stride: strides[0],
-            },
+            target: Span { offset, block, count, stride: strides[0] },
             source: source.wrapping_offset(offsets[1]),
             source_stride: strides[1],
             result: result.wrapping_offset(offsets[2]),
@@ -111,13 +107,8 @@ impl Items {
         walks.iter_mut().for_each(|walk| walk.skip_periods(len, count));
         let strides = periods.map(|period| period.1);
         let widest = strides.iter().map(|stride| stride.unsigned_abs()).max()?;
-        Some(Self {
-            blocks,
-            strides,
-            count,
-            per_section: (SECTION / widest.max(1)).max(32),
-            next: (0, 0),
-        })
+        let per_section = (SECTION / widest.max(1)).max(32);
+        Some(Self { blocks, strides, count, per_section, next: (0, 0) })
     }
 
     fn is_done(&self) -> bool {

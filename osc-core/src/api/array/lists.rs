@@ -70,25 +70,22 @@ impl<T: Element> Buckets<T> {
             let (buckets, own) = (&mut self.all[..self.used], epoch.epochs().team.rank);
             buckets.sort_unstable_by_key(|bucket| bucket.rank.wrapping_sub(own + 1));
             epoch.scope(|scope| {
-                buckets.iter_mut().try_for_each(
-                    |Bucket { rank, len, offsets, places, values, fetched }| {
-                        let (offsets, places) = (&offsets[..*len], &places[..*len]);
-                        if has_many {
-                            values.extend(places.iter().map(|&place| data[first + place as usize]));
-                        }
-                        fetched
-                            .resize(if action.fetches() { offsets.len() } else { 0 }, T::zeroed());
-                        let values = if has_many { &values[..] } else { data };
-                        scope
-                            .issue_list(PreparedList::new(action, values, fetched, offsets)?, *rank)
-                    },
-                )
+                for Bucket { rank, len, offsets, places, values, fetched } in buckets {
+                    let (offsets, places) = (&offsets[..*len], &places[..*len]);
+                    if has_many {
+                        values.extend(places.iter().map(|&place| data[first + place as usize]));
+                    }
+                    fetched.resize(if action.fetches() { offsets.len() } else { 0 }, T::zeroed());
+                    let values = if has_many { &values[..] } else { data };
+                    scope
+                        .issue_list(PreparedList::new(action, values, fetched, offsets)?, *rank)?;
+                }
+                Ok(())
             })?;
             for Bucket { places, fetched, .. } in &self.all[..self.used] {
-                places
-                    .iter()
-                    .zip(fetched)
-                    .for_each(|(&place, &it)| results[first + place as usize] = it);
+                for (&place, &value) in places.iter().zip(fetched) {
+                    results[first + place as usize] = value;
+                }
             }
             self.empty();
         }
@@ -102,12 +99,8 @@ impl<T: Element> Buckets<T> {
         for (first, indices) in (0..).step_by(BLOCK).zip(indices.chunks(BLOCK)) {
             for (to, &index) in located.iter_mut().zip(indices) {
                 let (rank, offset) = map.locate(index);
-                *to = (
-                    Some(self.numbers[rank])
-                        .filter(|&it| it != NO_BUCKET)
-                        .unwrap_or_else(|| self.open(rank)),
-                    offset,
-                );
+                let number = self.numbers[rank];
+                *to = (if number != NO_BUCKET { number } else { self.open(rank) }, offset);
             }
             for (place, &(number, offset)) in (first..).zip(&located[..indices.len()]) {
                 let bucket = &mut self.all[number as usize];
