@@ -28,10 +28,11 @@ use crate::sys::fence;
 pub(crate) struct Mode(AtomicU32);
 
 const UNUSED: u32 = 0;
+/// No other stage has this bit, so that one instruction tests for it.
 const LOCK_FREE: u32 = 1;
 const LEAVING: u32 = 2;
-const FENCED: u32 = 3;
-const LOCKED: u32 = 4;
+const FENCED: u32 = 4;
+const LOCKED: u32 = 6;
 const STAGE: u32 = 7;
 
 /// The mode that one thread is relying on, or 0.
@@ -73,7 +74,7 @@ impl Mode {
     }
 
     pub fn is_lock_free(&self) -> bool {
-        self.0.load(Relaxed) & STAGE == LOCK_FREE
+        self.0.load(Relaxed) & LOCK_FREE != 0
     }
 
     /// Lets words be updated without a lock, unless there has been a longer update.
@@ -88,7 +89,7 @@ impl Mode {
     #[inline(always)]
     pub fn enter<'h>(&self, hazard: &'h Hazard) -> Option<Entered<'h>> {
         let mode = self.0.load(Relaxed);
-        (mode & STAGE == LOCK_FREE).then_some(())?;
+        (mode & LOCK_FREE != 0).then_some(())?;
         hazard.store(mode, Relaxed);
         fence::light();
         let entered = Entered(hazard);
