@@ -171,28 +171,6 @@ unsafe fn append_word(
     })
 }
 
-/// A short operation that a channel in use can take at once, with a displacement for its offset. It
-/// is apart so that it needs few registers. Anything else is `None`.
-#[inline(always)]
-unsafe fn append_short<'w>(
-    epochs: &Epochs,
-    mut short: Descriptor,
-    target: &'w Target,
-    until: Until<'_, 'w>,
-) -> Option<Result<()>> {
-    let is_usual = target.word_limit != 0
-        && target.access() == CachedAccess::OPEN
-        && (1..=ALWAYS_AGGREGATED).contains(&short.target.block)
-        && until.may_wait();
-    short.target.offset =
-        target.offset_of(short.target.offset, short.target.block).filter(|_| is_usual)?;
-    let channel = target.used_channel(worker_for(epochs, short.action))?;
-    epochs.runtime().stats.count_operation(Path::Batched);
-    // SAFETY: it has been checked, and the caller vouches for its buffers.
-    let appended = channel.sender.append(&unsafe { Transfer::new(short) }, None, Issuer::Blocking);
-    Some(if short.action.fetches() && appended.is_ok() { until.track(channel) } else { appended })
-}
-
 #[inline(never)]
 unsafe fn issue_put<'w>(
     epochs: &'w Epochs,
@@ -202,9 +180,9 @@ unsafe fn issue_put<'w>(
     displacement: usize,
     until: Until<'_, 'w>,
 ) -> Result<()> {
-    let put = Descriptor::contiguous(Action::Put, (source, ptr::null_mut()), displacement, len);
+    let buffers = (source, ptr::null_mut());
     // SAFETY: the caller's promise.
-    unsafe { issue_contiguous(epochs, put, target, until) }
+    unsafe { issue_contiguous(epochs, Action::Put, buffers, len, target, displacement, until) }
 }
 
 #[inline(never)]
@@ -216,9 +194,9 @@ unsafe fn issue_get<'w>(
     displacement: usize,
     until: Until<'_, 'w>,
 ) -> Result<()> {
-    let get = Descriptor::contiguous(Action::Get, (ptr::null(), result), displacement, len);
+    let buffers = (ptr::null(), result);
     // SAFETY: the caller's promise.
-    unsafe { issue_contiguous(epochs, get, target, until) }
+    unsafe { issue_contiguous(epochs, Action::Get, buffers, len, target, displacement, until) }
 }
 
 #[inline(never)]
@@ -234,47 +212,49 @@ unsafe fn issue_atomic<'w>(
     if len != action.granule() {
         check_elements(action, len)?;
     }
-    let atomic = |action| Descriptor::contiguous(action, buffers, displacement, len);
     let is_usual = epochs.targets.atomics == Atomics::Any;
     // Each arm is compiled for its own kind of action.
     // SAFETY: the caller's promise.
     unsafe {
         match action {
-            Action::Update(kernel) if is_usual => {
-                issue_contiguous(epochs, atomic(Action::Update(kernel)), target, until)
+            Action::Update(_) if is_usual => {
+                issue_contiguous(epochs, action, buffers, len, target, displacement, until)
             }
-            Action::Fetch(kernel) if is_usual => {
-                issue_contiguous(epochs, atomic(Action::Fetch(kernel)), target, until)
+            Action::Fetch(_) if is_usual => {
+                issue_contiguous(epochs, action, buffers, len, target, displacement, until)
             }
             _ => issue_unusual(epochs, action, buffers, len, target, displacement, until),
         }
     }
 }
 
-/// `operation` has a displacement for its offset.
+/// Appends a short operation that a channel in use can take at once. Anything else is left to
+/// [`issue_unusual`], so that this needs few registers.
 #[inline(always)]
 unsafe fn issue_contiguous<'w>(
     epochs: &'w Epochs,
-    operation: Descriptor,
+    action: Action,
+    buffers: (*const u8, *mut u8),
+    len: usize,
     target: &'w Target,
+    displacement: usize,
     until: Until<'_, 'w>,
 ) -> Result<()> {
-    let Descriptor { action, source, result, target: span, .. } = operation;
-    // SAFETY: the caller's promise.
-    unsafe {
-        match append_short(epochs, operation, target, until) {
-            Some(appended) => appended,
-            None => issue_unusual(
-                epochs,
-                action,
-                (source, result),
-                span.block,
-                target,
-                span.offset,
-                until,
-            ),
-        }
+    if target.word_limit != 0
+        && target.access() == CachedAccess::OPEN
+        && (1..=ALWAYS_AGGREGATED).contains(&len)
+        && until.may_wait()
+        && let Some(offset) = target.offset_of(displacement, len)
+        && let Some(channel) = target.used_channel(worker_for(epochs, action))
+    {
+        epochs.runtime().stats.count_operation(Path::Batched);
+        // SAFETY: it has been checked, and the caller vouches for its buffers.
+        let short = unsafe { Transfer::new(Descriptor::contiguous(action, buffers, offset, len)) };
+        channel.sender.append(&short, None, Issuer::Blocking)?;
+        return if action.fetches() { until.track(channel) } else { Ok(()) };
     }
+    // SAFETY: the caller's promise.
+    unsafe { issue_unusual(epochs, action, buffers, len, target, displacement, until) }
 }
 
 #[inline(never)]
