@@ -21,7 +21,7 @@ use crate::runtime::message::{ENVELOPE, Envelope};
 use crate::runtime::stats::Count;
 use crate::runtime::worker::WorkerState;
 use crate::sys::cma::Direction;
-use crate::sys::ucp::{Alert, Endpoint, MemoryType, RemoteKey, Request, Started, Status};
+use crate::sys::ucp::{Alert, Endpoint, MemoryType, RemoteKey, Request, Started};
 
 /// The requests that may be unfinished.
 const IN_FLIGHT: u64 = 1024;
@@ -90,18 +90,6 @@ impl State {
             }
         }
     }
-
-    /// # Safety
-    ///
-    /// The worker is locked, `endpoint` is its own to the target, and the route has a key.
-    #[inline]
-    unsafe fn key(&mut self, link: &Link, endpoint: Endpoint) -> Result<&RemoteKey, Status> {
-        Ok(match &mut self.key {
-            Some(key) => key,
-            // SAFETY: the caller's promise.
-            none => none.insert(unsafe { endpoint.unpack_key(&link.route.key) }?),
-        })
-    }
 }
 
 impl Queue {
@@ -150,14 +138,10 @@ impl Queue {
                 true => (Direction::Read, part.result),
                 false => (Direction::Write, part.source.cast_mut()),
             };
-            let started = link.worker().with_state(|worker| {
-                // SAFETY: a transfer is valid until its request has finished.
-                unsafe {
-                    let can_transfer =
-                        worker.connections.ucp.context.can_transfer(buffer, len, memory);
-                    can_transfer
-                        .then(|| self.start(link, worker, (way, buffer, part.target), memory))
-                }
+            // SAFETY: a transfer is valid until its request has finished.
+            let started = link.worker().with_state(|worker| unsafe {
+                let can_transfer = worker.connections.ucp.context.can_transfer(buffer, len, memory);
+                can_transfer.then(|| self.start(link, worker, (way, buffer, part.target), memory))
             });
             if started.ok_or_else(|| link.runtime.health.final_error())?.is_none() {
                 return Ok(false);
@@ -193,8 +177,7 @@ impl Queue {
         let state = &mut *self.state.lock();
         link.note_work();
         // SAFETY: the worker is locked, and the key is the route's and lives as long as the requests do.
-        let is_queued = self.enqueue(link, worker, state, |endpoint, state| unsafe {
-            let key = state.key(link, endpoint)?;
+        let is_queued = self.enqueue(link, worker, state, |endpoint, key| unsafe {
             match way {
                 Direction::Read => endpoint.get((buffer, memory), len, address, key, &self.alert),
                 Direction::Write => endpoint.put((buffer, memory), len, address, key, &self.alert),
@@ -231,10 +214,8 @@ impl Queue {
         fetches: &[Fetch],
     ) -> Vec<u8> {
         let message = mem::replace(message, worker.connections.buffer());
-        for copy in plain_copies(&message[ENVELOPE..], fetches, link.runtime.kernels, FEW)
-            .into_iter()
-            .flatten()
-        {
+        let copies = plain_copies(&message[ENVELOPE..], fetches, link.runtime.kernels, FEW);
+        for copy in copies.unwrap_or_default() {
             // SAFETY: an open batch holds only checked transfers. The queue keeps the message, and
             // the results are valid until the batch is acknowledged.
             unsafe { self.start(link, worker, copy, MemoryType::Host) };
@@ -305,17 +286,11 @@ impl Queue {
         // A flush that another thread has overtaken still leaves a request.
         link.note_work();
         if link.runtime.topology.peer(link.route.rank).has_several_rails {
+            let unread = (self.unread.as_ptr(), MemoryType::Host);
             // SAFETY: the worker is locked, and the target has had a put, so it has a key and a
             // first byte. The worker keeps the channel, and so the result, until then.
-            self.enqueue(link, worker, state, |endpoint, state| unsafe {
-                let key = state.key(link, endpoint)?;
-                endpoint.get(
-                    (self.unread.as_ptr(), MemoryType::Host),
-                    1,
-                    link.route.base,
-                    key,
-                    &self.alert,
-                )
+            self.enqueue(link, worker, state, |endpoint, key| unsafe {
+                endpoint.get(unread, 1, link.route.base, key, &self.alert)
             });
         }
         // SAFETY: the worker is locked.
@@ -323,15 +298,23 @@ impl Queue {
         self.flushed.store(self.fragments.load(Relaxed), Release);
     }
 
-    /// Starts an operation, and says whether it has left a request in the queue.
+    /// Starts an operation on a route that has a key, and says whether it has left a request in the queue.
     fn enqueue(
         &self,
         link: &Link,
         worker: &WorkerState,
         state: &mut State,
-        start: impl FnOnce(Endpoint, &mut State) -> Started,
+        start: impl FnOnce(Endpoint, &RemoteKey) -> Started,
     ) -> bool {
-        let request = match worker.connections.endpoint(link.to).map(|it| start(it, state)) {
+        let start_with_key = |endpoint: Endpoint| {
+            let key = match &mut state.key {
+                Some(key) => key,
+                // SAFETY: the worker is locked, `endpoint` is its own to the target, and the route has a key.
+                none => none.insert(unsafe { endpoint.unpack_key(&link.route.key) }?),
+            };
+            start(endpoint, key)
+        };
+        let request = match worker.connections.endpoint(link.to).map(start_with_key) {
             Some(Ok(None)) if !link.runtime.health.has_lost_connection() => return false,
             Some(started) => {
                 started.inspect_err(|&why| worker.connections.lost(link.to, why)).ok().flatten()
