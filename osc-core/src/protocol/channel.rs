@@ -207,7 +207,6 @@ impl Channel {
             }
             Protocol::ZeroCopy => return zero_copy::send(sender, transfer, whole, issuer),
             Protocol::Aggregated => sender.append(transfer, whole, issuer).map(|()| true)?,
-            Protocol::Mapped => false,
         };
         match accepted {
             true if protocol == Protocol::Rdma => Ok(Issued::ByRdma),
@@ -285,14 +284,11 @@ impl Channel {
     /// Notes that the channel is no longer listed as outstanding, if it has no work and can get none
     /// without noticing. See [`Outstanding`]'s rule 2.
     pub(super) fn try_delist(&self) -> bool {
-        let lock = || {
-            Some((
-                self.copies.lock_if_idle()?,
-                self.sender.lock_if_idle()?,
-                self.link().rdma.lock_if_idle()?,
-            ))
-        };
-        lock().inspect(|_| Outstanding::note_removal(&self.link().is_listed)).is_some()
+        let Some(_copies) = self.copies.lock_if_idle() else { return false };
+        let Some(_batch) = self.sender.lock_if_idle() else { return false };
+        let Some(_requests) = self.link().rdma.lock_if_idle() else { return false };
+        Outstanding::note_removal(&self.link().is_listed);
+        true
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! | the target's memory | [`Via`] | operation | [`Protocol`] |
 //! |---|---|---|---|
-//! | this rank's, or allocated on this node | `Mapping` | any | `Mapped` |
+//! | this rank's, or allocated on this node | `Mapping` | any | none: [`mapped`](super::mapped) needs no channel |
 //! | a program's own, on this node | `Cma` | put or get of 16 KiB or more, target not polling | `Cma` |
 //! | | | put of 128 KiB or more, target polling | `SharedCma` |
 //! | a dynamic window's, on this node | `Attached` | put or get of 32 KiB or more, without a layout | `AttachedCma` |
@@ -74,11 +74,9 @@ pub(crate) enum Atomics {
     Rdma,
 }
 
-/// What carries out one transfer.
+/// What carries out one transfer of a channel's.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Protocol {
-    /// The processor's loads and stores: [`mapped`](super::mapped).
-    Mapped,
     /// One copy by the kernel: [`cma`](super::cma).
     Cma,
     /// The origin has the kernel write one half while the target has it read the other. Puts of
@@ -182,7 +180,6 @@ pub(super) fn for_transfer(
     let (action, len) = (transfer.action, transfer.target.block);
     let is_bulk = len >= CMA_FROM && transfer.target.count == 1 && action.kernel().is_none();
     match via {
-        Via::Mapping => Protocol::Mapped,
         _ if sender.keeps_order() => by_message(transfer, issuer),
         Via::Rdma => Protocol::Rdma,
         Via::Attached if is_bulk && len >= ZERO_COPY_FROM => Protocol::AttachedCma,
@@ -242,7 +239,17 @@ pub(crate) enum GpuProtocol {
     /// UCX, on the buffer itself.
     Rdma(crate::sys::ucp::MemoryType),
     /// The host's protocols, through pinned memory, for this reason.
-    Staged(std::borrow::Cow<'static, str>),
+    Staged(WhyStaged),
+}
+
+/// Operations ignore the reason, so it becomes text only when a program asks for the route.
+#[cfg(feature = "device")]
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum WhyStaged {
+    #[error("{0}")]
+    Unmapped(crate::Error),
+    #[error("{0}")]
+    Other(&'static str),
 }
 
 /// For one operation of `worker`'s on a `buffer` of `device`. `plain` is as for [`for_operation`].
@@ -255,14 +262,14 @@ pub(crate) fn for_gpu_buffer(
     plain: Option<usize>,
 ) -> GpuProtocol {
     if let Some(remote) = &target.route.gpu {
-        let staged = |why: crate::Error| GpuProtocol::Staged(why.to_string().into());
+        let staged = |why| GpuProtocol::Staged(WhyStaged::Unmapped(why));
         return remote.mapping(device).map_or_else(staged, GpuProtocol::Ipc);
     }
     let memory_type = match for_operation(runtime, target, worker, plain, Issuer::Blocking) {
         Via::Rdma => super::gpu::memory_type(runtime, buffer),
         _ => Err(why_by_host(runtime, target)),
     };
-    memory_type.map_or_else(|why| GpuProtocol::Staged(why.into()), GpuProtocol::Rdma)
+    memory_type.map_or_else(|why| GpuProtocol::Staged(WhyStaged::Other(why)), GpuProtocol::Rdma)
 }
 
 /// Why neither a GPU nor a network card reaches `target` by itself.
