@@ -115,13 +115,8 @@ impl Layout {
         let (mut layout, mut pitch) = (Self::contiguous(1), 1usize);
         for axis in (0..axes).rev() {
             let next = pitch.checked_mul(array[axis]).ok_or_else(too_large)?;
-            let mut outer = Self::default();
-            outer.push_copies(
-                &layout,
-                signed(starts[axis] * pitch)?,
-                sizes[axis],
-                signed(pitch)?,
-            )?;
+            let (mut outer, start) = (Self::default(), signed(starts[axis] * pitch)?);
+            outer.push_copies(&layout, start, sizes[axis], signed(pitch)?)?;
             (layout, pitch) = (outer, next);
         }
         Ok(layout)
@@ -214,13 +209,9 @@ impl Layout {
         count: usize,
         stride: isize,
     ) -> Result<()> {
+        let shift = offset as i128 + inner.shift;
         let moved = |part: &Part, copy: usize| {
-            place(
-                copy as i128 * stride as i128
-                    + offset as i128
-                    + inner.shift
-                    + part.copies().0 as i128,
-            )
+            place(shift + copy as i128 * stride as i128 + part.copies().0 as i128)
         };
         match &inner.parts[..] {
             [] => Ok(()),

@@ -87,6 +87,7 @@ impl Directory {
             (world_rank == runtime.topology.rank, runtime.is_direct(world_rank));
         let part = if on_gpu != 0 { Part::Gpu } else { self.part };
         let via = select::for_target(runtime, world_rank, part, !key.is_empty() || len == 0);
+        let control = self.mapped.get(&rank).map(|it| it.0);
         let route = Route {
             rank: world_rank,
             group_rank: rank,
@@ -100,7 +101,7 @@ impl Directory {
             gpu: (via == Via::Ipc)
                 .then(|| Remote::new(rank, owner().filter(|_| !is_own), self.own_gpu))
                 .flatten(),
-            control: self.mapped.get(&rank).map(|it| it.0).filter(|_| via == Via::Attached),
+            control: control.filter(|_| via == Via::Attached),
             via,
             receiver,
             base,
@@ -112,7 +113,7 @@ impl Directory {
             access: Default::default(),
             origin: runtime.topology.rank as u32,
             memory: Base(self.memory(rank)),
-            control: self.mapped.get(&rank).map(|it| it.0).filter(|_| is_direct || is_own),
+            control: control.filter(|_| is_direct || is_own),
             word_limit: words.map_or(0, |last| last / unit + 1),
             route: Arc::new(route),
             channels: Default::default(),

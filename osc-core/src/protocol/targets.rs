@@ -76,19 +76,14 @@ impl Targets {
 
     #[inline(never)]
     fn get_lazy(&self, rank: usize) -> Option<&Target> {
-        Some(self.lazy.get(rank)?.get_or_init(|| self.make(rank)))
-    }
-
-    #[cold]
-    fn make(&self, rank: usize) -> Box<Target> {
-        Box::new(self.directory.target(&self.runtime, rank))
+        Some(self.lazy.get(rank)?.get_or_init(|| self.directory.target(&self.runtime, rank).into()))
     }
 
     /// The target of a rank that has been checked.
     #[inline]
     pub fn at(&self, rank: usize) -> &Target {
         let eager = self.eager.get(rank.wrapping_sub(self.first_eager));
-        eager.unwrap_or_else(|| self.lazy[rank].get_or_init(|| self.make(rank)))
+        eager.or_else(|| self.get_lazy(rank)).expect("the rank has been checked")
     }
 
     #[cold]
@@ -117,11 +112,8 @@ impl Targets {
     #[cold]
     fn make_channel<'a>(&self, target: &'a Target, worker: usize) -> &'a Arc<Channel> {
         let channels = target.channels.get_or_init(|| {
-            let workers = 0..self.runtime.settings.max_workers;
-            Channels {
-                by_worker: workers.map(|_| OnceLock::new()).collect(),
-                end: AtomicUsize::new(0),
-            }
+            let by_worker = vec![OnceLock::new(); self.runtime.settings.max_workers].into();
+            Channels { by_worker, end: AtomicUsize::new(0) }
         });
         let channel = channels.by_worker[worker].get_or_init(|| {
             channels.end.fetch_max(worker + 1, Relaxed);

@@ -74,12 +74,8 @@ impl<'a> Walk<'a> {
         match self.run {
             Some(run) if run.block != block => {
                 let offset = run.offset.wrapping_add(self.within as isize);
-                Run {
-                    offset,
-                    block,
-                    count: (run.block - self.within) / block,
-                    stride: block as isize,
-                }
+                let count = (run.block - self.within) / block;
+                Run { offset, block, count, stride: block as isize }
             }
             run => run.unwrap_or(Run { offset: 0, block, count: 0, stride: 0 }),
         }
