@@ -38,7 +38,7 @@ fn a_bad_or_stale_token_is_an_error() {
         refused(agent.open(b""), ErrorKind::Token, "these 0 bytes are not a token");
         refused(agent.open(&token[..token.len() - 1]), ErrorKind::Token, "cut short or altered");
         refused(agent.open(&altered), ErrorKind::Token, "cut short or altered");
-        refused(agent.open(&forge(&token, 4, |it| it + 1)), ErrorKind::Token, "of version 2");
+        refused(agent.open(&forge(&token, 4, |it| it + 1)), ErrorKind::Token, "of version 3");
         let remote = agent.open(&token)?;
         peer.revoke()?;
         refused(agent.open(&token), ErrorKind::Token, "revoked");
