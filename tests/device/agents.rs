@@ -245,3 +245,33 @@ fn a_flag_on_the_host_does_not_overtake_data_for_a_gpu() {
         Ok(world.barrier()?)
     });
 }
+
+#[test]
+fn a_stream_waits_for_a_write_without_the_host_waiting_for_its_owner() {
+    on_stand_ins(job(), |world, device| {
+        let (driver, (_agent, own, remote)) =
+            (Driver::of(device)?, open(world, device, &pattern(world.rank(), 99))?);
+        let (stream, zeros) = (driver.stream()?, DeviceBuffer::<u64>::zeroed(device, 99)?);
+        let owner = world.all_gather(&[std::process::id() as i32])?[1];
+        remote.route(&own)?;
+        world.barrier()?;
+        if world.rank() == 0 {
+            // SAFETY: it only signals the job's other rank.
+            let signal = |number| assert_eq!(unsafe { libc::kill(owner, number) }, 0);
+            signal(libc::SIGSTOP);
+            while !std::fs::read_to_string(format!("/proc/{owner}/stat"))?.contains(") T ") {
+                thread::yield_now();
+            }
+            let write = remote.write(&own, whole(99), None)?;
+            stream.wait_for(&write)?;
+            driver.copy(stream, zeros.as_ptr(), own.memory())?;
+            stream.synchronize()?;
+            signal(libc::SIGCONT);
+            write.wait()?;
+        }
+        world.barrier()?;
+        let expected = if world.rank() == 0 { vec![0; 99] } else { pattern(0, 99) };
+        assert_same(&own.memory().to_vec()?, &expected, "the region");
+        Ok(world.barrier()?)
+    });
+}

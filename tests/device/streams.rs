@@ -1,18 +1,21 @@
 //! Operations that follow a stream of the program's, and streams that follow operations.
 
 use osc_core::Op;
-use osc_core::device::{After, DeviceBuffer, Way};
+use osc_core::device::{After, DeviceBuffer, DeviceSlice, Way};
 use osc_tests::Job;
 
 use crate::overlap::each_way;
-use crate::platform::{on_every_gpu, on_stand_ins};
+use crate::platform::{Platform, on_every_gpu, on_stand_ins};
 use crate::program::Driver;
+use crate::routes::with_gpu_rdma;
 use crate::{LONG, assert_same, neighbours, pattern};
 
 #[test]
 fn operations_see_a_streams_work_and_its_later_work_sees_theirs() {
-    for job in each_way() {
-        on_every_gpu(job, |world, device| {
+    let by_rdma = Platform::stand_ins().map(|it| (it, with_gpu_rdma(Job::new(2))));
+    let others = Platform::all().flat_map(|it| each_way().map(|job| (it, job)));
+    for (platform, job) in others.chain(by_rdma) {
+        platform.run(&job, |world, device| {
             let (driver, (left, right)) = (Driver::of(device)?, neighbours(world));
             let (stream, zeros) = (driver.stream()?, || DeviceBuffer::<u64>::zeroed(device, LONG));
             let (data, window) = (
@@ -52,7 +55,7 @@ fn operations_see_a_streams_work_and_its_later_work_sees_theirs() {
 /// The stand-ins abort if the host waits for a stream that is occupied.
 #[test]
 fn the_host_does_not_wait_for_a_kernel_and_nor_do_other_operations() {
-    for job in each_way() {
+    for job in each_way().into_iter().chain([with_gpu_rdma(Job::new(2))]) {
         on_stand_ins(job, |world, device| {
             let (driver, (left, right)) = (Driver::of(device)?, neighbours(world));
             let (stream, next) = (driver.stream()?, driver.stream()?);
@@ -61,7 +64,11 @@ fn the_host_does_not_wait_for_a_kernel_and_nor_do_other_operations() {
                 DeviceBuffer::zeroed(device, 99)?,
             );
             let window = world.allocate_device::<u64>(device, 99 + LONG)?;
-            let (epoch, is_ipc) = (window.lock_all()?, window.route(&data, right)?.way == Way::Ipc);
+            let (epoch, way) = (window.lock_all()?, window.route(&data, right)?.way);
+
+            // SAFETY: the request keeps the buffer until after the last use of this.
+            let sent = unsafe { DeviceSlice::from_raw_parts(buffer.as_ptr(), 99) };
+            let zeros = DeviceBuffer::<u64>::zeroed(device, 99)?;
 
             // It makes the staging buffers grow.
             let long = DeviceBuffer::zeroed(device, LONG)?;
@@ -69,14 +76,18 @@ fn the_host_does_not_wait_for_a_kernel_and_nor_do_other_operations() {
             driver.copy(stream, data.as_ptr(), &buffer)?;
             let earlier = epoch.request_put(long, right, 99)?;
             let mut request = epoch.request_put(After { stream, buffer }, right, 0)?;
-            if is_ipc {
+            if way != Way::Rdma {
+                // Were this to come early, the put would send zeros.
                 next.wait_for(&request)?;
+                driver.copy(next, zeros.as_ptr(), sent)?;
+                driver.switch("catch_up")?;
             }
             let _long = earlier.wait()?;
             epoch.get(&mut [0], right, 99)?;
             world.barrier()?;
             assert!(!request.test()?);
             driver.switch("release")?;
+            next.synchronize()?;
             request.wait()?;
             epoch.unlock()?;
             world.barrier()?;

@@ -23,9 +23,8 @@ pub(crate) struct Ticket {
     local: Mutex<Option<Arc<Region>>>,
     /// With the old value of an update.
     outcome: OnceLock<Result<[u8; 8]>>,
-    /// How bytes would travel, if it is a transfer of none between two GPUs.
     #[cfg(feature = "device")]
-    pub way: OnceLock<Box<super::gpu::Way>>,
+    pub gpu: super::gpu::Progress,
 }
 
 impl Ticket {
@@ -36,7 +35,7 @@ impl Ticket {
             local: Mutex::new(local),
             outcome: OnceLock::new(),
             #[cfg(feature = "device")]
-            way: OnceLock::new(),
+            gpu: Default::default(),
         }
     }
 
@@ -70,12 +69,13 @@ impl Ticket {
 
     /// The same, after waiting for it for up to `timeout`.
     pub fn wait_for(&self, timeout: Option<Duration>) -> Option<Result<[u8; 8]>> {
-        let wait = Wait::new(&self.runtime, "a transfer with another agent", &Vec::new);
-        let _ = wait
-            .on(self.worker())
-            .timeout(Some(timeout.unwrap_or(FOR_EVER)))
-            .until(|| self.is_finished());
+        self.wait_until(timeout, || self.is_finished());
         self.outcome()
+    }
+
+    fn wait_until(&self, timeout: Option<Duration>, done: impl FnMut() -> bool) {
+        let wait = Wait::new(&self.runtime, "a transfer with another agent", &Vec::new);
+        let _ = wait.on(self.worker()).timeout(Some(timeout.unwrap_or(FOR_EVER))).until(done);
     }
 
     fn worker(&self) -> &Worker {
@@ -98,5 +98,14 @@ impl Source for Ticket {
 
     fn wait(&self, _: Mark) -> Result<()> {
         self.wait_for(None).transpose().map(drop)
+    }
+
+    #[cfg(feature = "device")]
+    fn hold(&self, mark: Mark, stream: crate::sys::gpu::Stream) -> Result<()> {
+        self.wait_until(None, || self.is_finished() || self.gpu.packed_on.get().is_some());
+        match self.gpu.packed_on.get().filter(|_| self.outcome().is_none()) {
+            Some(own) => own.as_stream().end()?.hold(stream),
+            None => self.wait(mark),
+        }
     }
 }

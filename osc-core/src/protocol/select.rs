@@ -266,7 +266,7 @@ pub(crate) fn for_gpu_buffer(
         return remote.mapping(device).map_or_else(staged, GpuProtocol::Ipc);
     }
     let memory_type = match for_operation(runtime, target, worker, plain, Issuer::Blocking) {
-        Via::Rdma => super::gpu::memory_type(runtime, buffer),
+        Via::Rdma => super::gpu::memory_type(runtime, buffer.kind()),
         _ => Err(why_by_host(runtime, target)),
     };
     memory_type.map_or_else(|why| GpuProtocol::Staged(WhyStaged::Other(why)), GpuProtocol::Rdma)

@@ -3,8 +3,9 @@
 
 #![allow(unsafe_code)]
 
+use std::iter;
 use std::ops::Range;
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
 use super::dispatch::{Pieces, dispatch, worker_for};
 use super::operation::{OnGpu, Operation, Shape, check_elements};
@@ -12,6 +13,7 @@ use super::unfinished::{Unfinished, Until};
 use super::{issue, pieces};
 use crate::Result;
 use crate::memory::transfer::{Action, Descriptor, Transfer};
+use crate::protocol::channel::Channel;
 use crate::protocol::gpu::Onward;
 use crate::protocol::gpu::pipeline::{self, Sides};
 use crate::protocol::select::{self, Atomics, GpuProtocol, Via};
@@ -19,6 +21,7 @@ use crate::protocol::target::Target;
 use crate::settings::Path;
 use crate::sync::epochs::{Epochs, Need};
 use crate::sys::gpu::{Device, MemoryInfo, Stream, classify};
+use crate::sys::ucp::MemoryType;
 
 /// An operation that has been checked and admitted.
 struct Checked<'w> {
@@ -131,12 +134,13 @@ impl<'w> Checked<'w> {
                 return if overlaps { until } else { Until::Return }.track_copy(channel());
             }
             GpuProtocol::Rdma(memory) => {
-                // UCX knows nothing of streams.
-                self.after.map_or(Ok(()), Stream::synchronize)?;
                 refused = transfers.next();
-                if refused.map_or(Ok(true), |it| channel().issue_from_gpu((&it, memory), issuer))? {
+                // SAFETY: the caller's promise.
+                if refused.map_or(Ok(true), |it| unsafe {
+                    self.start_rdma((it, memory), channel(), until, overlaps)
+                })? {
                     runtime.stats.count_operation(Path::Native);
-                    return until.track(channel());
+                    return Ok(());
                 }
                 static LOGGED: Once = Once::new();
                 LOGGED.call_once(|| {
@@ -164,6 +168,33 @@ impl<'w> Checked<'w> {
         }?;
         runtime.stats.count_operation(via.path());
         until.track_copy(channel())
+    }
+
+    /// Gives UCX a contiguous put or get, and says whether it can use that buffer.
+    unsafe fn start_rdma(
+        &self,
+        (transfer, memory): (Transfer, MemoryType),
+        channel: &'w Arc<Channel>,
+        until: Until<'_, 'w>,
+        overlaps: bool,
+    ) -> Result<bool> {
+        // UCX knows nothing of streams, so either this thread waits for one or the library's does.
+        let Some(stream) = self.after.filter(|_| overlaps) else {
+            self.after.map_or(Ok(()), Stream::synchronize)?;
+            let is_taken =
+                channel.issue_from_gpu((&transfer, memory), until.issuer(self.action))?;
+            return if is_taken { until.track(channel).map(|()| true) } else { Ok(false) };
+        };
+        let buffer = if self.action.fetches() { transfer.result } else { transfer.source };
+        let (context, len) = (self.epochs.runtime().workers.context(), transfer.target.block);
+        // SAFETY: the buffer is valid.
+        if !context.is_some_and(|it| unsafe { it.can_transfer(buffer, len, memory) }) {
+            return Ok(false);
+        }
+        let (transfers, onward) = ((iter::once(transfer), Sides::default()), Onward::Rdma(memory));
+        // SAFETY: nothing is staged, and UCX takes the buffer as it is.
+        unsafe { channel.copies.start_staged(channel, transfers, (onward, Some(stream.end()?))) }?;
+        until.track_copy(channel).map(|()| true)
     }
 
     /// Carries out an atomic: on the target's memory if this GPU can, and otherwise by its owner.

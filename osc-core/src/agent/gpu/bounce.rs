@@ -26,7 +26,7 @@ use crate::error::{ensure, error};
 use crate::memory::segment::Base;
 use crate::memory::transfer::Action;
 use crate::protocol::gpu::pipeline::BOUNCE;
-use crate::protocol::gpu::{Lease, memory_type_of};
+use crate::protocol::gpu::{Lease, memory_type};
 use crate::runtime::topology::Medium;
 use crate::settings::Path;
 use crate::sys::gpu::handles::Memory;
@@ -90,7 +90,7 @@ impl Buffer {
         ensure!(has_rdma, Transport, "the two share no memory, and no RDMA device joins them");
         let kind =
             if gpu.device.backend() == Backend::Cuda { MemoryKind::Cuda } else { MemoryKind::Rocm };
-        let kind = memory_type_of(runtime, kind).map_err(|why| error!(Transport, "{why}"))?;
+        let kind = memory_type(runtime, kind).map_err(|why| error!(Transport, "{why}"))?;
         let context =
             runtime.workers.context().ok_or_else(|| error!(Finalized, "the agent is closed"))?;
         let spare = pool.spare.lock().pop();

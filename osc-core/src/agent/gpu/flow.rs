@@ -211,6 +211,14 @@ impl Flow {
             ready += usize::from(put.advance(true, way, peer, last_copy)? && ready == index);
         }
         chunks.drain(..ready).for_each(|(part, _)| origin.push(part));
+        let staged = self.pieces - pipeline.waiting();
+        for job in jobs.range(..self.given).take_while(|it| it.end <= staged) {
+            if let Some(stream) =
+                pipeline.source_stream().filter(|_| !job.transfer.action.fetches())
+            {
+                job.transfer.ticket.gpu.packed_on.get_or_init(|| stream.clone());
+            }
+        }
         let complete = self.pieces - pipeline.unfinished().0;
         while self.given != 0
             && jobs[0].end <= complete

@@ -11,7 +11,7 @@ mod flow;
 mod staging;
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{ptr, thread};
 
 use parking_lot::Mutex;
@@ -26,7 +26,7 @@ use crate::memory::transfer::Span;
 use crate::protocol::gpu::{Lease, Queue};
 use crate::protocol::pools::Pools;
 use crate::runtime::Runtime;
-use crate::sys::gpu::handles::Event;
+use crate::sys::gpu::handles::{Event, OwnStream};
 use crate::sys::gpu::{Device, Stream, classify};
 
 /// The bytes that the owner stages for one launch, if that many are waiting.
@@ -147,6 +147,15 @@ impl Drop for Queued {
             thread::yield_now();
         }
     }
+}
+
+/// What a link tells a transfer's handle about its GPU.
+#[derive(Default)]
+pub(crate) struct Progress {
+    /// How bytes would travel, if it is a transfer of none.
+    pub way: OnceLock<Box<Way>>,
+    /// The stream that has all of a write's copies from its region, once one has.
+    pub packed_on: OnceLock<Arc<OwnStream>>,
 }
 
 /// The work of a program's stream that a transfer starts after.

@@ -106,7 +106,7 @@ impl Staging {
                 };
                 match has_bytes {
                     true => self.flow = Some(Box::new(Flow::new((gpu, *remote), way, origin))),
-                    false => _ = transfer.ticket.way.set(Box::new(way)),
+                    false => _ = transfer.ticket.gpu.way.set(Box::new(way)),
                 }
             }
             (None, None) => {}

@@ -59,6 +59,9 @@ pub(super) struct Network {
     endpoints: FxHashMap<u64, u64>,
     /// Requests are polled, so nobody looks at it.
     alert: Box<Alert>,
+    /// Where the get that follows a put leaves its byte.
+    #[cfg(feature = "device")]
+    unread: Box<std::sync::atomic::AtomicU8>,
 }
 
 struct Closing {
@@ -121,8 +124,14 @@ pub(super) fn lost(status: Status) -> Error {
 
 impl Network {
     pub fn new() -> Self {
-        let (closing, spare, endpoints) = Default::default();
-        Self { closing, spare, endpoints, alert: Alerts::default().alert(0) }
+        Self {
+            closing: Vec::new(),
+            spare: Vec::new(),
+            endpoints: FxHashMap::default(),
+            alert: Alerts::default().alert(0),
+            #[cfg(feature = "device")]
+            unread: Box::default(),
+        }
     }
 
     pub fn endpoints_to(&self, peer: u64) -> u64 {

@@ -23,7 +23,7 @@ impl Connection {
         Ok(self.keys.len() - 1)
     }
 
-    /// Starts a put or a get of `len` bytes, and gives what it has to have [finished](Self::has_finished)
+    /// Starts a put or a get of `len` bytes, not 0, and gives what it has to have [finished](Self::has_finished)
     /// for those to have arrived.
     ///
     /// # Safety
@@ -36,13 +36,16 @@ impl Connection {
         (local, memory): (*mut u8, MemoryType),
         (remote, key): (u64, usize),
     ) -> Result<u64> {
-        let (endpoint, key, Network { alert, spare, .. }) =
+        let (endpoint, key, Network { alert, spare, unread, .. }) =
             (self.endpoint, &self.keys[key], network);
         let mut add = |started| self.requests.add(started, Vec::new(), spare);
-        // SAFETY: the caller's promise. The worker is locked, and the key and the alert outlast the endpoint.
+        // SAFETY: the caller's promise. The worker is locked, and the key and the network outlast the endpoint.
         unsafe {
             if is_put {
                 add(endpoint.put((local, memory), len, remote, key, alert))?;
+                // As in a window's flush: the batch may go by another rail, and a get has to wait for the put.
+                let last = remote.wrapping_add(len as u64 - 1);
+                add(endpoint.get((unread.as_ptr(), MemoryType::Host), 1, last, key, alert))?;
                 add(endpoint.flush(alert))?;
             } else {
                 add(endpoint.get((local, memory), len, remote, key, alert))?;

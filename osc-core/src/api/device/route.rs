@@ -117,7 +117,7 @@ impl Remote {
         }
         let nothing = self.copy(Action::Get, local, [], None)?;
         nothing.wait()?;
-        Ok(match nothing.ticket.way.get().map(|it| &**it) {
+        Ok(match nothing.ticket.gpu.way.get().map(|it| &**it) {
             Some(gpu::Way::Shared(_)) => route(Way::Ipc, "both GPUs have mapped one bounce buffer"),
             Some(gpu::Way::Rdma(..)) => {
                 route(Way::Rdma, "UCX copies between a bounce buffer on each GPU")

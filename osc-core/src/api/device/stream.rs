@@ -63,8 +63,8 @@ mod sealed {
 impl Stream {
     /// Makes what is added to it from now on wait until `operation` is done with its buffer.
     ///
-    /// If the GPU copies by IPC, this thread does not wait. Otherwise it does, since the last copy
-    /// cannot be queued before its data has come. An error of the operation may be returned here, and
+    /// This thread waits only until the GPU has been given the last copy that uses the buffer. By IPC, and
+    /// for a short put, it has at once. A get's cannot be queued before its data has come. An error of the operation may be returned here, and
     /// is in any case by waiting for it.
     pub fn wait_for(self, operation: &impl Started) -> Result<()> {
         self.check_not_captured().and_then(|()| operation.hold(self))

@@ -22,6 +22,7 @@ use super::pipeline::{self, Pipeline, Sides};
 use super::pool::Lease;
 use super::remote::{Mapping, movement};
 use crate::completion::{GpuMark, Mark, Source};
+use crate::error::ensure;
 use crate::memory::racy;
 use crate::memory::transfer::Transfer;
 use crate::protocol::channel::{Channel, Issuer};
@@ -30,6 +31,7 @@ use crate::protocol::select::Via;
 use crate::runtime::watchers;
 use crate::sys::gpu::handles::Event;
 use crate::sys::gpu::{Move, Stream};
+use crate::sys::ucp::MemoryType;
 use crate::{Error, Result};
 
 /// The channels that may have work at once. Each has a stream, and up to 2 MiB of pinned memory.
@@ -73,6 +75,8 @@ pub(crate) enum Onward {
     Via(Via),
     /// By the processor, to the window at this address.
     Mapped(*mut u8),
+    /// It is not staged, but only waits for a stream, and is then given to UCX as such memory.
+    Rdma(MemoryType),
 }
 
 struct Direct {
@@ -140,21 +144,14 @@ impl Copies {
         transfers: impl Iterator<Item = Transfer>,
         after: Option<Event>,
     ) -> Result<()> {
-        let mut state = self.lock_for(
-            channel,
-            |it| matches!(it, Work::Direct(it) if Arc::ptr_eq(&it.mapping, mapping)),
-        )?;
-        if let Work::None = state.work {
+        let is_alike =
+            |it: &Work| matches!(it, Work::Direct(it) if Arc::ptr_eq(&it.mapping, mapping));
+        let mut state = self.lock_for(channel, is_alike, || {
             let lane = Box::new(Lease::take(&channel.link().pools, mapping.device)?);
-            state.work =
-                Work::Direct(Direct { lane, events: VecDeque::new(), mapping: mapping.clone() });
-        }
-        let State { work: Work::Direct(direct), in_use, .. } = &mut *state else {
-            unreachable!("it is locked for that")
-        };
+            Ok(Work::Direct(Direct { lane, events: VecDeque::new(), mapping: mapping.clone() }))
+        })?;
+        let Work::Direct(direct) = &mut state.work else { unreachable!("it is locked for that") };
         let before = self.started.load(Relaxed);
-        channel.link().note_work();
-        in_use.get_or_insert_with(|| channel.link().pools.staging.in_use.clone());
         self.started.store(before + 1, Release);
         let start = || {
             if let Some(event) = after {
@@ -187,16 +184,12 @@ impl Copies {
         (transfers, sides): (impl Iterator<Item = Transfer>, Sides),
         (via, after): (Onward, Option<Event>),
     ) -> Result<()> {
+        let is_alike = |it: &Work| matches!(it, Work::Staged(_, it) if *it == via);
         let mut state =
-            self.lock_for(channel, |it| matches!(it, Work::Staged(_, it) if *it == via))?;
-        if let Work::None = state.work {
-            state.work = Work::Staged(Box::default(), via);
-        }
-        let State { work: Work::Staged(pipeline, _), in_use, .. } = &mut *state else {
+            self.lock_for(channel, is_alike, || Ok(Work::Staged(Box::default(), via)))?;
+        let Work::Staged(pipeline, _) = &mut state.work else {
             unreachable!("it is locked for that")
         };
-        channel.link().note_work();
-        in_use.get_or_insert_with(|| channel.link().pools.staging.in_use.clone());
         // SAFETY: the caller's promise. A transfer's buffers are valid until it is released.
         let parts = unsafe { pipeline.push(transfers, (sides, ()), after) };
         self.started.fetch_add(parts as u64, Release);
@@ -229,13 +222,24 @@ impl Copies {
         if self.is_complete(mark) { Ok(()) } else { self.wait_slowly(channel, mark) }
     }
 
-    /// Makes `stream` wait for `mark`. The host has to wait for a staged one, whose last copy
-    /// cannot be queued before its data has come.
+    /// Makes `stream` wait for `mark`. The host first waits until the GPU has the last copy that this
+    /// takes, if it ever will.
     pub fn hold(&self, channel: &Channel, mark: GpuMark, stream: Stream) -> Result<()> {
-        match self.event_for(channel, mark)? {
-            Some((_, event)) => event.hold(stream),
-            None => self.wait(channel, mark),
+        if let Some((_, event)) = self.event_for(channel, mark)? {
+            return event.hold(stream);
         }
+        let (link, mut is_held) = (channel.link(), false);
+        pipeline::drive(&link.runtime, (link.worker(), Some(link.route.rank)), || {
+            let state = &mut *self.state.lock();
+            let advanced = self.advance(channel, state, 0);
+            let is_over = self.count(mark) >= mark.number;
+            if let (Work::Staged(pipeline, _), false) = (&mut state.work, is_over) {
+                is_held =
+                    pipeline.hold((mark.number - self.complete.load(Relaxed)) as usize, stream)?;
+            }
+            Ok((is_held || is_over, advanced))
+        })?;
+        if is_held { Ok(()) } else { self.wait(channel, mark) }
     }
 
     #[inline]
@@ -287,16 +291,22 @@ impl Copies {
         Ok(event.map_err(|error| self.fail(channel, state, error)).ok())
     }
 
-    /// Locks it once there is no work but what `is_alike`.
+    /// Locks it for an operation to be started, once its work `is_alike`. If it has none, it makes `new` work.
     fn lock_for(
         &self,
         channel: &Channel,
         is_alike: impl Fn(&Work) -> bool,
+        new: impl Fn() -> Result<Work>,
     ) -> Result<MutexGuard<'_, State>> {
+        let link = channel.link();
         loop {
-            channel.link().runtime.check()?;
-            let state = self.state.lock();
-            if matches!(state.work, Work::None) || is_alike(&state.work) {
+            link.runtime.check()?;
+            let mut state = self.state.lock();
+            if let Work::None = state.work {
+                (state.work, state.in_use) = (new()?, Some(link.pools.staging.in_use.clone()));
+            }
+            if is_alike(&state.work) {
+                link.note_work();
                 return Ok(state);
             }
             drop(state);
@@ -380,10 +390,20 @@ impl Copies {
 
 /// Sends a staged chunk on, and says when it will be at the target.
 fn carry(channel: &Channel, onward: Onward, chunk: &[Transfer]) -> Result<Mark> {
-    let via = match (onward, chunk) {
-        (Onward::Via(via), [only]) if only.target.count == 1 => via,
-        (Onward::Via(_), _) => Via::Messages,
-        (Onward::Mapped(window), _) => {
+    let issuer = Issuer::Request { lends_source: true };
+    match onward {
+        Onward::Via(via) => {
+            let via =
+                if matches!(chunk, [only] if only.target.count == 1) { via } else { Via::Messages };
+            chunk.iter().try_for_each(|it| channel.issue(via, it, None, issuer).map(drop))?;
+        }
+        Onward::Rdma(memory) => {
+            for transfer in chunk {
+                let is_taken = channel.issue_from_gpu((transfer, memory), issuer)?;
+                ensure!(is_taken, Device, "UCX can no longer register a GPU's buffer");
+            }
+        }
+        Onward::Mapped(window) => {
             let copy = |transfer| {
                 let Move { from, to, block, count } = movement(transfer, window);
                 // SAFETY: a transfer is valid. The window outlives its copies, or else stops the streams.
@@ -394,9 +414,6 @@ fn carry(channel: &Channel, onward: Onward, chunk: &[Transfer]) -> Result<Mark> 
                 .unless_stopped(|| chunk.iter().for_each(copy))
                 .map(|()| Mark::default());
         }
-    };
-    for transfer in chunk {
-        channel.issue(via, transfer, None, Issuer::Request { lends_source: true })?;
     }
     Ok(Mark { gpu: GpuMark::default(), ..channel.flush() })
 }

@@ -15,7 +15,7 @@ mod remote;
 mod slot;
 
 pub(crate) use copies::{Copies, Onward};
-pub(crate) use part::{Part, is_on_device, memory_type, memory_type_of};
+pub(crate) use part::{Part, is_on_device, memory_type};
 pub(crate) use pool::{Lease, Staging};
 pub(crate) use queue::Queue;
 pub(crate) use remote::{Mapping, Remote};

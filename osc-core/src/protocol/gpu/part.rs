@@ -27,14 +27,7 @@ pub(crate) fn is_on_device(pointer: *const u8) -> Result<bool> {
 }
 
 /// What UCX calls a GPU's memory, if it may be given that, and otherwise why not.
-pub(crate) fn memory_type(runtime: &Runtime, info: MemoryInfo) -> Result<MemoryType, &'static str> {
-    memory_type_of(runtime, info.kind())
-}
-
-pub(crate) fn memory_type_of(
-    runtime: &Runtime,
-    kind: MemoryKind,
-) -> Result<MemoryType, &'static str> {
+pub(crate) fn memory_type(runtime: &Runtime, kind: MemoryKind) -> Result<MemoryType, &'static str> {
     let memory_type = match kind {
         _ if !runtime.settings.gpu_rdma => return Err("OSC_GPU_RDMA is off"),
         MemoryKind::Cuda => MemoryType::Cuda,
@@ -101,7 +94,7 @@ impl Part {
 
     /// What it can be registered as for RDMA, if it can.
     pub fn memory_type(self, runtime: &Runtime) -> Option<MemoryType> {
-        memory_type(runtime, self.info).ok()
+        memory_type(runtime, self.info.kind()).ok()
     }
 
     /// An [`Export`] with what follows it, and the files that must stay open for it.

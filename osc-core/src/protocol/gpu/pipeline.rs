@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::{iter, mem};
 
 use super::lane::{DEPTH, Lane};
@@ -18,8 +19,8 @@ use crate::protocol::pools::Pools;
 use crate::runtime::Runtime;
 use crate::runtime::wait::Wait;
 use crate::runtime::worker::Worker;
-use crate::sys::gpu::handles::Event;
-use crate::sys::gpu::{Device, Move};
+use crate::sys::gpu::handles::{Event, OwnStream};
+use crate::sys::gpu::{Device, Move, Stream};
 
 /// The most bytes in a chunk: enough to hide the cost of a driver call, and still to fit a cache.
 const CHUNK: usize = 256 << 10;
@@ -38,11 +39,18 @@ impl Lender for () {
     }
 }
 
-/// The devices that a transfer's buffers are on. `None` is the host.
+/// The devices that a transfer's buffers are on. `None` is the host, or memory that is not to be staged.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Sides {
     pub source: Option<Device>,
     pub result: Option<Device>,
+}
+
+impl Sides {
+    /// Whether a chunk is done with its buffers once it has been copied from the device.
+    fn only_reads(self) -> bool {
+        self.source.is_some() && self.result.is_none()
+    }
 }
 
 /// As much of a transfer as fits a chunk.
@@ -50,7 +58,7 @@ struct Part<L> {
     transfer: Transfer,
     sides: Sides,
     lender: L,
-    /// What it, and so all behind it, must not start before.
+    /// What it, and so all behind it, must not start before. A copy from the device is queued behind that.
     after: Option<Event>,
 }
 
@@ -120,7 +128,8 @@ impl<R, L: Lender> Pipeline<R, L> {
         (sides, lender): (Sides, L),
         mut after: Option<Event>,
     ) -> usize {
-        let (before, most) = (self.waiting.len(), self.chunk_len());
+        let most = if sides == Sides::default() { usize::MAX } else { self.chunk_len() };
+        let before = self.waiting.len();
         let part = |transfer| Part { transfer, sides, lender: lender.clone(), after: after.take() };
         self.waiting.extend(transfers.flat_map(|it| parts(it, most)).map(part));
         self.waiting.len() - before
@@ -139,12 +148,27 @@ impl<R, L: Lender> Pipeline<R, L> {
 
     /// How many parts are not complete, and how many from the first of those that uses its buffer.
     pub fn unfinished(&self) -> (usize, usize) {
-        let is_free = |it: &&Flight<R, L>| {
-            it.sides.result.is_none() && !matches!(it.stage, Stage::Downloading)
-        };
+        let is_free =
+            |it: &&Flight<R, L>| it.sides.only_reads() && !matches!(it.stage, Stage::Downloading);
         let count = |it: &Flight<R, L>| it.staged.len();
         let all = self.waiting.len() + self.flights.iter().map(count).sum::<usize>();
         (all, all - self.flights.iter().take_while(is_free).map(count).sum::<usize>())
+    }
+
+    /// Makes `stream` wait until the first `count` unfinished parts are done with their buffers, if
+    /// the GPU has all the copies that this takes. Says whether it did.
+    pub fn hold(&mut self, mut count: usize, stream: Stream) -> Result<bool> {
+        let last = self.flights.iter().take_while(|it| it.sides.only_reads()).find(|it| {
+            count = count.saturating_sub(it.staged.len());
+            count == 0
+        });
+        let (Some(last), Some(lane)) = (last, &mut self.source) else { return Ok(false) };
+        lane.slot(last.number)?.hold(stream).map(|()| true)
+    }
+
+    /// The stream that copies from the device.
+    pub fn source_stream(&self) -> Option<&Arc<OwnStream>> {
+        self.source.as_ref().map(|lane| &lane.stream)
     }
 
     /// Does what can be done now, and says whether there was any. `carry` starts a chunk's parts,
@@ -202,7 +226,8 @@ impl<R, L: Lender> Pipeline<R, L> {
     fn stage_next(&mut self, pools: &Pools) -> Result<bool> {
         let Some(first) = self.waiting.front() else { return Ok(false) };
         let (sides, lender, after) = (first.sides, first.lender.clone(), &first.after);
-        if self.flights.len() == DEPTH || !after.as_ref().map_or(Ok(true), |it| it.has_passed())? {
+        let awaited = after.as_ref().filter(|_| sides.source.is_none());
+        if self.flights.len() == DEPTH || !awaited.map_or(Ok(true), Event::has_passed)? {
             return Ok(false);
         }
         for (device, lane) in [(sides.source, &mut self.source), (sides.result, &mut self.result)] {
@@ -215,6 +240,9 @@ impl<R, L: Lender> Pipeline<R, L> {
                 return Ok(false);
             }
             *lane = Some(Lease::take(pools, device)?);
+        }
+        if let (Some(event), Some(lane)) = (after, sides.source.and(self.source.as_ref())) {
+            event.hold(lane.stream.as_stream())?;
         }
         let (mut parts, mut bytes) = (Vec::new(), 0);
         while let Some(next) = self.waiting.front() {

@@ -4,8 +4,8 @@
 use std::mem;
 
 use crate::Result;
-use crate::sys::gpu::Device;
 use crate::sys::gpu::handles::{Event, Memory, OwnStream};
+use crate::sys::gpu::{Device, Stream};
 
 /// What a slot starts with. It holds any batch, so that a window's owner seldom has to grow one.
 const FIRST_CAPACITY: usize = 64 << 10;
@@ -48,6 +48,11 @@ impl Slot {
         self.event.record(stream.as_stream()).inspect_err(|_| _ = stream.wait())?;
         self.is_busy = true;
         Ok(())
+    }
+
+    /// Makes `stream` wait until it is idle.
+    pub fn hold(&self, stream: Stream) -> Result<()> {
+        if self.is_busy { self.event.hold(stream) } else { Ok(()) }
     }
 
     /// Whether the GPU is done with it, without waiting.
