@@ -106,17 +106,24 @@ fn a_list_of_more_pieces_than_a_batch_holds_keeps_its_order() {
 }
 
 #[test]
-fn an_owner_may_close_on_seeing_the_notification_of_a_read() {
+fn an_owner_may_close_on_seeing_the_notification_of_a_read_or_of_a_write_behind_one() {
     on_every_link(|world, device| {
-        let (agent, own, remote) = open(world, device, &pattern(world.rank(), LONG))?;
-        if world.rank() == 0 {
-            remote.read(&own, whole(LONG), Some(b"read"))?.wait()?;
-            assert_same(&own.memory().to_vec()?, &pattern(1, LONG), "what was read");
-        } else {
-            assert_eq!(agent.notification(None)?.unwrap().payload, b"read");
-            agent.close();
-        }
-        Ok(world.barrier()?)
+        [false, true].into_iter().try_for_each(|writes| {
+            let (agent, own, remote) = open(world, device, &pattern(world.rank(), LONG))?;
+            if world.rank() == 0 {
+                let read =
+                    remote.read(&own, whole(LONG), Some(&b"read"[..]).filter(|_| !writes))?;
+                if writes {
+                    remote.write(&own, whole(1), Some(b"read"))?.wait()?;
+                }
+                read.wait()?;
+                assert_same(&own.memory().to_vec()?, &pattern(1, LONG), "what was read");
+            } else {
+                assert_eq!(agent.notification(None)?.unwrap().payload, b"read");
+                agent.close();
+            }
+            Ok(world.barrier()?)
+        })
     });
 }
 
@@ -160,21 +167,41 @@ fn peers_that_leave_amid_transfers_leave_nothing_on_the_gpu() {
 }
 
 #[test]
-fn a_revoked_token_does_not_keep_a_later_one_from_its_bounce_buffer() {
-    for platform in Platform::cuda_stand_in() {
-        platform.run(&Job::new(2), |world, device| {
+fn offers_with_a_revoked_token_do_not_keep_a_later_one_from_its_bounce_buffer() {
+    for (job, way) in [(Job::new(2), Way::Ipc), (with_gpu_rdma(over_tcp()), Way::Rdma)] {
+        let body = |world: &World, device| {
             let (agent, own, remote) = open(world, device, &[0; 99])?;
             let gone = agent.register_device(DeviceBuffer::<u64>::zeroed(device, 99)?)?.token();
-            let tokens = world.all_gather(&gone)?;
-            let gone = agent
-                .open_unconfirmed(&tokens[neighbours(world).1 * gone.len()..][..gone.len()])?;
-            assert_eq!(
-                gone.write(&own, whole(99), None)?.wait().unwrap_err().kind(),
-                ErrorKind::Token
-            );
-            assert_route(remote.route(&own), Way::Ipc, "");
+            let gone = world.all_to_all_v(&[&gone, &gone])?;
+            let gone = agent.open_unconfirmed(&gone[neighbours(world).1])?;
+            // An agent may have fewer buffers than this.
+            for _ in 0..40 {
+                assert_eq!(
+                    gone.write(&own, whole(99), None)?.wait().unwrap_err().kind(),
+                    ErrorKind::Token
+                );
+            }
+            assert_route(remote.route(&own), way, "");
             remote.write(&own, whole(99), None)?.wait()?;
             Ok(world.barrier()?)
-        });
+        };
+        Platform::cuda_stand_in().for_each(|platform| platform.run(&job, body));
     }
+}
+
+#[test]
+fn a_read_whose_notification_is_refused_changes_nothing() {
+    let body = |world: &World, device| {
+        let (_agent, own, remote) = open(world, device, &pattern(world.rank(), 99))?;
+        if world.rank() == 0 {
+            let note = || remote.write(&own, [], Some(b""));
+            let notes = (0..1 << 16).map(|_| note()).collect::<Result<Vec<_>, _>>()?;
+            notes.iter().try_for_each(|it| it.wait())?;
+            let refused = remote.read(&own, whole(99), Some(b""))?.wait();
+            assert_eq!(refused.unwrap_err().kind(), ErrorKind::Resource);
+            assert_same(&own.memory().to_vec()?, &pattern(0, 99), "the buffer");
+        }
+        Ok(world.barrier()?)
+    };
+    Platform::cuda_stand_in().for_each(|platform| platform.run(&with_gpu_rdma(over_tcp()), body));
 }

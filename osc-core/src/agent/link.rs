@@ -19,7 +19,7 @@ use crate::{Error, ErrorKind, Result};
 const TURN: usize = 8;
 
 pub(super) enum Side {
-    Origin(Origin, Staging),
+    Origin(Origin, Box<Staging>),
     Owner(Owner),
 }
 

@@ -14,7 +14,7 @@ use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 
 use super::carrier::{Carrier, Greeting};
-use super::gpu::{Needs, Staging};
+use super::gpu::Needs;
 use super::link::{Link, Side, blame};
 use super::network::{self, Connection, GREETING, Head, Network};
 use super::origin::{Origin, Part};
@@ -163,7 +163,7 @@ impl State {
         };
         let carrier =
             Carrier::connect((worker, &mut self.network), (id, greeting), (&self.own, peer))?;
-        let mut link = Link::new(Side::Origin(Origin::default(), Staging::default()), carrier);
+        let mut link = Link::new(Side::Origin(Origin::default(), Box::default()), carrier);
         link.peer = peer.id;
         self.add(id, link)?;
         self.by_peer.insert(peer.id, (id, generation));

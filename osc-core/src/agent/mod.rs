@@ -7,7 +7,8 @@
 //!
 //! One rule keeps the promises of revocation and cancellation: only this process's own threads ever
 //! touch a [`region`], and only to copy between it and a message. CMA, RDMA on the region, a GPU's IPC
-//! and sending from it are all left out, since each lets a peer that was stopped go on later.
+//! and sending from it are all left out, since each lets a peer that was stopped go on later. What
+//! peers and network cards do reach is a link's own memory: its rings and its bounce buffers.
 
 mod batch;
 mod carrier;

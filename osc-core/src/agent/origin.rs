@@ -85,6 +85,8 @@ impl Origin {
             }
             if part.pieces.left() == 0 || part.ticket.is_finished() {
                 self.unsent.pop_front();
+                // It is over only once all batches so far are answered, even if it was dropped halfway.
+                // Until then the owner may be using its share of a bounce buffer.
                 *self.unanswered.back_mut().map_or(&mut self.over, |it| &mut it.ends) += 1;
             }
         }
@@ -105,7 +107,8 @@ impl Origin {
                 }
                 Fetched::Pieces(fetches) if fetches.is_empty() => bytes.is_empty(),
                 Fetched::Pieces(fetches) => {
-                    sent.ticket.lend(|| reply::scatter(bytes, 0, fetches, 0, drop)) != Some(None)
+                    let scatter = || reply::scatter(bytes, 0, fetches, 0, drop).is_some();
+                    sent.ticket.lend(scatter).unwrap_or(true)
                 }
                 &Fetched::Word(len) => {
                     old.iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
@@ -134,19 +137,17 @@ impl Origin {
 }
 
 impl Part {
-    /// Makes the next part of its transfer, which has `pieces`, and does not finish that.
+    /// Another part of its transfer, which has no bytes and does not finish that.
     #[cfg(feature = "device")]
-    pub fn split_off(&mut self, pieces: Pieces, is_last: bool) -> Self {
-        let flags = self.head.flags & if is_last { !0 } else { !flag::LAST };
-        self.head.flags &= !(flag::FIRST | flag::NOTIFIES);
+    pub fn empty(&self, flags: u16) -> Self {
         Self {
             ticket: self.ticket.clone(),
             head: Head { flags, ..self.head },
             action: self.action,
-            pieces,
-            local: Base(self.local.0),
+            pieces: Pieces::default(),
+            local: Base(std::ptr::null_mut()),
             operands: [0; 16],
-            payload: std::mem::take(&mut self.payload),
+            payload: Vec::new(),
             finishes: false,
         }
     }

@@ -53,7 +53,8 @@ pub(super) struct Owner {
     replies: VecDeque<Reply>,
     bytes: usize,
     /// How many of those wait for a GPU, and its [number](super::token::Key::gpu).
-    queued: (usize, u32),
+    queued: usize,
+    gpu: u32,
     bounces: Accepted,
 }
 
@@ -86,7 +87,8 @@ impl Owner {
             refusal: None,
             replies: VecDeque::new(),
             bytes: 0,
-            queued: (0, 0),
+            queued: 0,
+            gpu: 0,
             bounces: Accepted::default(),
         }
     }
@@ -96,8 +98,7 @@ impl Owner {
     }
 
     pub fn awaits_gpu(&self) -> bool {
-        self.queued.0 != 0
-            || matches!(self.replies.back(), Some(Reply { body: Body::Offer(_), .. }))
+        self.queued != 0 || matches!(self.replies.back(), Some(Reply { body: Body::Offer(_), .. }))
     }
 
     /// Notes what a GPU has done, and answers an offer. Says whether anything happened.
@@ -112,7 +113,7 @@ impl Owner {
                 Body::Offer(region) => Ok(self.bounces.answer(region.gpu.as_ref(), peer)),
                 Body::Queued(queued) => {
                     let Some(outcome) = queued.poll() else { break };
-                    self.queued.0 -= 1;
+                    self.queued -= 1;
                     outcome
                 }
                 _ => continue,
@@ -139,8 +140,7 @@ impl Owner {
             let batch = Batch::take(&mut rest)?;
             let region = self.exposed.admit(&batch.head);
             // Only on the same GPU does a batch stay behind those that are queued.
-            let (queued, gpu) = self.queued;
-            if queued != 0 && region.as_ref().is_ok_and(|it| it.key.gpu != gpu) {
+            if self.queued != 0 && region.as_ref().is_ok_and(|it| it.key.gpu != self.gpu) {
                 break;
             }
             *message = rest;
@@ -192,7 +192,7 @@ impl Owner {
         let body = match &region.gpu {
             _ if head.has(flag::OFFER) => Ok(Body::Offer(region)),
             Some(_) => region.queue(batch, &self.bounces, fetched)?.map(|queued| {
-                self.queued = (self.queued.0 + 1, region.key.gpu);
+                (self.queued, self.gpu) = (self.queued + 1, region.key.gpu);
                 Body::Queued(queued)
             }),
             None if head.has(flag::BOUNCED) => return Err(garbled("a bounce buffer for the host")),

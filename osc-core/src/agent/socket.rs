@@ -17,6 +17,8 @@ use rustix::net::{
 use crate::sys::fork;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// The byte of a wake-up that comes with a file.
+const WITH_FILE: u8 = 1;
 
 /// No call on it waits.
 pub(super) struct Socket {
@@ -89,7 +91,13 @@ impl Socket {
         matches!(self.receive_wakeup(), Ok(1..) | Err(Errno::AGAIN))
     }
 
-    /// The latest file that has been sent with a wake-up.
+    /// Wakes the peer, and leaves `file` for it to [take](Self::take_file).
+    #[cfg(feature = "device")]
+    pub fn give_file(&self, file: BorrowedFd<'_>) -> Result<()> {
+        self.send_file(&[WITH_FILE], file)
+    }
+
+    /// The latest file that has been given, unless that was lost for want of a descriptor.
     #[cfg(feature = "device")]
     pub fn take_file(&self) -> Option<OwnedFd> {
         const MOST_WAKEUPS: usize = 1024;
@@ -98,8 +106,11 @@ impl Socket {
     }
 
     fn receive_wakeup(&self) -> Result<usize> {
-        let (len, file) = self.receive(&mut [0])?;
-        self.file.set(file.or(self.file.take()));
+        let mut byte = [0];
+        let (len, file) = self.receive(&mut byte)?;
+        if byte == [WITH_FILE] {
+            self.file.set(file);
+        }
         Ok(len)
     }
 }

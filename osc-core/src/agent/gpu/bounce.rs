@@ -21,10 +21,7 @@ use crate::agent::batch::{Head, Record, flag, garbled};
 use crate::agent::carrier::Peer;
 use crate::agent::network::Connection;
 use crate::agent::origin::{Origin, Part};
-use crate::agent::pieces::Pieces;
 use crate::error::{ensure, error};
-use crate::memory::segment::Base;
-use crate::memory::transfer::Action;
 use crate::protocol::gpu::pipeline::BOUNCE;
 use crate::protocol::gpu::{Lease, memory_type};
 use crate::runtime::topology::Medium;
@@ -77,11 +74,8 @@ impl Buffer {
         Ok((Self::mapped(gpu, copy, Some(pool))?.zeroed(gpu)?, file))
     }
 
-    /// A new one that `connection` can use, with its type and its packed key.
-    fn registered(
-        gpu: &Gpu,
-        connection: &mut Connection,
-    ) -> Result<(Arc<Self>, MemoryType, Vec<u8>)> {
+    /// A new one that `connection` can use, with its type. The registration must go before it does.
+    fn registered(gpu: &Gpu, connection: &Connection) -> Result<(Registration, Self, MemoryType)> {
         let (runtime, pool) = (&gpu.pools.runtime, reserve(gpu)?);
         let has_rdma = runtime
             .settings
@@ -101,12 +95,9 @@ impl Buffer {
             _mapping: None,
             pool: Some(pool),
         };
-        let this = Arc::new(this.zeroed(gpu)?);
-        // SAFETY: the connection drops the registration before the buffer, whose bytes nothing relies on.
-        let registration = unsafe { Registration::new(context, this.base(), BOUNCE, kind) }?;
-        let key = registration.packed_key()?;
-        connection.keep((registration, this.clone()));
-        Ok((this, kind, key))
+        let this = this.zeroed(gpu)?;
+        // SAFETY: the callers drop the registration before the buffer, whose bytes nothing relies on.
+        Ok((unsafe { Registration::new(context, this.base(), BOUNCE, kind) }?, this, kind))
     }
 
     /// Otherwise the peer could read what the memory held before.
@@ -158,7 +149,11 @@ impl Accepted {
                 (Arc::new(Buffer::mapped(gpu, file, None)?), Vec::new())
             }
             Peer::Remote(connection, _) => {
-                Buffer::registered(gpu, connection).map(|it| (it.0, it.2))?
+                let (registration, buffer, _) = Buffer::registered(gpu, connection)?;
+                let kept = (registration, Arc::new(buffer));
+                let accepted = (kept.1.clone(), kept.0.packed_key()?);
+                connection.keep(kept);
+                accepted
             }
         };
         let acceptance =
@@ -188,7 +183,7 @@ impl Accepted {
 
 /// How the bytes travel between a GPU of the origin's and a region.
 #[derive(Clone)]
-pub(crate) enum Way {
+pub(super) enum Way {
     Shared(Bounce),
     Rdma(Bounce, RemoteBuffer),
     /// Through the host, for this reason.
@@ -197,14 +192,14 @@ pub(crate) enum Way {
 
 /// The origin's buffer, and the number that the owner knows it by.
 #[derive(Clone)]
-pub(crate) struct Bounce {
+pub(super) struct Bounce {
     buffer: Arc<Buffer>,
     pub(super) number: u32,
 }
 
 /// The owner's buffer, the connection's number for its key, and the type of the origin's.
 #[derive(Clone, Copy)]
-pub(crate) struct RemoteBuffer {
+pub(super) struct RemoteBuffer {
     pub(super) address: u64,
     pub(super) key: usize,
     pub(super) memory: MemoryType,
@@ -216,7 +211,22 @@ impl Bounce {
     }
 }
 
+/// A [`Way`], without its buffers.
+pub(crate) enum Choice {
+    Shared,
+    Rdma,
+    Staged(Arc<str>),
+}
+
 impl Way {
+    pub(super) fn choice(self) -> Choice {
+        match self {
+            Self::Shared(_) => Choice::Shared,
+            Self::Rdma(..) => Choice::Rdma,
+            Self::Staged(why) => Choice::Staged(why),
+        }
+    }
+
     pub(super) fn bounce(&self) -> Option<&Bounce> {
         match self {
             Self::Shared(bounce) | Self::Rdma(bounce, _) => Some(bounce),
@@ -239,8 +249,9 @@ struct Offer {
     pair: Pair,
     /// The number of its part.
     part: u64,
-    buffer: Arc<Buffer>,
-    memory: MemoryType,
+    /// For RDMA. Declared before the buffer.
+    registration: Option<(Registration, MemoryType)>,
+    buffer: Buffer,
 }
 
 impl Offered {
@@ -253,7 +264,7 @@ impl Offered {
         peer: &mut Peer<'_>,
     ) -> Option<Way> {
         if remote == 0 {
-            return Some(Way::Staged(Arc::default()));
+            return Some(Way::Staged("the remote region is on the host".into()));
         }
         // An offer whose transfer was refused or cancelled may have no answer.
         if let Some(offer) = self.offer.take_if(|it| origin.over >= it.part)
@@ -287,30 +298,22 @@ impl Offered {
 
 impl Offer {
     fn make(pair: Pair, transfer: &Part, origin: &mut Origin, peer: &mut Peer<'_>) -> Result<Self> {
-        let (buffer, memory) = match peer {
+        let (buffer, registration) = match peer {
             Peer::Local(socket) => {
                 let (buffer, file) = Buffer::shared(&pair.0)?;
-                let sent = socket.send_file(&[0], file.as_fd());
+                let sent = socket.give_file(file.as_fd());
                 sent.map_err(|why| {
                     error!(Resource, "the buffer's descriptor cannot be sent: {why}")
                 })?;
-                (Arc::new(buffer), MemoryType::Cuda)
+                (buffer, None)
             }
             Peer::Remote(connection, _) => {
-                Buffer::registered(&pair.0, connection).map(|it| (it.0, it.1))?
+                let (registration, buffer, memory) = Buffer::registered(&pair.0, connection)?;
+                (buffer, Some((registration, memory)))
             }
         };
-        origin.push(Part {
-            ticket: transfer.ticket.clone(),
-            head: Head { flags: flag::FIRST | flag::OFFER, ..transfer.head },
-            action: Action::Get,
-            pieces: Pieces::default(),
-            local: Base(ptr::null_mut()),
-            operands: [0; 16],
-            payload: Vec::new(),
-            finishes: false,
-        });
-        Ok(Self { pair, part: origin.pushed, buffer, memory })
+        origin.push(transfer.empty(flag::FIRST | flag::OFFER));
+        Ok(Self { pair, part: origin.pushed, registration, buffer })
     }
 
     fn conclude(self, mut answer: &[u8], peer: &mut Peer<'_>) -> Result<Way> {
@@ -318,10 +321,14 @@ impl Offer {
         let Acceptance { number, address } =
             acceptance.ok_or_else(|| error!(Device, "the owner has no support for GPUs"))?;
         ensure!(number != 0, Device, "at the owner, {}", String::from_utf8_lossy(answer));
-        let bounce = Bounce { buffer: self.buffer, number: number as u32 };
-        let Peer::Remote(connection, _) = peer else { return Ok(Way::Shared(bounce)) };
+        let bounce = Bounce { buffer: Arc::new(self.buffer), number: number as u32 };
+        let (Peer::Remote(connection, _), Some((registration, memory))) = (peer, self.registration)
+        else {
+            return Ok(Way::Shared(bounce));
+        };
+        connection.keep((registration, bounce.buffer.clone()));
         // SAFETY: this agent has trusted the owner's address, which UCX does not check either.
         let key = unsafe { connection.add_key(answer) }?;
-        Ok(Way::Rdma(bounce, RemoteBuffer { address, key, memory: self.memory }))
+        Ok(Way::Rdma(bounce, RemoteBuffer { address, key, memory }))
     }
 }

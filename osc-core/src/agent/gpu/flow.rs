@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::{iter, ptr};
+use std::{iter, mem};
 
 use super::Gpu;
 use super::bounce::Way;
@@ -40,7 +40,7 @@ impl Lender for Lent {
 pub(super) struct Flow {
     /// `None` after a failure. Declared before the way, whose bounce buffer it uses.
     pipeline: Option<Pipeline<Receipt, Lent>>,
-    pub way: Way,
+    way: Way,
     gpu: Arc<Gpu>,
     remote: u32,
     /// Oldest first. The pipeline has been given all of the first `given`, and `pieces` in all.
@@ -52,6 +52,7 @@ pub(super) struct Flow {
     last_part: u64,
     /// What the connection has to have finished for all RDMA to be over.
     last_copy: u64,
+    has_gets: bool,
 }
 
 struct Job {
@@ -61,9 +62,9 @@ struct Job {
     end: usize,
 }
 
-/// A put or get between the two bounce buffers, which only [`Way::Rdma`] has.
-#[derive(Clone, Copy)]
+/// A put or get between the two bounce buffers of [`Way::Rdma`].
 enum Rdma {
+    None,
     Due { within: usize, len: usize },
     Started(u64),
 }
@@ -75,27 +76,19 @@ struct Receipt {
 }
 
 impl Rdma {
-    const NONE: Self = Self::Started(0);
-
-    /// Starts it if it is due, and says whether it is over.
-    fn advance(
-        &mut self,
-        is_put: bool,
-        way: &Way,
-        peer: &mut Peer<'_>,
-        last: &mut u64,
-    ) -> Result<bool> {
+    /// Starts it if it is due, and says whether it is over. `last` follows the latest to have started.
+    fn advance(&mut self, is_put: bool, way: &Way, peer: &mut Peer<'_>, last: &mut u64) -> bool {
         let (Way::Rdma(bounce, remote), Peer::Remote(connection, network)) = (way, peer) else {
-            return Ok(true);
+            return true;
         };
         if let Self::Due { within, len } = *self {
             let local = (bounce.base().wrapping_add(within), remote.memory);
             let remote = (remote.address.wrapping_add(within as u64), remote.key);
             // SAFETY: a chunk lies within both buffers, and the connection keeps this one.
-            *last = unsafe { connection.copy(network, (is_put, len), local, remote) }?;
+            *last = unsafe { connection.copy(network, (is_put, len), local, remote) };
             *self = Self::Started(*last);
         }
-        Ok(matches!(*self, Self::Started(number) if connection.has_finished(number)))
+        !matches!(*self, Self::Started(number) if !connection.has_finished(number))
     }
 }
 
@@ -115,6 +108,7 @@ impl Flow {
             chunks: VecDeque::new(),
             last_part: origin.pushed,
             last_copy: 0,
+            has_gets: false,
         }
     }
 
@@ -123,9 +117,17 @@ impl Flow {
         self.pipeline.is_some() && Arc::ptr_eq(&self.gpu, gpu) && self.remote == remote
     }
 
-    /// Takes a put or a get that has bytes, and whose local region is on its GPU.
-    pub fn push(&mut self, transfer: Part) {
+    /// Takes a put or a get that has bytes, and whose local region is on its GPU. It may give a last part
+    /// back, which must be sent next once the flow is over.
+    pub fn push(&mut self, mut transfer: Part) -> Option<Part> {
+        self.has_gets |= transfer.action.fetches() && matches!(self.way, Way::Rdma(..));
+        // An owner may close on seeing a notification, so that has to wait for the gets from its buffer.
+        let rest = (self.has_gets && transfer.head.has(flag::NOTIFIES)).then(|| {
+            (transfer.head.flags, transfer.finishes) = (transfer.head.flags & !flag::LAST, false);
+            Part { finishes: true, ..transfer.empty(flag::LAST) }
+        });
         self.jobs.push_back(Job { unchunked: transfer.pieces.left(), transfer, end: 0 });
+        rest
     }
 
     pub fn is_copying(&self) -> bool {
@@ -173,7 +175,7 @@ impl Flow {
                     source: device.filter(|_| !fetches),
                     result: device.filter(|_| fetches),
                 };
-                // SAFETY: the region is on this GPU, and taking it back waits for all lanes.
+                // SAFETY: the region is on this GPU, and taking it back waits for its lanes.
                 self.pieces +=
                     unsafe { pipeline.push(transfers, (sides, Lent(ticket.clone())), None) };
             }
@@ -187,28 +189,27 @@ impl Flow {
         else {
             return Ok(false);
         };
-        let carry = |lent: &Lent, chunk: &[Transfer]| {
-            let mut get = Rdma::NONE;
-            if let Some(job) = jobs.iter_mut().find(|it| Arc::ptr_eq(&it.transfer.ticket, &lent.0))
-            {
-                let part = job.part_for(chunk, way);
-                let copy = Rdma::Due { within: part.head.within as usize, len: part.pieces.left() };
-                let put;
-                (put, get) =
-                    if part.action.fetches() { (Rdma::NONE, copy) } else { (copy, Rdma::NONE) };
-                chunks.push_back((part, put));
-                *last_part += 1;
-            }
+        let carry = |Lent(ticket): &Lent, chunk: &[Transfer]| {
+            let is_own = |job: &&mut Job| Arc::ptr_eq(&job.transfer.ticket, ticket);
+            let Some(job) = jobs.iter_mut().find(is_own).filter(|_| !ticket.is_finished()) else {
+                return Ok(Receipt { part: *last_part, get: Rdma::None });
+            };
+            let part = job.part_for(chunk, way);
+            let rdma = Rdma::Due { within: part.head.within as usize, len: part.pieces.left() };
+            let (put, get) =
+                if part.action.fetches() { (Rdma::None, rdma) } else { (rdma, Rdma::None) };
+            chunks.push_back((part, put));
+            *last_part += 1;
             Ok(Receipt { part: *last_part, get })
         };
         let has_travelled = |it: &mut Receipt| {
-            Ok(origin.over >= it.part && it.get.advance(false, way, peer, last_copy)?)
+            Ok(origin.over >= it.part && it.get.advance(false, way, peer, last_copy))
         };
         let mut advanced = pipeline.advance(&self.gpu.pools, carry, has_travelled)?;
         // All puts start at once, but the chunks go to the link in their order.
         let mut ready = 0;
         for (index, (_, put)) in chunks.iter_mut().enumerate() {
-            ready += usize::from(put.advance(true, way, peer, last_copy)? && ready == index);
+            ready += usize::from(put.advance(true, way, peer, last_copy) && ready == index);
         }
         chunks.drain(..ready).for_each(|(part, _)| origin.push(part));
         let staged = self.pieces - pipeline.waiting();
@@ -243,13 +244,15 @@ impl Job {
             Piece { local: bytes - it.target.block, remote: it.target.offset, len: it.target.block }
         }));
         self.unchunked -= bytes;
-        let mut part = self.transfer.split_off(Pieces::new(list, bytes), self.unchunked == 0);
-        part.local = Base(start);
+        let transfer = &mut self.transfer;
+        let flags = transfer.head.flags & if self.unchunked == 0 { !0 } else { !flag::LAST };
+        transfer.head.flags &= !(flag::FIRST | flag::NOTIFIES);
+        let (pieces, payload) = (Pieces::new(list, bytes), mem::take(&mut transfer.payload));
+        let mut part = Part { pieces, payload, local: Base(start), ..transfer.empty(flags) };
         if let Some(bounce) = way.bounce() {
             part.head.flags |= flag::BOUNCED;
             (part.head.bounce, part.head.within) =
                 (bounce.number, (start.addr() - bounce.base().addr()) as u32);
-            part.local = Base(ptr::null_mut());
         }
         part
     }

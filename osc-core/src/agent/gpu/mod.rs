@@ -17,7 +17,7 @@ use std::{ptr, thread};
 use parking_lot::Mutex;
 
 pub(super) use self::bounce::Accepted;
-pub(crate) use self::bounce::Way;
+pub(crate) use self::bounce::Choice;
 pub(super) use self::staging::{Needs, Staging};
 use super::batch::{Record, Refusal};
 use crate::Result;
@@ -101,13 +101,13 @@ impl Gpu {
         Ok(Queued { gpu: self.clone(), transfers: Some(first..queue.pushed()) })
     }
 
-    /// Waits for all that is in its queue, and for the copies that the agent's pipelines have started.
+    /// Waits for all that is in its queue, and for the copies that the agent's pipelines have started on it.
     pub(super) fn settle(&self) {
         let queue = &mut *self.queue.lock();
         while advance(queue).is_some_and(|it| it.completed() < it.pushed()) {
             thread::yield_now();
         }
-        self.pools.staging.wait();
+        self.pools.staging.wait(self.device);
     }
 }
 
@@ -153,7 +153,7 @@ impl Drop for Queued {
 #[derive(Default)]
 pub(crate) struct Progress {
     /// How bytes would travel, if it is a transfer of none.
-    pub way: OnceLock<Box<Way>>,
+    pub choice: OnceLock<Choice>,
     /// The stream that has all of a write's copies from its region, once one has.
     pub packed_on: OnceLock<Arc<OwnStream>>,
 }

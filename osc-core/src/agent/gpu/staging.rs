@@ -3,14 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::bounce::{Offered, Way};
+use super::bounce::Offered;
 use super::flow::Flow;
 use super::{After, Gpu};
 use crate::Error;
-use crate::agent::batch::flag;
 use crate::agent::carrier::Peer;
 use crate::agent::origin::{Origin, Part};
-use crate::agent::pieces::Pieces;
 
 /// What a transfer has to do with GPUs.
 #[derive(Default)]
@@ -106,28 +104,18 @@ impl Staging {
                 };
                 match has_bytes {
                     true => self.flow = Some(Box::new(Flow::new((gpu, *remote), way, origin))),
-                    false => _ = transfer.ticket.gpu.way.set(Box::new(way)),
+                    false => _ = transfer.ticket.gpu.choice.set(way.choice()),
                 }
             }
             (None, None) => {}
         }
-        let Some((mut transfer, _)) = self.waiting.pop_front() else { return false };
-        let Some(flow) = &mut self.flow else {
-            origin.push(transfer);
-            return true;
-        };
-        if matches!(flow.way, Way::Rdma(..))
-            && transfer.action.fetches()
-            && transfer.head.has(flag::NOTIFIES)
-        {
-            // An owner may close on seeing it, and the read's last get comes after its last batch.
-            let notification =
-                Part { finishes: true, ..transfer.split_off(Pieces::default(), true) };
-            transfer.head.flags |= flag::FIRST;
-            transfer.finishes = false;
-            self.waiting.push_front((notification, Needs::default()));
+        match (self.waiting.pop_front(), &mut self.flow) {
+            (Some((transfer, _)), Some(flow)) => {
+                let rest = flow.push(transfer);
+                rest.into_iter().for_each(|it| self.waiting.push_front((it, Needs::default())));
+            }
+            (first, _) => first.into_iter().for_each(|(transfer, _)| origin.push(transfer)),
         }
-        flow.push(transfer);
         true
     }
 }

@@ -145,7 +145,8 @@ impl Network {
     /// Begins to close a connection. One that `works` first delivers what it has been given.
     pub fn close(&mut self, connection: Connection, works: bool) {
         let Connection { endpoint, mut requests, keys, mut kept, .. } = connection;
-        kept.push(Box::new(keys));
+        // UCX wants keys destroyed before their endpoint, but not while a request uses them.
+        kept.extend((!requests.0.is_empty()).then(|| Box::new(keys) as _));
         if works {
             // SAFETY: the worker is locked, and the alert is dropped after all requests.
             let _ =
@@ -181,6 +182,8 @@ pub(super) struct Connection {
     requests: Requests,
     /// How many of those have finished.
     finished: u64,
+    /// Why a put or get could not start.
+    failure: Option<Error>,
     keys: Vec<RemoteKey>,
     kept: Kept,
     #[cfg(feature = "device")]
@@ -255,6 +258,7 @@ impl Connection {
             first: Some(Vec::new()),
             requests: Requests::default(),
             finished: 0,
+            failure: None,
             keys: Vec::new(),
             kept: Vec::new(),
             must_probe: false,
@@ -345,6 +349,7 @@ impl Connection {
         network: &mut Network,
         fill: Option<impl FnOnce(&mut Writer<'_>)>,
     ) -> Result<bool> {
+        self.failure.clone().map_or(Ok(()), Err)?;
         let mut advanced = false;
         while let Some(outcome) = self.requests.reap(&mut network.spare) {
             outcome.map_err(lost)?;

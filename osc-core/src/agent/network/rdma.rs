@@ -24,7 +24,7 @@ impl Connection {
     }
 
     /// Starts a put or a get of `len` bytes, not 0, and gives what it has to have [finished](Self::has_finished)
-    /// for those to have arrived.
+    /// for those to have arrived. If it cannot start they never do, and the next send fails.
     ///
     /// # Safety
     ///
@@ -35,23 +35,24 @@ impl Connection {
         (is_put, len): (bool, usize),
         (local, memory): (*mut u8, MemoryType),
         (remote, key): (u64, usize),
-    ) -> Result<u64> {
+    ) -> u64 {
         let (endpoint, key, Network { alert, spare, unread, .. }) =
             (self.endpoint, &self.keys[key], network);
         let mut add = |started| self.requests.add(started, Vec::new(), spare);
+        // As in a window's flush, a get follows a put: the batch may go by another rail, and overtake it.
+        let (byte, last) =
+            ((unread.as_ptr(), MemoryType::Host), remote.wrapping_add(len as u64 - 1));
         // SAFETY: the caller's promise. The worker is locked, and the key and the network outlast the endpoint.
-        unsafe {
-            if is_put {
-                add(endpoint.put((local, memory), len, remote, key, alert))?;
-                // As in a window's flush: the batch may go by another rail, and a get has to wait for the put.
-                let last = remote.wrapping_add(len as u64 - 1);
-                add(endpoint.get((unread.as_ptr(), MemoryType::Host), 1, last, key, alert))?;
-                add(endpoint.flush(alert))?;
-            } else {
-                add(endpoint.get((local, memory), len, remote, key, alert))?;
+        let started = unsafe {
+            match is_put {
+                true => add(endpoint.put((local, memory), len, remote, key, alert))
+                    .and_then(|()| add(endpoint.get(byte, 1, last, key, alert)))
+                    .and_then(|()| add(endpoint.flush(alert))),
+                false => add(endpoint.get((local, memory), len, remote, key, alert)),
             }
-        }
-        Ok(self.finished + self.requests.0.len() as u64)
+        };
+        self.failure = self.failure.take().or(started.err());
+        if self.failure.is_some() { u64::MAX } else { self.finished + self.requests.0.len() as u64 }
     }
 
     pub fn has_finished(&self, requests: u64) -> bool {

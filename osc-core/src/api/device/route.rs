@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{DeviceWindow, classify};
-use crate::agent::gpu;
+use crate::agent::gpu::Choice;
 use crate::memory::transfer::Action;
 use crate::protocol::select::{self, GpuProtocol, Part};
 use crate::{Element, Region, Remote, Result, Source, Window, raw};
@@ -117,12 +117,12 @@ impl Remote {
         }
         let nothing = self.copy(Action::Get, local, [], None)?;
         nothing.wait()?;
-        Ok(match nothing.ticket.gpu.way.get().map(|it| &**it) {
-            Some(gpu::Way::Shared(_)) => route(Way::Ipc, "both GPUs have mapped one bounce buffer"),
-            Some(gpu::Way::Rdma(..)) => {
+        Ok(match nothing.ticket.gpu.choice.get() {
+            Some(Choice::Shared) => route(Way::Ipc, "both GPUs have mapped one bounce buffer"),
+            Some(Choice::Rdma) => {
                 route(Way::Rdma, "UCX copies between a bounce buffer on each GPU")
             }
-            Some(gpu::Way::Staged(why)) => route(Way::Staged, why),
+            Some(Choice::Staged(why)) => route(Way::Staged, why),
             None => unreachable!("a transfer between two GPUs does not start without a way"),
         })
     }

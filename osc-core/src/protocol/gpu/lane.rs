@@ -36,16 +36,17 @@ impl Streams {
         Ok(work())
     }
 
-    /// Waits for the work that they have.
-    pub fn wait(&self) {
-        let streams = self.0.read().0.clone();
-        streams.iter().filter_map(Weak::upgrade).for_each(|it| _ = it.wait());
+    /// Waits for the work of those whose device `is_wanted`.
+    pub fn wait(&self, is_wanted: impl Fn(Device) -> bool) {
+        let all = self.0.read().0.clone();
+        let wanted = all.iter().filter_map(Weak::upgrade).filter(|it| is_wanted(it.device()));
+        wanted.for_each(|it| _ = it.wait());
     }
 
-    /// The same, and refuses any more.
+    /// Waits for all their work, and refuses any more.
     pub fn stop(&self) {
         self.0.write().1 = true;
-        self.wait();
+        self.wait(|_| true);
     }
 }
 

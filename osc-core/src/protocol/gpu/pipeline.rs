@@ -121,7 +121,7 @@ impl<R, L: Lender> Pipeline<R, L> {
     /// # Safety
     ///
     /// Their buffers are on the devices that `sides` names, and are valid until those parts are
-    /// done with them, the pipeline is dropped, or the lender has taken them back and waited for all lanes.
+    /// done with them, the pipeline is dropped, or the lender has taken them back and waited for their lanes.
     pub unsafe fn push(
         &mut self,
         transfers: impl Iterator<Item = Transfer>,

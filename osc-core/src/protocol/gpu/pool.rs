@@ -31,9 +31,9 @@ impl Staging {
         self.has_failed.load(Relaxed)
     }
 
-    /// Waits for the work that all lanes have.
-    pub fn wait(&self) {
-        self.streams.wait();
+    /// Waits for the work that the lanes of `device` have.
+    pub fn wait(&self, device: Device) {
+        self.streams.wait(|it| it == device);
     }
 
     /// For the end of the runtime. On return no GPU touches a buffer of the program's again.
