@@ -1,6 +1,6 @@
 //! The one error type, and the wrapper that hands an object back with it.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 
 /// The result of any call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -8,8 +8,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What went wrong: a [kind](ErrorKind) for programs, and a message with the values for people.
 ///
 /// It is one pointer wide, so that a `Result<()>` comes back in a register.
-#[derive(Clone, thiserror::Error)]
+#[derive(Clone, thiserror::Error, derive_more::Debug)]
 #[error("{}", .0.message)]
+// `main` and `unwrap` print errors with `Debug`, so it reads well too.
+#[debug("{:?}: {}", _0.kind, _0.message)]
 pub struct Error(Box<Details>);
 
 #[derive(Clone)]
@@ -94,18 +96,12 @@ impl Error {
     }
 }
 
-// `main` and `unwrap` print errors with `Debug`, so it reads well too.
-impl fmt::Debug for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {}", self.0.kind, self.0.message)
-    }
-}
-
 /// An [`Error`] from a call that took an object by value, with that object, so nothing is lost.
 ///
 /// `?` turns it into an [`Error`] and drops the object.
-#[derive(thiserror::Error)]
+#[derive(thiserror::Error, derive_more::Debug)]
 #[error("{error}")]
+#[debug("{error:?}")]
 pub struct Refused<T> {
     error: Error,
     object: T,
@@ -129,12 +125,6 @@ impl<T> Refused<T> {
     /// Both the reason and the object.
     pub fn into_parts(self) -> (Error, T) {
         (self.error, self.object)
-    }
-}
-
-impl<T> fmt::Debug for Refused<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.error, f)
     }
 }
 

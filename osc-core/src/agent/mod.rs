@@ -77,7 +77,7 @@ impl Agent {
         // The receive worker starts no transfer, so that each link has its pair of workers to itself.
         let max_workers = settings.max_workers.max(2);
         let settings = Ok(Settings { receive_workers: 1, max_workers, ..settings });
-        let (launcher, hook, kernels) = (Launcher::alone(), None, &[]);
+        let (launcher, hook, kernels) = (Launcher::Alone, None, &[]);
         let runtime =
             start::start(Options { settings, launcher, hook, kernels, is_agent: true })?.runtime;
         Self::listen(runtime.clone()).inspect_err(|_| shutdown::close(&runtime))
@@ -103,7 +103,7 @@ impl Agent {
             Ok(contact)
         });
         let contact = listening.unwrap_or_else(|| Err(ended(&runtime)))?;
-        runtime.progress.wake();
+        runtime.progress.kick.set();
         ensure!(runtime.thread_worker() != 0, Resource, "there is no room for an agent's workers");
         Ok(Self { gpus: gpu::Gpus::new(&runtime), runtime, contact, exposed })
     }

@@ -3,7 +3,6 @@
 use std::mem::ManuallyDrop;
 use std::thread;
 
-use super::epoch::deref_to_epoch;
 use super::{Element, Epoch, Window};
 use crate::Result;
 use crate::sync::epochs::Epochs;
@@ -14,7 +13,7 @@ use crate::sync::post_start;
 /// its [`Epoch`].
 ///
 /// Dropping it does not communicate, so the epoch stays open until the window is fenced or freed.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Deref)]
 #[must_use = "the epoch stays open until `end`"]
 pub struct Fence<'w, T: Element> {
     epoch: Epoch<'w, T>,
@@ -23,7 +22,7 @@ pub struct Fence<'w, T: Element> {
 /// An epoch on ranks that [post](Window::post) to this one, which dereferences to its [`Epoch`].
 ///
 /// Dropping it completes it, unless the thread is panicking.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Deref)]
 #[must_use = "dropping it completes it at once"]
 pub struct Access<'w, T: Element> {
     epoch: Epoch<'w, T>,
@@ -38,9 +37,6 @@ pub struct Exposure<'w> {
     /// `None` once it has ended.
     epochs: Option<&'w Epochs>,
 }
-
-deref_to_epoch!(Fence);
-deref_to_epoch!(Access);
 
 impl<T: Element> Window<T> {
     /// Opens a fence epoch, together with the group's other ranks.

@@ -1,6 +1,5 @@
 //! The operations and flushes of an epoch.
 
-use std::fmt;
 use std::marker::PhantomData;
 
 use super::prepared::Prepared;
@@ -20,6 +19,8 @@ use crate::{Layout, Op, Result};
 /// use a [`scope`](Self::scope) or a [`Request`](crate::Request).
 ///
 /// A call that is refused, for its rank, range or operation, changes nothing.
+#[derive(derive_more::Debug)]
+#[debug("Epoch {{ window: {:?}, targets: {:?} }}", coverage.epochs, coverage.ranks())]
 pub struct Epoch<'w, T> {
     pub(super) coverage: Coverage<'w>,
     element: PhantomData<T>,
@@ -268,29 +269,3 @@ impl<'w, T: Number> Epoch<'w, T> {
         Ok(old)
     }
 }
-
-impl<T> fmt::Debug for Epoch<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let targets = self.coverage.ranks();
-        f.debug_struct("Epoch")
-            .field("window", self.coverage.epochs)
-            .field("targets", &targets)
-            .finish()
-    }
-}
-
-/// Makes a guard with a field `epoch` dereference to it.
-macro_rules! deref_to_epoch {
-    ($guard:ident) => {
-        impl<'w, T: Element> std::ops::Deref for $guard<'w, T> {
-            type Target = Epoch<'w, T>;
-
-            #[inline(always)]
-            fn deref(&self) -> &Epoch<'w, T> {
-                &self.epoch
-            }
-        }
-    };
-}
-
-pub(super) use deref_to_epoch;

@@ -1,6 +1,5 @@
 //! Groups of ranks, and what they make together.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -20,7 +19,8 @@ use crate::{Refused, Result, wire};
 ///
 /// A clone is the same group. Dropping one does not communicate.
 #[doc(alias = "MPI_Comm", alias = "MPI_Group")]
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Group {{ rank: {}, members: {:?} }}", team.rank, team.members)]
 pub struct Group {
     pub(super) team: Arc<Team>,
     pub(super) pools: Arc<Pools>,
@@ -159,14 +159,5 @@ impl Group {
         let members = ranks.iter().map(|&rank| self.members()[rank]).collect();
         let team = Arc::new(Team::form(self.team.runtime.clone(), id, own, members)?);
         Ok(Self { team, pools: self.pools.clone() })
-    }
-}
-
-impl fmt::Debug for Group {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Group")
-            .field("rank", &self.rank())
-            .field("members", &self.members())
-            .finish()
     }
 }

@@ -4,10 +4,8 @@
 
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::ops::Deref;
 use std::sync::MutexGuard;
 
-use super::epoch::deref_to_epoch;
 use super::{Element, Epoch, Window};
 use crate::protocol::target::Target;
 use crate::sync::epochs::Epochs;
@@ -19,15 +17,19 @@ use crate::{LockKind, Refused, Result};
 ///
 /// Like a mutex's guard it stays on its thread, though other threads may borrow it.
 #[must_use = "dropping it unlocks at once"]
+#[derive(derive_more::Debug, derive_more::Deref)]
 pub struct Lock<'w, T: Element> {
+    #[deref]
     epoch: Epoch<'w, T>,
+    #[debug(skip)]
     target: &'w Target,
     /// The window knows the lock by its thread.
+    #[debug(skip)]
     not_send: PhantomData<MutexGuard<'w, ()>>,
 }
 
 /// Shared locks on all ranks, which dereferences to their [`Epoch`]. Dropping it unlocks.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Deref)]
 #[must_use = "dropping it unlocks at once"]
 pub struct LockAll<'w, T: Element> {
     epoch: Epoch<'w, T>,
@@ -35,16 +37,14 @@ pub struct LockAll<'w, T: Element> {
 
 /// A [`LockAll`] that owns its window, to keep in a struct or share through an `Arc`. With the
 /// `device` feature, `W` may be a device window.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Deref)]
 #[must_use = "dropping it unlocks at once"]
 pub struct OwnedLockAll<T: Element, W = Window<T>> {
     /// Borrows from the `Arc` in `window`, so it is declared, and dropped, first.
+    #[deref(forward)]
     lock: LockAll<'static, T>,
     window: W,
 }
-
-deref_to_epoch!(Lock);
-deref_to_epoch!(LockAll);
 
 impl<T: Element> Window<T> {
     /// Locks `target`. Threads may lock different targets at once and share a shared lock; one
@@ -136,12 +136,6 @@ impl<T: Element> Drop for Lock<'_, T> {
     }
 }
 
-impl<T: Element> std::fmt::Debug for Lock<'_, T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Lock").field("epoch", &self.epoch).finish_non_exhaustive()
-    }
-}
-
 impl<T: Element> LockAll<'_, T> {
     /// Completes all threads' operations, and unlocks.
     #[doc(alias = "MPI_Win_unlock_all")]
@@ -182,14 +176,5 @@ impl<T: Element, W> OwnedLockAll<T, W> {
             Ok(()) => Ok(window),
             Err(error) => Err(Refused::new(error, window)),
         }
-    }
-}
-
-impl<T: Element, W> Deref for OwnedLockAll<T, W> {
-    type Target = Epoch<'static, T>;
-
-    #[inline(always)]
-    fn deref(&self) -> &Self::Target {
-        &self.lock
     }
 }

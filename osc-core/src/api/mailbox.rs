@@ -1,6 +1,5 @@
 //! Typed mailboxes.
 
-use std::fmt;
 use std::marker::PhantomData;
 
 use super::element::describe;
@@ -37,6 +36,8 @@ use crate::error::ensure;
 /// A rank handles messages only within the calls of its senders. While others may be sending, it must
 /// not wait for them in any other way, such as in a barrier. Dropping a mailbox does not communicate.
 #[doc(alias = "conveyor", alias = "active messages")]
+#[derive(derive_more::Debug)]
+#[debug("Mailbox {{ .. }}")]
 pub struct Mailbox<M> {
     inner: mailbox::Mailbox,
     message: PhantomData<M>,
@@ -45,6 +46,8 @@ pub struct Mailbox<M> {
 /// One thread's way into a [`Mailbox`], with the handler `H` that it runs for this rank's messages.
 ///
 /// Dropping it sends what it has buffered, and does not wait.
+#[derive(derive_more::Debug)]
+#[debug("Sender {{ .. }}")]
 pub struct Sender<'m, M, H> {
     inner: sender::Sender<'m>,
     handler: Handler<H>,
@@ -52,6 +55,8 @@ pub struct Sender<'m, M, H> {
 }
 
 /// What a handler sends its own messages through.
+#[derive(derive_more::Debug)]
+#[debug("Outbox {{ .. }}")]
 pub struct Outbox<'s, 'm, M> {
     inner: &'s mut sender::Sender<'m>,
     message: PhantomData<M>,
@@ -125,23 +130,5 @@ impl<M, H: FnMut(M, &mut Outbox<'_, '_, M>) -> Result<()>> sender::Handle<M> for
     #[inline(always)]
     fn handle(&mut self, message: M, inner: &mut sender::Sender<'_>) -> Result<()> {
         (self.0)(message, &mut Outbox { inner, message: PhantomData })
-    }
-}
-
-impl<M> fmt::Debug for Mailbox<M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mailbox").finish_non_exhaustive()
-    }
-}
-
-impl<M, H> fmt::Debug for Sender<'_, M, H> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sender").finish_non_exhaustive()
-    }
-}
-
-impl<M> fmt::Debug for Outbox<'_, '_, M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Outbox").finish_non_exhaustive()
     }
 }

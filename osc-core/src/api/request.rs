@@ -1,8 +1,8 @@
 //! Work that has been started, and that owns its buffer until it is over.
 
+use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::{fmt, mem};
 
 use crate::completion::Pending;
 use crate::{Refused, Result, raw};
@@ -19,11 +19,13 @@ const FEW: usize = 64;
 /// never waits and cancels nothing: the buffer is dropped once the operation is done with it.
 #[doc(alias = "MPI_Request")]
 #[must_use = "dropping a request drops its buffer, and any error"]
+#[derive(derive_more::Debug)]
 pub struct Request<B> {
     pub(super) raw: raw::Request,
     /// `None` once the future has given it back.
     buffer: Option<B>,
     /// [`Pending::detach`], which needs bounds that `Drop` cannot have.
+    #[debug(skip)]
     detach: fn(Pending, B),
 }
 
@@ -122,11 +124,5 @@ impl<B> Drop for Request<B> {
         if let Some(buffer) = self.buffer.take() {
             (self.detach)(mem::take(&mut self.raw.0), buffer);
         }
-    }
-}
-
-impl<B: fmt::Debug> fmt::Debug for Request<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request").field("raw", &self.raw).field("buffer", &self.buffer).finish()
     }
 }

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
-use std::{fmt, slice};
+use std::slice;
 
 use super::prepared::{Prepared, PreparedList};
 use super::{Destination, Element, Epoch, Number, Source};
@@ -14,6 +14,8 @@ use crate::{Layout, Op, Result};
 /// Issues operations that need not be done with their buffers until [`Epoch::scope`] returns.
 ///
 /// Each method is [`Epoch`]'s of the same name. Those that return a value there store it here.
+#[derive(derive_more::Debug)]
+#[debug("Scope {{ epoch: {:?}, .. }}", self.epoch)]
 pub struct Scope<'s, T: Element> {
     epoch: Epoch<'s, T>,
     unfinished: Unfinished<'s>,
@@ -228,11 +230,5 @@ impl<T: Element> Drop for Scope<'_, T> {
     #[inline]
     fn drop(&mut self) {
         self.epoch.epochs().on_drop(|epochs| self.unfinished.wait(&epochs.targets));
-    }
-}
-
-impl<T: Element> fmt::Debug for Scope<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Scope").field("epoch", &self.epoch).finish_non_exhaustive()
     }
 }

@@ -4,7 +4,7 @@
 
 use std::marker::PhantomData;
 use std::ptr::NonNull;
-use std::{fmt, slice};
+use std::slice;
 
 use super::Element;
 use crate::error::error;
@@ -17,6 +17,8 @@ use crate::{Error, Result, raw};
 /// So it copies and never lends. A copy that races with a write gets some mixture of the two
 /// values, unless the element is an aligned 4 or 8 bytes. A thread that loads a flag sees what was
 /// stored, or flushed, before that flag was.
+#[derive(derive_more::Debug)]
+#[debug("View {{ len: {len}, .. }}")]
 pub struct View<'a, T> {
     base: NonNull<T>,
     len: usize,
@@ -139,9 +141,3 @@ impl<T> Clone for View<'_, T> {
 }
 
 impl<T> Copy for View<'_, T> {}
-
-impl<T> fmt::Debug for View<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("View").field("len", &self.len).finish_non_exhaustive()
-    }
-}

@@ -3,10 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
+use std::slice;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-use std::{fmt, slice};
 
 use super::element::describe;
 use super::{Element, Group, View};
@@ -25,6 +25,8 @@ use crate::{LockKind, Path, Refused, Result, raw};
 /// End it with [`free`](Self::free). Dropping it does not communicate, so its memory stays, and
 /// peers can go on using it, until finalize.
 #[doc(alias = "MPI_Win")]
+#[derive(derive_more::Debug)]
+#[debug("{raw:?}")]
 pub struct Window<T> {
     pub(super) raw: raw::Window,
     group: Group,
@@ -132,7 +134,7 @@ impl<T: Element> Window<T> {
         timeout: Option<Duration>,
         mut condition: impl FnMut(T) -> bool,
     ) -> Result<Option<T>> {
-        let (local, mut found) = (self.local(), None);
+        let local = self.local();
         local.load(index)?;
         let is_word = [1, 2, 4, 8].contains(&size_of::<T>())
             && local.as_ptr().addr().is_multiple_of(size_of::<T>());
@@ -143,11 +145,7 @@ impl<T: Element> Window<T> {
             describe::<T>()
         );
         let wait = notify::wait_for_peers(self.epochs(), "a value in its own window", timeout);
-        wait.without_doorbell().until(|| {
-            found = local.load(index).ok().filter(|&value| condition(value));
-            found.is_some()
-        })?;
-        Ok(found)
+        wait.without_doorbell().until_found(|| local.load(index).ok().filter(|&it| condition(it)))
     }
 
     /// [`wait_notify`](Self::wait_notify) without waiting.
@@ -213,10 +211,4 @@ impl<T: Element> Window<T> {
 /// The vector that `owner` is, if it is one.
 pub(super) fn reclaim<T: Element>(owner: Option<MemoryOwner>) -> Option<Vec<T>> {
     Some(*owner?.downcast().ok()?)
-}
-
-impl<T> fmt::Debug for Window<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.raw.fmt(f)
-    }
 }

@@ -1,8 +1,7 @@
 //! Starting and ending the library.
 
-use std::ops::Deref;
+use std::ptr;
 use std::sync::Arc;
-use std::{fmt, ptr};
 
 use super::Group;
 use crate::collective::{Call, Kind, Team};
@@ -21,13 +20,16 @@ use crate::{Bootstrap, Path, Refused, Result, Stats};
 /// End it with [`finalize`](Self::finalize). Dropping it instead, as a panic or an early return
 /// does, ends the job: every other rank's calls return an error that names this one.
 #[doc(alias = "MPI_COMM_WORLD")]
+#[derive(derive_more::Debug, derive_more::Deref)]
+#[debug("World {{ rank: {}, size: {} }}", group.rank(), group.size())]
 pub struct World {
     group: Group,
 }
 
 /// The options of [`World::builder`]. Those that an `OSC_*` variable also has override it.
-#[derive(Default)]
+#[derive(Default, derive_more::Debug)]
 #[must_use]
+#[debug("WorldBuilder {{ path: {path:?}, stats: {stats:?}, .. }}")]
 pub struct WorldBuilder {
     bootstrap: Option<Box<dyn Bootstrap>>,
     path: Option<Option<Path>>,
@@ -169,31 +171,8 @@ impl World {
     }
 }
 
-impl Deref for World {
-    type Target = Group;
-
-    fn deref(&self) -> &Group {
-        &self.group
-    }
-}
-
 impl Drop for World {
     fn drop(&mut self) {
         shutdown::leave(self.runtime());
-    }
-}
-
-impl fmt::Debug for World {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("World").field("rank", &self.rank()).field("size", &self.size()).finish()
-    }
-}
-
-impl fmt::Debug for WorldBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("WorldBuilder")
-            .field("path", &self.path)
-            .field("stats", &self.stats)
-            .finish_non_exhaustive()
     }
 }

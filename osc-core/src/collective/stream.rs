@@ -19,7 +19,7 @@ use crate::memory::reduction::Kernel;
 use crate::memory::segment::Base;
 use crate::protocol::aggregated::sizes::Sizes;
 use crate::runtime::Cause;
-use crate::runtime::message::{Address, Envelope, Handler, Resumed, system};
+use crate::runtime::message::{Address, Envelope, Handler, system};
 use crate::runtime::worker::{SendId, WorkerState};
 use crate::sys::cma::Direction;
 use crate::sys::fence;
@@ -122,10 +122,6 @@ impl Handler for Inbox {
         if self.accept(rank.into(), body).is_none() {
             worker.runtime.health.fail(rank as usize, Cause::Garbled, MALFORMED);
         }
-    }
-
-    fn resume(&self, _: &WorkerState) -> Resumed {
-        Resumed::Done
     }
 }
 

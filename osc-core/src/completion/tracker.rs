@@ -39,13 +39,9 @@ pub(crate) struct Open<'a, B, F> {
 
 impl<B, F> Tracker<B, F> {
     pub fn new(batch: B) -> Self {
-        Self {
-            open: Mutex::new((batch, Vec::new())),
-            begun: AtomicU64::new(0),
-            sent: AtomicU64::new(0),
-            complete: AtomicU64::new(0),
-            flight: Mutex::new(Flight { batches: VecDeque::new(), spare: Vec::new() }),
-        }
+        let (begun, sent, complete) = Default::default();
+        let flight = Mutex::new(Flight { batches: VecDeque::new(), spare: Vec::new() });
+        Self { open: Mutex::new((batch, Vec::new())), begun, sent, complete, flight }
     }
 
     #[inline]

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -18,29 +19,30 @@ use super::ticket::{BiasWords, LockKind, LockWords, Ticket, TicketLock};
 pub const COUNTERS: usize = 256;
 
 /// A value with a cache line to itself.
+#[derive(derive_more::Deref)]
 #[repr(C, align(64))]
-struct Line<T>(T);
+pub(crate) struct Line<T>(T);
 
 /// All zeros is its first state. One word per rank of the group follows it.
 #[repr(C)]
-struct Block {
-    lock: LockWords,
+pub(crate) struct Block {
+    lock_words: LockWords,
     /// The world rank that last took the lock, plus one.
     holder: AtomicU32,
     /// One bit for each of the owner's receive workers that has parked a batch.
-    parked: AtomicU32,
+    parked_bits: AtomicU32,
     /// 1, the main receive worker's bit, while the bias waits for the lock.
     bias_waiting: AtomicU32,
     /// Counts the owner's posts.
-    posts: AtomicU32,
-    bias: BiasWords,
-    /// Counts the regions that the owner has detached.
-    detached: AtomicU64,
+    post_count: AtomicU32,
+    pub bias: BiasWords,
+    /// Counts the regions that the owner has detached. It changes before their memory is given back.
+    pub detached: AtomicU64,
     /// The window's node bias, in the block of its first rank.
-    node_bias: Line<NodeBias>,
-    reader: Line<Reader>,
-    mode: Line<Mode>,
-    stripes: Stripes,
+    pub node_bias: Line<NodeBias>,
+    pub reader: Line<Reader>,
+    pub mode: Line<Mode>,
+    pub stripes: Stripes,
     notified: [Line<AtomicU64>; COUNTERS],
     consumed: [AtomicU64; COUNTERS],
 }
@@ -57,6 +59,16 @@ unsafe impl Send for Control {}
 // SAFETY: as above.
 unsafe impl Sync for Control {}
 
+impl Deref for Control {
+    type Target = Block;
+
+    #[inline(always)]
+    fn deref(&self) -> &Block {
+        // SAFETY: `new`'s caller vouches for the memory, and a block is all atomics.
+        unsafe { self.block.as_ref() }
+    }
+}
+
 impl Control {
     /// The bytes that a control block takes in a group of `members`.
     pub fn size(members: usize) -> usize {
@@ -67,57 +79,24 @@ impl Control {
     ///
     /// `memory` is page-aligned, began as [`size`](Self::size) zeros, is used for nothing else,
     /// and outlives every copy of the value.
-    pub unsafe fn new(memory: NonNull<u8>, members: usize, is_biased: bool) -> Self {
-        Self { block: memory.cast(), members: members as u32, is_biased }
+    pub unsafe fn new(memory: *mut u8, members: usize, is_biased: bool) -> Self {
+        // SAFETY: valid memory is not null.
+        let block = unsafe { NonNull::new_unchecked(memory.cast()) };
+        Self { block, members: members as u32, is_biased }
     }
 
     pub fn members(&self) -> usize {
         self.members as usize
     }
 
-    #[inline(always)]
-    fn block(&self) -> &Block {
-        // SAFETY: `new`'s caller vouches for the memory, and a block is all atomics.
-        unsafe { self.block.as_ref() }
-    }
-
-    #[inline(always)]
-    pub fn stripes(&self) -> &Stripes {
-        &self.block().stripes
-    }
-
-    #[inline(always)]
-    pub fn mode(&self) -> &Mode {
-        &self.block().mode.0
-    }
-
     #[inline]
     pub fn lock(&self) -> TicketLock<'_> {
-        TicketLock::new(&self.block().lock, self.is_biased)
+        TicketLock::new(&self.lock_words, self.is_biased)
     }
 
     /// Whether the window has a lock bias, which holds or wants this lock.
     pub fn is_bias_held(&self) -> bool {
-        self.is_biased && self.bias().is_held()
-    }
-
-    pub fn bias(&self) -> &BiasWords {
-        &self.block().bias
-    }
-
-    #[inline]
-    pub fn node_bias(&self) -> &NodeBias {
-        &self.block().node_bias.0
-    }
-
-    #[inline]
-    pub fn reader(&self) -> &Reader {
-        &self.block().reader.0
-    }
-
-    /// A number that changes before the memory of a region that is detached is given back.
-    pub fn detached(&self) -> &AtomicU64 {
-        &self.block().detached
+        self.is_biased && self.bias.is_held()
     }
 
     /// Takes the lock for world rank `rank`, if it need not wait.
@@ -134,16 +113,16 @@ impl Control {
 
     #[inline]
     fn note_holder(&self, rank: u32) -> bool {
-        self.block().holder.store(rank + 1, Relaxed);
+        self.holder.store(rank + 1, Relaxed);
         true
     }
 
     pub fn last_holder(&self) -> Option<usize> {
-        (self.block().holder.load(Relaxed) as usize).checked_sub(1)
+        (self.holder.load(Relaxed) as usize).checked_sub(1)
     }
 
     pub fn set_parked(&self, receive_worker: usize, parked: bool) {
-        let (bits, bit) = (&self.block().parked, 1 << receive_worker);
+        let (bits, bit) = (&self.parked_bits, 1 << receive_worker);
         if parked {
             bits.fetch_or(bit, SeqCst)
         } else {
@@ -152,13 +131,13 @@ impl Control {
     }
 
     pub fn set_bias_waiting(&self, waiting: bool) {
-        self.block().bias_waiting.store(waiting.into(), SeqCst);
+        self.bias_waiting.store(waiting.into(), SeqCst);
     }
 
     /// The owner's receive workers that have parked a batch, or whose bias waits.
     #[inline]
     pub fn parked(&self) -> impl Iterator<Item = usize> + use<> {
-        let bits = self.block().parked.load(SeqCst) | self.block().bias_waiting.load(SeqCst);
+        let bits = self.parked_bits.load(SeqCst) | self.bias_waiting.load(SeqCst);
         (0..u32::BITS - bits.leading_zeros())
             .filter(move |at| bits >> at & 1 != 0)
             .map(|at| at as usize)
@@ -168,13 +147,13 @@ impl Control {
     #[inline]
     pub fn post(&self, origins: impl Iterator<Item = usize>) {
         origins.for_each(|origin| self.posted(origin).store(1, Release));
-        self.block().posts.store(self.posts().wrapping_add(1), Release);
+        self.post_count.store(self.posts().wrapping_add(1), Release);
     }
 
     /// A number that changes with each post.
     #[inline]
     pub fn posts(&self) -> u32 {
-        self.block().posts.load(Acquire)
+        self.post_count.load(Acquire)
     }
 
     /// Whether the owner has posted to the group's rank `origin`, which has not completed since.
@@ -198,22 +177,21 @@ impl Control {
     /// Adds one to a counter, after everything that this thread has written.
     #[inline]
     pub fn notify(&self, counter: usize) {
-        self.block().notified[counter].0.fetch_add(1, SeqCst);
+        self.notified[counter].fetch_add(1, SeqCst);
     }
 
     /// How many notifications a counter has, or has had a moment ago.
     pub fn notifications(&self, counter: usize) -> u64 {
-        let taken = self.block().consumed[counter].load(Acquire);
-        self.block().notified[counter].0.load(Acquire) - taken
+        let taken = self.consumed[counter].load(Acquire);
+        self.notified[counter].load(Acquire) - taken
     }
 
     /// Takes `count` notifications from a counter, if it has that many.
     #[inline]
     pub fn consume(&self, counter: usize, count: u64) -> bool {
-        let Block { notified, consumed, .. } = self.block();
-        let take = |taken: u64| {
-            (notified[counter].0.load(Acquire) - taken >= count).then(|| taken + count)
-        };
+        let Block { notified, consumed, .. } = &**self;
+        let take =
+            |taken: u64| (notified[counter].load(Acquire) - taken >= count).then(|| taken + count);
         consumed[counter].fetch_update(Release, Acquire, take).is_ok()
     }
 }

@@ -2,8 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use std::ops::Deref;
-
 use bytemuck::Pod;
 
 use super::transfer::{Action, Descriptor, Transfer};
@@ -47,17 +45,8 @@ pub(crate) struct ListDescriptor<'i, I> {
 }
 
 /// A [`ListDescriptor`] that has been checked.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Deref)]
 pub(crate) struct List<'i, I>(ListDescriptor<'i, I>);
-
-impl<'i, I> Deref for List<'i, I> {
-    type Target = ListDescriptor<'i, I>;
-
-    #[inline(always)]
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
 
 impl<'i, I: Index> List<'i, I> {
     /// # Safety

@@ -6,8 +6,6 @@
 
 #![allow(unsafe_code)]
 
-use std::fmt;
-
 use num_complex::Complex;
 
 use super::racy;
@@ -83,7 +81,8 @@ pub enum Scalar {
 pub type Apply = unsafe fn(target: *mut u8, operand: *const u8, count: usize);
 
 /// One atomic operation on one type.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Debug)]
+#[debug("Kernel {{ id: {id}, size: {size} }}")]
 pub struct Kernel {
     pub(crate) apply: Apply,
     /// Its name in a batch.
@@ -193,12 +192,6 @@ impl Kernel {
             target.len().min(operand.len() / usize::from(self.operands.max(1))) / self.size();
         // SAFETY: both slices hold `count` elements and their operands.
         unsafe { (self.apply)(target.as_mut_ptr(), operand.as_ptr(), count) }
-    }
-}
-
-impl fmt::Debug for Kernel {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Kernel").field("id", &self.id).field("size", &self.size).finish()
     }
 }
 

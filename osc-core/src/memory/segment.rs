@@ -10,9 +10,9 @@ use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
-use std::ptr::{self, NonNull};
 
 use bytemuck::{Pod, Zeroable};
+use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{FlockOperation, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::process::{Flock, FlockType, Resource};
 
@@ -107,7 +107,7 @@ impl SharedFile {
         ensure!(len as u64 <= limit, Resource, "{len} bytes of shared memory exceed ulimit -f");
         let sized = self.0.set_len(len as u64);
         sized.map_err(|why| error!(Resource, "cannot make {len} bytes of shared memory: {why}"))?;
-        Segment::map(len, libc::MAP_SHARED, self.0.as_raw_fd())
+        Segment::new(len, |options| options.map_raw(&self.0))
     }
 
     /// Marks the file as held until this process ends or closes it. A child does not inherit that.
@@ -125,47 +125,25 @@ impl SharedFile {
 
 /// A page-aligned mapping.
 ///
-/// It comes and goes through the C library, never by a system call of our own. UCX hooks those
+/// It comes and goes through the C library, which memmap2 calls, never by a system call of our own. UCX hooks those
 /// functions, and would otherwise go on using the old pages' registration for the next mapping at
 /// this address.
-pub(crate) struct Segment {
-    base: NonNull<u8>,
-    len: usize,
-}
-
-// SAFETY: a segment only owns the mapping; those who use its pointer answer for the contents.
-unsafe impl Send for Segment {}
-// SAFETY: as above.
-unsafe impl Sync for Segment {}
+pub(crate) struct Segment(MmapRaw);
 
 impl Segment {
     pub fn private(len: usize) -> Result<Self> {
-        Self::map(len, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
+        Self::new(len, |options| options.map_anon().map(MmapRaw::from))
     }
 
-    fn map(len: usize, flags: libc::c_int, file: RawFd) -> Result<Self> {
-        let access = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: the kernel picks the address, so no existing mapping changes.
-        let base = unsafe { libc::mmap(ptr::null_mut(), len, access, flags, file, 0) };
-        match NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED) {
-            Some(base) => Ok(Self { base, len }),
-            None => {
-                let why = io::Error::last_os_error();
-                Err(error!(Resource, "cannot map {len} bytes of memory (check ulimit -v): {why}"))
-            }
-        }
+    fn new(len: usize, map: impl FnOnce(&MmapOptions) -> io::Result<MmapRaw>) -> Result<Self> {
+        map(MmapOptions::new().len(len)).map(Self).map_err(|why| {
+            error!(Resource, "cannot map {len} bytes of memory (check ulimit -v): {why}")
+        })
     }
 
     #[inline]
-    pub fn base(&self) -> NonNull<u8> {
-        self.base
-    }
-}
-
-impl Drop for Segment {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and whatever points into it is dropped with its owner.
-        unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
+    pub fn base(&self) -> *mut u8 {
+        self.0.as_mut_ptr()
     }
 }
 
@@ -196,6 +174,6 @@ impl<T: Shareable> Mapped<T> {
     #[inline]
     pub fn get(&self) -> &T {
         // SAFETY: the segment is aligned, large enough, and began as zeros.
-        unsafe { self.0.base.cast().as_ref() }
+        unsafe { &*self.0.base().cast() }
     }
 }

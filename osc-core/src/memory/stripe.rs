@@ -108,31 +108,24 @@ impl Stripes {
     }
 
     /// Takes the first of the stripes numbered `wanted`, which are some, and as many of the next as
-    /// it can at once. If the first is taken, that is the error.
+    /// it can at once. If the first is taken, that is the error. Success ends a claim on it.
     #[inline]
-    pub fn take(&self, wanted: Range<usize>, rank: u32) -> Result<Run<'_>, &Stripe> {
+    pub fn take(
+        &self,
+        wanted: Range<usize>,
+        rank: u32,
+        has_claim: bool,
+    ) -> Result<Run<'_>, &Stripe> {
         let (section, first) = self.locate(wanted.start);
         let stripes = &section[first..SECTION.min(first + wanted.len())];
-        if stripes.len() >= WORTH_SWEEPING
-            && let Some(run) = Run::sweep(&section[0], stripes, rank)
-        {
+        let sweeps = !has_claim && stripes.len() >= WORTH_SWEEPING;
+        if sweeps && let Some(run) = Run::sweep(&section[0], stripes, rank) {
             return Ok(run);
         }
-        match stripes.iter().take_while(|stripe| stripe.try_lock(rank)).count() {
-            0 => Err(&stripes[0]),
-            held => Ok(Run { stripes: &stripes[..held], swept: None }),
+        stripes[0].try_lock_as(rank, has_claim).then_some(()).ok_or(&stripes[0])?;
+        if has_claim {
+            stripes[0].unclaim();
         }
-    }
-
-    /// As [`take`](Self::take), for the claimant of the first. Success ends the claim.
-    #[cold]
-    pub fn take_claimed(&self, wanted: Range<usize>, rank: u32) -> Result<Run<'_>, &Stripe> {
-        let (section, first) = self.locate(wanted.start);
-        let stripes = &section[first..SECTION.min(first + wanted.len())];
-        if !stripes[0].try_lock_as(rank, true) {
-            return Err(&stripes[0]);
-        }
-        stripes[0].unclaim();
         let further = stripes[1..].iter().take_while(|stripe| stripe.try_lock(rank)).count();
         Ok(Run { stripes: &stripes[..=further], swept: None })
     }

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ops::{Deref, Range};
+use std::ops::Range;
 
 use super::racy;
 use super::reduction::Kernel;
@@ -108,17 +108,8 @@ impl Descriptor {
 }
 
 /// A [`Descriptor`] that has been checked, so that a protocol may carry it out.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Deref)]
 pub(crate) struct Transfer(Descriptor);
-
-impl Deref for Transfer {
-    type Target = Descriptor;
-
-    #[inline(always)]
-    fn deref(&self) -> &Descriptor {
-        &self.0
-    }
-}
 
 impl Transfer {
     /// # Safety

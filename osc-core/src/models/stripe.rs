@@ -27,14 +27,14 @@ impl Window {
     }
 
     fn try_many(&self, wanted: Range<usize>) {
-        if let Ok(run) = self.stripes.take(wanted.clone(), 1) {
+        if let Ok(run) = self.stripes.take(wanted.clone(), 1, false) {
             self.add(wanted.start..wanted.start + run.len());
         }
     }
 
     fn is_free(&self) {
         assert!((0..4).all(|index| self.stripes.at(index * STRIPE).holder().is_none()));
-        assert_eq!(self.stripes.take(0..4, 2).map(|run| run.len()).ok(), Some(4));
+        assert_eq!(self.stripes.take(0..4, 2, false).map(|run| run.len()).ok(), Some(4));
     }
 }
 

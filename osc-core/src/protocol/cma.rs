@@ -68,14 +68,14 @@ pub(super) fn copy_attached(sender: &Sender, transfer: &Transfer) -> Result<bool
         link.runtime.node.local_peer(link.route.rank).filter(|it| it.process.allows_copies());
     let (Some(peer), Some(control)) = (peer, &link.route.control) else { return Ok(false) };
     let ask = |signal| reply::ask(sender, signal, || ());
-    let detached = control.detached().load(SeqCst);
+    let detached = control.detached.load(SeqCst);
     if transfer.action.fetches() {
         let address = ask(Signal::Locate([offset, len]))?;
         // SAFETY: a transfer's result is valid, and the kernel checks the other side.
         let copied = address != 0
             && unsafe { peer.process.copy(Direction::Read, transfer.result, address, len) };
         fence::full();
-        return Ok(count(link, copied && control.detached().load(SeqCst) == detached));
+        return Ok(count(link, copied && control.detached.load(SeqCst) == detached));
     }
     let mut copied = len <= Pull::LONGEST || ask(Signal::Locate([offset, len]))? != 0;
     for at in (0..len).step_by(Pull::LONGEST) {

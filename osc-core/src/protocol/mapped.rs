@@ -78,12 +78,12 @@ pub(crate) unsafe fn try_at_once<'a>(
             Action::Get => racy::load(at, result, len),
             Action::Update(kernel) | Action::Fetch(kernel) => {
                 let (control, result) = (updater().control, action.fetches().then_some(result));
-                if !control.mode().is_locked() {
+                if !control.mode.is_locked() {
                     if len == kernel.size()
                         && lock_free::is_word(kernel, at)
                         && let Some(node) = updater().node
                         && let Some(hazard) = hazard::get(node)
-                        && let Some(_entered) = control.mode().enter(hazard)
+                        && let Some(_entered) = control.mode.enter(hazard)
                     {
                         if offset >= BEYOND_CACHE {
                             racy::prefetch(at);
@@ -95,7 +95,7 @@ pub(crate) unsafe fn try_at_once<'a>(
                 }
                 // If both are in another core's cache, the element then travels while the lock does.
                 racy::prefetch(at);
-                let stripe = control.stripes().at(offset);
+                let stripe = control.stripes.at(offset);
                 let count = if len == kernel.size() { 1 } else { len / kernel.size() };
                 if offset % STRIPE + len > STRIPE
                     || count * kernel.size() != len
@@ -181,7 +181,7 @@ pub(crate) unsafe fn apply<'a>(
     let is_lock_free = updater.choose_mode(words).map_err(Obstacle::Hazard)?;
     // Blocks that lie close together are updated under one hold of their stripes.
     let is_close = (0..=STRIPE as isize).contains(&target.stride);
-    let (Progress { position, has_claim }, stripes) = (progress, updater.control.stripes());
+    let (Progress { position, has_claim }, stripes) = (progress, &updater.control.stripes);
     while position.index < target.count && target.block != 0 {
         let part = transfer.part(*position, 0, 1);
         let (mut offset, mut source, mut result) = (part.target.offset, part.source, part.result);
@@ -189,11 +189,8 @@ pub(crate) unsafe fn apply<'a>(
             if is_close { (target.count - position.index - 1) * target.stride as usize } else { 0 };
         let last = offset + (target.block - position.within - size) + further;
         let wanted = offset / STRIPE..last / STRIPE + 1;
-        let held = match *has_claim {
-            true => stripes.take_claimed(wanted.clone(), updater.rank),
-            false => stripes.take(wanted.clone(), updater.rank),
-        };
-        let held = held.map_err(Obstacle::Stripe)?;
+        let held =
+            stripes.take(wanted.clone(), updater.rank, *has_claim).map_err(Obstacle::Stripe)?;
         *has_claim = false;
         let covered = wanted.start * STRIPE..(wanted.start + held.len()) * STRIPE;
         let whole = target.block / size;
@@ -241,7 +238,7 @@ impl<'a> Updater<'a> {
     /// updating without a lock.
     #[inline]
     fn choose_mode(&self, words: Option<usize>) -> Result<bool, usize> {
-        let mode = self.control.mode();
+        let mode = &self.control.mode;
         match words {
             _ if mode.is_locked() => Ok(false),
             _ if !self.node.is_none_or(hazard::is_enabled) => self.lock_mode().map(|()| false),
@@ -255,7 +252,7 @@ impl<'a> Updater<'a> {
     }
 
     fn lock_mode(&self) -> Result<(), usize> {
-        self.control.mode().lock(|mode| self.node?.rank_with_hazard(mode))
+        self.control.mode.lock(|mode| self.node?.rank_with_hazard(mode))
     }
 }
 

@@ -83,7 +83,7 @@ unsafe fn update_words<I: Index>(
     updater: Updater<'_>,
 ) -> Option<usize> {
     let hazard = updater.node.and_then(hazard::get).filter(|_| lock_free::is_word(kernel, base))?;
-    let (_entered, list) = (updater.control.mode().enter(hazard)?, list.take(WORDS_AT_ONCE));
+    let (_entered, list) = (updater.control.mode.enter(hazard)?, list.take(WORDS_AT_ONCE));
     // With a constant for its kernel, the loop is compiled for that one instruction.
     macro_rules! with {
         ($kernel:expr, $fetches:expr) => {

@@ -1,6 +1,5 @@
 //! Operations that can be waited for one by one.
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -13,6 +12,8 @@ use crate::completion::{Pending, Token};
 /// would and needs no runtime: a thread of the library's wakes its task.
 #[doc(alias = "MPI_Request")]
 #[must_use = "dropping a request waits for it"]
+#[derive(derive_more::Debug)]
+#[debug("Request {{ finished: {} }}", self.unfinished().is_none())]
 pub struct Request(pub(crate) Pending);
 
 impl Request {
@@ -52,11 +53,5 @@ impl Future for Request {
             ready!(Pin::new(token).poll(context))?;
         }
         Poll::Ready(self.wait())
-    }
-}
-
-impl fmt::Debug for Request {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request").field("finished", &self.unfinished().is_none()).finish()
     }
 }

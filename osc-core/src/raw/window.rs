@@ -1,6 +1,5 @@
 //! The raw window's safe calls.
 
-use std::fmt;
 use std::ptr::NonNull;
 use std::time::Duration;
 
@@ -19,6 +18,8 @@ use crate::{Result, window};
 ///
 /// Dropping it does not free it: until [`free`](Self::free) or finalize, peers can reach its memory.
 #[doc(alias = "MPI_Win")]
+#[derive(derive_more::Debug)]
+#[debug("{:?}", _0.epochs)]
 pub struct Window(pub(crate) window::Window);
 
 impl Window {
@@ -231,11 +232,5 @@ impl Window {
 
     fn check_rank(&self, rank: usize) -> Result<usize> {
         if rank < self.size() { Ok(rank) } else { Err(self.0.epochs.targets.no_such_rank(rank)) }
-    }
-}
-
-impl fmt::Debug for Window {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.epochs.fmt(f)
     }
 }

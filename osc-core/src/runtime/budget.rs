@@ -26,13 +26,8 @@ const LARGE_PART_OF_CGROUP: usize = 1024;
 
 /// Checks that UCX can be started with this many `workers`.
 pub(super) fn check_start(workers: usize) -> Result<()> {
-    let has_descriptors = has_descriptors((workers - 1) * WORKER_DESCRIPTORS);
-    ensure!(
-        has_descriptors,
-        Resource,
-        "{workers} receive workers need more {}",
-        Limit::Descriptors
-    );
+    let fit = has_descriptors((workers - 1) * WORKER_DESCRIPTORS);
+    ensure!(fit, Resource, "{workers} receive workers need more {}", Limit::Descriptors);
     let has_memory = limits::has_address_space(workers * WORKER_ADDRESS_SPACE);
     ensure!(has_memory, Resource, "there is too little {} to start UCX", Limit::Memory);
     Ok(())

@@ -87,7 +87,9 @@ pub(crate) trait Handler: Send + Sync {
     fn deliver(&self, worker: &WorkerState, envelope: Envelope, body: &[u8]);
 
     /// Goes on with unfinished work: see `Handlers::watch` and `Handlers::expect`.
-    fn resume(&self, worker: &WorkerState) -> Resumed;
+    fn resume(&self, _: &WorkerState) -> Resumed {
+        Resumed::Done
+    }
 
     /// Drops whatever belongs to the worker, from which it is about to be removed.
     fn close(&self) {}

@@ -32,7 +32,7 @@ pub(crate) enum Ticked {
 
 pub(crate) struct Progress {
     /// Makes the thread look at everything again.
-    pub(super) kick: Event,
+    pub kick: Event,
     /// Whether the thread will look again within a tick.
     pub(super) ticking: CachePadded<AtomicBool>,
     /// Whether the receive worker has had work, or been waited on, since the thread last looked.
@@ -64,11 +64,6 @@ impl Progress {
         let (ticking, traffic, polls, takeovers, lacks_events, has_deferred) = Default::default();
         let (kick, deferred) = (Event::new()?, Mutex::new(Some(Vec::new())));
         Ok(Self { kick, ticking, traffic, polls, takeovers, lacks_events, deferred, has_deferred })
-    }
-
-    /// Has the thread look at every worker again.
-    pub fn wake(&self) {
-        self.kick.set();
     }
 
     /// Makes sure that the thread sees, within a tick, work that was just published with `SeqCst`.

@@ -1,6 +1,5 @@
 //! Counts of what a rank has done, kept only when asked for.
 
-use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -87,8 +86,12 @@ impl Counters {
 /// What a rank has done since it started, from [`World::stats`](crate::World::stats).
 ///
 /// It displays the fields up to `hatch_batches`, as `key=value` pairs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
 #[non_exhaustive]
+#[display(
+    "workers={workers} direct={direct} batched={batched} native={native} batches={batches} \
+     kernel_copies={kernel_copies} thread_lookups={thread_lookups} hatch_batches={hatch_batches}"
+)]
 pub struct Stats {
     /// The UCX workers made, the receive workers included.
     pub workers: usize,
@@ -118,17 +121,4 @@ pub struct Stats {
     pub send_waits: u64,
     /// The puts, gets and fences that this process has asked of its launcher, for any world.
     pub launcher_requests: u64,
-}
-
-impl fmt::Display for Stats {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { workers, direct, batched, native, batches, kernel_copies, .. } = self;
-        let Self { thread_lookups, hatch_batches, .. } = self;
-        write!(
-            f,
-            "workers={workers} direct={direct} batched={batched} native={native} batches={batches} \
-             kernel_copies={kernel_copies} thread_lookups={thread_lookups} \
-             hatch_batches={hatch_batches}"
-        )
-    }
 }

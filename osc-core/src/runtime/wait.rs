@@ -104,19 +104,17 @@ impl<'a> Wait<'a> {
         self.poll_until(&mut done)
     }
 
-    /// [`until`](Self::until), with no deadline, for a value.
+    /// [`until`](Self::until), for a value. It gives `None` if the deadline came first.
     #[inline]
-    pub fn until_some<T>(self, mut look: impl FnMut() -> Option<T>) -> Result<T> {
+    pub fn until_found<T>(self, mut look: impl FnMut() -> Option<T>) -> Result<Option<T>> {
         let mut found = None;
-        loop {
-            self.until(|| {
-                found = look();
-                found.is_some()
-            })?;
-            if let Some(value) = found.take() {
-                return Ok(value);
-            }
-        }
+        self.until(|| look().map(|it| found = Some(it)).is_some()).map(|_| found)
+    }
+
+    /// The same, with no deadline.
+    #[inline]
+    pub fn until_some<T>(self, look: impl FnMut() -> Option<T>) -> Result<T> {
+        self.until_found(look).map(|it| it.expect("only a deadline ends a wait early"))
     }
 
     #[inline(never)]

@@ -1,8 +1,6 @@
 //! One window's epochs, and admitting an operation: checking that an epoch allows it, and obtaining
 //! the lock or post that was put off.
 
-use std::fmt;
-use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Arc, Weak};
@@ -32,6 +30,8 @@ use crate::sys::fork::Inheritable;
 /// 3. Whoever takes the lock first records a fast lock in full, except for `fast_lock` itself.
 /// 4. The runtime's end closes every target under the lock, and [`state`](Self::state) fails from
 ///    then on. So none is opened again.
+#[derive(derive_more::Debug)]
+#[debug("Window {{ number: {number}, rank: {}, size: {} }}", team.rank, team.size())]
 pub(crate) struct Epochs {
     pub targets: Targets,
     pub team: Arc<Team>,
@@ -70,23 +70,13 @@ pub(crate) enum Need {
 }
 
 /// The lock on the state, which publishes its summary when dropped.
-pub(crate) struct StateGuard<'a>(BriefGuard<'a, EpochState>, &'a AtomicU8);
-
-impl Deref for StateGuard<'_> {
-    type Target = EpochState;
-
-    #[inline]
-    fn deref(&self) -> &EpochState {
-        &self.0
-    }
-}
-
-impl DerefMut for StateGuard<'_> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut EpochState {
-        &mut self.0
-    }
-}
+#[derive(derive_more::Deref, derive_more::DerefMut)]
+pub(crate) struct StateGuard<'a>(
+    #[deref(forward)]
+    #[deref_mut(forward)]
+    BriefGuard<'a, EpochState>,
+    &'a AtomicU8,
+);
 
 impl Drop for StateGuard<'_> {
     #[inline]
@@ -331,16 +321,5 @@ impl Inheritable for Epochs {
     fn mark_inherited(&self) {
         let open = self.targets.made().filter(|target| target.access() != CachedAccess::CLOSED);
         open.for_each(|target| target.set_access(CachedAccess::CLOSED));
-    }
-}
-
-impl fmt::Debug for Epochs {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (rank, size) = (self.team.rank, self.team.size());
-        f.debug_struct("Window")
-            .field("number", &self.number)
-            .field("rank", &rank)
-            .field("size", &size)
-            .finish()
     }
 }

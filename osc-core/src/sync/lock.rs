@@ -211,10 +211,10 @@ pub(super) fn wait_in_line(
 #[cold]
 fn try_without_bias(epochs: &Epochs, target: &Target, control: &Control) -> Result<bool> {
     if let Some(bias) = epochs.bias.as_ref().filter(|_| control.is_bias_held()) {
-        let (question, peers) = (control.bias().ask(), || vec![target.route.rank]);
+        let (question, peers) = (control.bias.ask(), || vec![target.route.rank]);
         bias.alert(epochs.runtime(), target.route.rank);
         let wait = Wait::new(epochs.runtime(), "word of whether any rank has a lock_all", &peers);
-        wait.until(|| control.bias().is_answered(question))?;
+        wait.until(|| control.bias.is_answered(question))?;
     }
     Ok(control.try_lock(LockKind::Exclusive, target.origin))
 }

@@ -25,7 +25,7 @@ pub(crate) fn lock(epochs: &Epochs, checked: bool) -> Result<()> {
         lock::obtain_earlier_lock();
         match &epochs.bias {
             Some(bias) => bias.lock_all(epochs.runtime())?,
-            None if node_bias(epochs).enter(epochs.control().reader()) => {}
+            None if node_bias(epochs).enter(&epochs.control().reader) => {}
             None => take_each(epochs)?,
         }
         state = epochs.state()?;
@@ -64,7 +64,7 @@ fn take_each(epochs: &Epochs) -> Result<()> {
 /// Says whether this rank was one of its readers.
 #[inline]
 fn leave_node_bias(epochs: &Epochs) -> bool {
-    let reader = epochs.control().reader();
+    let reader = &epochs.control().reader;
     let was_in = reader.is_in();
     if was_in && node_bias(epochs).leave(reader) {
         epochs.runtime().node.ring_all();
@@ -75,7 +75,7 @@ fn leave_node_bias(epochs: &Epochs) -> bool {
 /// In a window with a bias of the other kind, it is always off.
 #[inline]
 pub(super) fn node_bias(epochs: &Epochs) -> &NodeBias {
-    epochs.first_control.node_bias()
+    &epochs.first_control.node_bias
 }
 
 /// Has a writer that holds its lock revoke the node's bias, and says whether it may go on. Unless it
@@ -83,7 +83,7 @@ pub(super) fn node_bias(epochs: &Epochs) -> &NodeBias {
 #[cold]
 pub(super) fn revoke_node_bias(epochs: &Epochs, waits: bool) -> Result<bool> {
     let is_clear =
-        || node_bias(epochs).revoke(controls(epochs).map(|(_, control)| control.reader()));
+        || node_bias(epochs).revoke(controls(epochs).map(|(_, control)| &*control.reader));
     if !waits {
         return Ok(is_clear());
     }
@@ -94,7 +94,7 @@ pub(super) fn revoke_node_bias(epochs: &Epochs, waits: bool) -> Result<bool> {
 
 /// The ranks, in the world, whose `lock_all` rests on the node's bias.
 pub(super) fn readers(epochs: &Epochs) -> impl Iterator<Item = usize> {
-    controls(epochs).filter(|it| it.1.reader().is_in()).map(|it| it.0.route.rank)
+    controls(epochs).filter(|it| it.1.reader.is_in()).map(|it| it.0.route.rank)
 }
 
 /// Every target and its control block, in a window without a bias.

@@ -61,12 +61,8 @@ pub(crate) fn wait_any(
 ) -> Result<Option<usize>> {
     ensure!(!counters.is_empty(), Argument, "there is no counter to wait for");
     counters.iter().try_for_each(|&counter| check_counter(counter))?;
-    let mut found = None;
-    wait_for_peers(epochs, "any of several notifications", timeout).until(|| {
-        found = counters.iter().copied().find(|&counter| take(epochs, counter, 1));
-        found.is_some()
-    })?;
-    Ok(found)
+    wait_for_peers(epochs, "any of several notifications", timeout)
+        .until_found(|| counters.iter().copied().find(|&counter| take(epochs, counter, 1)))
 }
 
 /// [`wait`], for a task. It takes the notifications only as it ends.

@@ -3,6 +3,7 @@
 pub(crate) mod cma;
 pub(crate) mod fence;
 pub(crate) mod fork;
+mod functions;
 #[cfg(feature = "device")]
 pub(crate) mod gpu;
 pub(crate) mod launcher;

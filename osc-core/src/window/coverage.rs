@@ -22,12 +22,8 @@ pub(crate) struct Coverage<'w> {
 impl<'w> Coverage<'w> {
     #[inline(always)]
     pub fn all(epochs: &'w Epochs) -> Self {
-        Self {
-            epochs,
-            eager: &epochs.targets.eager,
-            first: epochs.targets.first_eager,
-            is_all: true,
-        }
+        let targets = &epochs.targets;
+        Self { epochs, eager: &targets.eager, first: targets.first_eager, is_all: true }
     }
 
     #[inline(always)]

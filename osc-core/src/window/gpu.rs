@@ -73,16 +73,8 @@ pub(super) unsafe fn issue<'w>(
     };
     epochs.admit(target, Need::Write)?;
     let sides = Sides { source: source.map(|it| it.0), result: result.map(|it| it.0) };
-    let checked = Checked {
-        epochs,
-        target,
-        action,
-        whole,
-        is_contiguous: one.is_some(),
-        sides,
-        buffer,
-        after,
-    };
+    let is_contiguous = one.is_some();
+    let checked = Checked { epochs, target, action, whole, is_contiguous, sides, buffer, after };
     // SAFETY: they have been checked, and the caller vouches for their buffers for as long as `until` says.
     unsafe {
         let transfers = pieces.map(|it| Transfer::new(it));

@@ -55,7 +55,7 @@ pub(super) fn map_node(
     }?;
     let mapped = local.iter().zip(starts).enumerate().map(|(index, (&rank, start))| {
         let memory = match flavor {
-            _ if flavor.is_in_segment() => segment.base().as_ptr().wrapping_add(start),
+            _ if flavor.is_in_segment() => segment.base().wrapping_add(start),
             Flavor::Lend(memory, _) if rank == team.rank => {
                 NonNull::new(memory).unwrap_or(NonNull::dangling()).as_ptr()
             }

@@ -71,7 +71,7 @@ impl Window {
     /// Removes the region at byte `offset` of a dynamic window, and returns its owner.
     pub fn detach(&self, offset: usize) -> Result<Option<MemoryOwner>> {
         let owner = self.regions("detach")?.write().detach(offset)?;
-        self.epochs.control().detached().fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+        self.epochs.control().detached.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
         Ok(owner)
     }
 

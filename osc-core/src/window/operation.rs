@@ -143,7 +143,7 @@ impl<'a> Layouts<'a> {
         Self { scale, ..self }
     }
 
-    /// Checks an operation with self. Unless it is empty, returns the offset of its displacement
+    /// Checks an operation with these layouts. Unless it is empty, returns the offset of its displacement
     /// and the bytes that it lies in.
     pub(super) fn place(
         &self,
@@ -192,11 +192,8 @@ impl<'a> Layouts<'a> {
 /// Checks that blocks of `len` bytes, or of its multiples, suit the action.
 pub(super) fn check_elements(action: Action, len: usize) -> Result<()> {
     let size = action.granule();
-    ensure!(
-        len.is_multiple_of(size),
-        Argument,
-        "{len} bytes are no whole number of {size}-byte elements"
-    );
+    let is_whole = len.is_multiple_of(size);
+    ensure!(is_whole, Argument, "{len} bytes are no whole number of {size}-byte elements");
     ensure!(action.operands() < 2 || len == size, Argument, "a compare-and-swap takes one element");
     Ok(())
 }

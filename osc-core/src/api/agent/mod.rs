@@ -4,7 +4,6 @@ mod region;
 mod remote;
 mod transfer;
 
-use std::fmt;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -45,6 +44,8 @@ use crate::settings::Settings;
 ///
 /// A peer that dies, stops or is cut off fails only the transfers with it. Dropping the agent
 /// [closes](Self::close) it.
+#[derive(derive_more::Debug)]
+#[debug("Agent {{ id: {:016x} }}", self.id())]
 pub struct Agent {
     inner: Arc<agent::Agent>,
 }
@@ -99,16 +100,13 @@ impl Agent {
 
     /// Takes the oldest notification, waiting for one if need be. Gives `None` if `timeout` passes first.
     pub fn notification(&self, timeout: Option<Duration>) -> Result<Option<Notification>> {
-        let (agent::Agent { runtime, exposed, .. }, mut found) = (&*self.inner, None);
+        let agent::Agent { runtime, exposed, .. } = &*self.inner;
         if runtime.health.is_inherited() {
             return Err(agent::ended(runtime));
         }
         let wait = Wait::new(runtime, "a notification", &Vec::new).on(runtime.workers.receiver());
-        let waited = wait.timeout(Some(timeout.unwrap_or(FOR_EVER))).until(|| {
-            found = exposed.notifications.pop();
-            found.is_some()
-        });
-        waited.map(|_| found).map_err(|_| agent::ended(runtime))
+        let wait = wait.timeout(Some(timeout.unwrap_or(FOR_EVER)));
+        wait.until_found(|| exposed.notifications.pop()).map_err(|_| agent::ended(runtime))
     }
 
     /// [`notification`](Self::notification), as a future. Dropping that takes none.
@@ -141,11 +139,5 @@ impl Agent {
 impl Drop for Agent {
     fn drop(&mut self) {
         self.close();
-    }
-}
-
-impl fmt::Debug for Agent {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Agent").field("id", &format_args!("{:016x}", self.id())).finish()
     }
 }

@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::mem::{self, ManuallyDrop};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -17,6 +16,8 @@ use crate::{Element, Refused, Result, View};
 /// Memory that others can reach by its [token](Self::token), and that this agent's own transfers use.
 ///
 /// Dropping it [revokes](Self::revoke) it.
+#[derive(derive_more::Debug)]
+#[debug("Region {{ size: {}, .. }}", self.size())]
 pub struct Region<T = u8> {
     pub(super) agent: Arc<agent::Agent>,
     pub(crate) shared: Arc<region::Region>,
@@ -141,11 +142,5 @@ impl<T: Element> Region<T> {
 impl<T> Drop for Region<T> {
     fn drop(&mut self) {
         self.take_back();
-    }
-}
-
-impl<T> fmt::Debug for Region<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Region").field("size", &self.size()).finish_non_exhaustive()
     }
 }

@@ -1,6 +1,5 @@
 //! Another agent's region, and starting transfers with it.
 
-use std::fmt;
 use std::sync::Arc;
 
 use super::{Agent, Region, Transfer};
@@ -15,7 +14,8 @@ use crate::{Number, Op, Result};
 ///
 /// Starting a transfer never waits for the peer. One that is refused changes nothing. One thread's
 /// transfers with one agent take effect in the order started, and a list's pieces in theirs.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Remote {{ owner: {:016x}, size: {} }}", self.owner(), self.size())]
 pub struct Remote {
     agent: Arc<agent::Agent>,
     token: Arc<Token>,
@@ -204,11 +204,4 @@ fn check_list(pieces: &[Piece], local: usize, remote: usize) -> Result<(usize, u
             bytes.ok_or_else(|| error!(Argument, "the list has too many bytes to count"))?;
         Ok((bytes, end.max(piece.remote + piece.len)))
     })
-}
-
-impl fmt::Debug for Remote {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let owner = format_args!("{:016x}", self.owner());
-        f.debug_struct("Remote").field("owner", &owner).field("size", &self.size()).finish()
-    }
 }

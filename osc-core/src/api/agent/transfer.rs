@@ -1,6 +1,5 @@
 //! A transfer that has been started.
 
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -17,6 +16,8 @@ use crate::error::error;
 /// or is cancelled, it no longer touches its local region. One that fails or is cancelled may have
 /// taken effect wholly, in part or not at all, but its notification only ever follows all its data.
 #[must_use = "a transfer's error is seen only by waiting for it"]
+#[derive(derive_more::Debug)]
+#[debug("Transfer {{ is_over: {} }}", token.is_ready())]
 pub struct Transfer<T = ()> {
     pub(crate) ticket: Arc<Ticket>,
     pub(crate) token: Token,
@@ -72,11 +73,5 @@ impl<T> Future for Transfer<T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         Poll::Ready(ready!(Pin::new(&mut self.token).poll(context)).and_then(|()| self.wait()))
-    }
-}
-
-impl<T> fmt::Debug for Transfer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transfer").field("is_over", &self.token.is_ready()).finish()
     }
 }

@@ -4,7 +4,7 @@ mod axis;
 mod lists;
 mod tiles;
 
-use std::fmt::{self, Debug};
+use std::fmt::Debug;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -44,6 +44,8 @@ use crate::{Op, Result, wire};
 /// With two axes that are both divided, the ranks form the squarest grid that they can, row by row.
 /// A rank keeps its part row by row too.
 #[doc(alias = "Global Arrays")]
+#[derive(derive_more::Debug)]
+#[debug("Array {{ window: {:?}, shape: {:?} }}", window.raw, [map.rows.len, map.columns.len])]
 pub struct Array<T, I = usize> {
     window: Window<T>,
     map: Map,
@@ -393,13 +395,6 @@ impl<T: Number, I: Index> Array<T, I> {
     ) -> Result<()> {
         let action = Action::Fetch(T::kernel(op)?);
         self.list(epoch, Operands { action, data, results: old }, indices)
-    }
-}
-
-impl<T, I> Debug for Array<T, I> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let shape = [self.map.rows.len, self.map.columns.len];
-        f.debug_struct("Array").field("window", &self.window).field("shape", &shape).finish()
     }
 }
 

@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, Deref, DerefMut, RangeBounds};
 use std::ptr::{self, NonNull};
@@ -21,6 +20,9 @@ const ALIGNMENT: usize = 256;
 /// Elements in a GPU's memory, which it owns as a `Vec` does. It dereferences to a [`DeviceSlice`].
 ///
 /// It needs no [`World`](crate::World), and works before init and after finalize.
+#[derive(derive_more::Debug)]
+#[debug(bound(T: Element))]
+#[debug("DeviceBuffer {{ address: {:p}, len: {len} }}", self.base())]
 pub struct DeviceBuffer<T> {
     /// `None` if it has no bytes.
     memory: Option<Memory>,
@@ -39,6 +41,9 @@ pub struct DeviceBuffer<T> {
 /// }
 /// ```
 #[repr(transparent)]
+#[derive(derive_more::Debug)]
+#[debug(bound(T: Element))]
+#[debug("DeviceSlice {{ address: {:p}, len: {} }}", self.as_ptr(), self.len())]
 pub struct DeviceSlice<T> {
     element: PhantomData<T>,
     /// Gives a reference the elements' address and number, and no bytes for anything to load.
@@ -237,12 +242,6 @@ macro_rules! buffers {
             }
         }
 
-        impl<T: Element> fmt::Debug for $type<T> {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                let mut debug = f.debug_struct(stringify!($type));
-                debug.field("address", &self.as_ptr()).field("len", &self.len()).finish()
-            }
-        }
     )*};
 }
 

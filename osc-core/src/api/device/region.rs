@@ -2,15 +2,14 @@
 
 #![allow(unsafe_code)]
 
-use std::ops::Deref;
-
 use super::{DeviceBuffer, DeviceSlice, Stream};
 use crate::{Agent, Element, Refused, Region, Remote, Result};
 
 /// A [`Region`] that owns a GPU's buffer. It dereferences to that, and dropping it revokes it.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Deref)]
 pub struct DeviceRegion<T: Element> {
     /// Dropped first.
+    #[deref]
     region: Region,
     buffer: DeviceBuffer<T>,
 }
@@ -42,14 +41,6 @@ impl<T: Element> DeviceRegion<T> {
     pub fn revoke(self) -> DeviceBuffer<T> {
         drop(self.region);
         self.buffer
-    }
-}
-
-impl<T: Element> Deref for DeviceRegion<T> {
-    type Target = Region;
-
-    fn deref(&self) -> &Region {
-        &self.region
     }
 }
 

@@ -23,8 +23,9 @@ pub enum Way {
 }
 
 /// A [`Way`], and why it is taken.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
 #[non_exhaustive]
+#[display("{way}: {reason}")]
 pub struct Route {
     /// What a long, contiguous transfer takes.
     pub way: Way,
@@ -40,12 +41,6 @@ impl fmt::Display for Way {
             Self::Rdma => "rdma",
             Self::Staged => "staged",
         })
-    }
-}
-
-impl fmt::Display for Route {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.way, self.reason)
     }
 }
 

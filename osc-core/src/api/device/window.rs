@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +18,8 @@ use crate::{
 /// a flush means that the bytes are in that memory.
 ///
 /// The other ranks' parts may be on any GPU, or on the host if they call [`Group::create`].
+#[derive(derive_more::Debug)]
+#[debug("{:?}", window.raw)]
 pub struct DeviceWindow<T> {
     pub(super) window: Window<T>,
     /// The address and number of this rank's elements.
@@ -230,11 +231,5 @@ impl<T: Element> DeviceWindow<T> {
     /// See [`Window::test_notify`].
     pub fn test_notify(&self, counter: usize, count: u64) -> Result<bool> {
         self.window.test_notify(counter, count)
-    }
-}
-
-impl<T> fmt::Debug for DeviceWindow<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.window.fmt(f)
     }
 }

@@ -18,7 +18,7 @@ use self::grid::{Hop, Link};
 use super::{Call, Kind, Team};
 use crate::completion::Token;
 use crate::runtime::Cause;
-use crate::runtime::message::{Address, ENVELOPE, Envelope, Handler, Resumed, system};
+use crate::runtime::message::{Address, ENVELOPE, Envelope, Handler, system};
 use crate::runtime::worker::WorkerState;
 use crate::{Result, wire};
 
@@ -159,9 +159,5 @@ impl Handler for Shared {
             let rank = envelope.from.rank as usize;
             worker.runtime.health.fail(rank, Cause::Garbled, "a malformed packet of a mailbox");
         }
-    }
-
-    fn resume(&self, _: &WorkerState) -> Resumed {
-        Resumed::Done
     }
 }

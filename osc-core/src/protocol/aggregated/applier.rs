@@ -103,16 +103,8 @@ impl Applier {
         kernels: &'static [Kernel],
         rank: u32,
     ) -> Self {
-        Self {
-            memory,
-            queued,
-            control,
-            holders: Default::default(),
-            kernels,
-            rank,
-            most_words: 4,
-            _segment: segment,
-        }
+        let holders = BriefMutex::default();
+        Self { memory, queued, control, holders, kernels, rank, most_words: 4, _segment: segment }
     }
 
     pub fn regions(&self) -> Option<&RwLock<Regions>> {
@@ -147,10 +139,8 @@ impl Applier {
                     }
                 }
                 Record::List(list) => {
-                    require(
-                        matches!(self.memory, Memory::Host { .. }),
-                        "a list for memory that takes none",
-                    )?;
+                    let takes_lists = matches!(self.memory, Memory::Host { .. });
+                    require(takes_lists, "a list for memory that takes none")?;
                     require(list.lies_within(len), OUTSIDE)?;
                     fetched += list.fetched();
                 }
@@ -158,10 +148,8 @@ impl Applier {
                     require(replace_hold(Some(kind)).is_none(), "a second lock")?
                 }
                 Record::Signal(Signal::TryLock(_)) => {
-                    require(
-                        replace_hold(None).is_none() && batch.is_empty(),
-                        "a try-lock that is not last, or a second lock",
-                    )?;
+                    let is_allowed = replace_hold(None).is_none() && batch.is_empty();
+                    require(is_allowed, "a try-lock that is not last, or a second lock")?;
                 }
                 Record::Signal(Signal::Unlock(kind)) => {
                     require(replace_hold(None) == Some(kind), "an unlock without its lock")?;
@@ -260,13 +248,10 @@ impl Applier {
                         }
                         (None, None) => {
                             // Its region may have been detached while it was parked.
-                            if let Progress { position, has_claim: true } = cursor.progress {
-                                let skip = span.stride * position.index as isize
-                                    + position.within as isize;
-                                self.control
-                                    .stripes()
-                                    .at(span.offset.wrapping_add_signed(skip))
-                                    .unclaim();
+                            if let Progress { position: at, has_claim: true } = cursor.progress {
+                                let skip = span.stride * at.index as isize + at.within as isize;
+                                let offset = span.offset.wrapping_add_signed(skip);
+                                self.control.stripes.at(offset).unclaim();
                             }
                             cursor.miss(&extent, action.fetches().then_some(fetch_at))
                         }
@@ -415,10 +400,10 @@ impl Applier {
                     _ => {
                         cursor.waits_for_bias =
                             kind == LockKind::Exclusive && control.is_bias_held();
-                        cursor.waits_for_bias.then(|| control.bias().ask())
+                        cursor.waits_for_bias.then(|| control.bias.ask())
                     }
                 };
-                if let Some(question) = question.filter(|&it| !control.bias().is_answered(it)) {
+                if let Some(question) = question.filter(|&it| !control.bias.is_answered(it)) {
                     cursor.awaited = Awaited::Bias(question);
                     return false;
                 }

@@ -9,6 +9,8 @@ use crate::Result;
 use crate::memory::list::{self, Index, List, ListDescriptor};
 use crate::memory::racy;
 use crate::memory::transfer::Action;
+#[cfg(any(test, fuzzing))]
+use crate::memory::transfer::Span;
 use crate::protocol::channel::Issuer;
 
 /// The longest element of a list record, so that any batch has room for one.
@@ -61,13 +63,8 @@ impl<'a> Packed<'a> {
         }
         let mut take = |len| batch.split_off(..len).ok_or("a list is cut short");
         let indices = take(count.saturating_mul(form.index_len()))?;
-        Ok(Self {
-            action,
-            form,
-            size,
-            indices,
-            operands: take(form.operands(action, count) * size)?,
-        })
+        let operands = take(form.operands(action, count) * size)?;
+        Ok(Self { action, form, size, indices, operands })
     }
 
     pub fn is_wide(&self) -> bool {
@@ -89,18 +86,12 @@ impl<'a> Packed<'a> {
 
     /// Each element as a transfer with its operand, for the model.
     #[cfg(any(test, fuzzing))]
-    pub(super) fn elements(
-        self,
-    ) -> impl Iterator<Item = (Action, crate::memory::transfer::Span, &'a [u8])> {
+    pub(super) fn elements(self) -> impl Iterator<Item = (Action, Span, &'a [u8])> {
         let Self { action, form, size, indices, operands } = self;
         indices.chunks(form.index_len()).enumerate().map(move |(place, index)| {
             let index = index.iter().rfold(0, |high, &byte| high << 8 | usize::from(byte));
             let skip = form.operands(action, place + 1).saturating_sub(1) * size;
-            (
-                action,
-                crate::memory::transfer::Span::contiguous(index * size, size),
-                &operands[skip..],
-            )
+            (action, Span::contiguous(index * size, size), &operands[skip..])
         })
     }
 

@@ -116,7 +116,7 @@ impl State {
     fn observe(&mut self, scene: Scene, applier: &Applier, batch: &[u8]) {
         let control = &applier.control;
         assert!(scene.holds.is_none_or(|kind| control.try_lock(kind, SENDER)));
-        let contested = scene.contested.map(|offset| control.stripes().at(offset));
+        let contested = scene.contested.map(|offset| control.stripes.at(offset));
         assert!(contested.is_none_or(|stripe| stripe.try_lock(SENDER + 1)));
 
         let (mut cursor, mut stops) = (Cursor::default(), 0);

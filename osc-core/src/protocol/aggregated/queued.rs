@@ -99,11 +99,8 @@ impl QueuedBatches {
         let mut work = self.work.lock();
         let Some(Work { queue, replies }) = &mut *work else { return };
         if let Err(error) = queue.advance() {
-            state.runtime.health.fail(
-                state.runtime.topology.rank,
-                Cause::Device,
-                &error.to_string(),
-            );
+            let runtime = &state.runtime;
+            runtime.health.fail(runtime.topology.rank, Cause::Device, &error.to_string());
             *work = None;
             return;
         }

@@ -72,13 +72,8 @@ impl Fetch {
     #[inline]
     pub fn of(transfer: &Transfer, whole: Option<&Whole>) -> Self {
         let (result, stride, span) = (transfer.result, transfer.result_stride, transfer.target);
-        Self {
-            result,
-            stride,
-            block: span.block,
-            count: span.count,
-            outcome: whole.and_then(|whole| whole.outcome),
-        }
+        let outcome = whole.and_then(|whole| whole.outcome);
+        Self { result, stride, block: span.block, count: span.count, outcome }
     }
 
     /// # Safety

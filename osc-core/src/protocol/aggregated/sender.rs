@@ -19,9 +19,9 @@ use super::sizes::Sizes;
 use crate::completion::tracker::{self, Tracker};
 use crate::memory::transfer::{Position, Transfer};
 use crate::protocol::channel::{Issuer, Link};
+use crate::protocol::cma;
 use crate::protocol::pools::{MOST_UNSENT, RING_WORDS, Rings};
 use crate::protocol::select::{self, Carrier};
-use crate::protocol::{cma, rdma};
 use crate::runtime::Cause;
 use crate::runtime::message::{Envelope, system};
 use crate::runtime::progress::Ticked;
@@ -392,11 +392,9 @@ impl Sender {
         if open.state().last_ticked.is_none() {
             crate::memory::racy::rarely();
             open.state().last_ticked = Some(0);
-            self.link
-                .channel
-                .upgrade()
-                .into_iter()
-                .for_each(|it| self.link.runtime.progress.defer(it));
+            if let Some(channel) = self.link.channel.upgrade() {
+                self.link.runtime.progress.defer(channel);
+            }
         }
     }
 }
@@ -423,9 +421,9 @@ impl Sender {
                 (state.batch.sent_ahead == 0 && tail.is_none(), !self.has_flight());
             let follows_message = !self.tracker.is_complete(state.last_message);
             if select::is_for_rdma(link, is_intact, follows_message)
-                && rdma::Queue::can_carry(link, worker, state.batch.records(), fetches)
+                && let Some(message) =
+                    link.rdma.carry(link, worker, &mut state.batch.bytes, fetches)
             {
-                let message = link.rdma.carry(link, worker, &mut state.batch.bytes, fetches);
                 return open
                     .send(|_, ticket| link.rdma.acknowledge_after(self, worker, ticket, message));
             }
@@ -440,14 +438,8 @@ impl Sender {
                 let envelope = Envelope { reply_to: link.id, ticket, ..self.envelope(state) };
                 state.last_message = self.tracker.begun();
                 let by_fastbox = carrier == Carrier::Fastbox && !state.follows_rdma;
-                if !(by_fastbox
-                    && worker.fastboxes.try_send(
-                        worker,
-                        link.route.rank,
-                        envelope,
-                        &mut state.batch.bytes,
-                    ))
-                {
+                let (rank, message) = (link.route.rank, &mut state.batch.bytes);
+                if !(by_fastbox && worker.fastboxes.try_send(worker, rank, envelope, message)) {
                     self.send_message(worker, state, envelope, tail);
                 }
             });

@@ -280,26 +280,24 @@ impl<R, L: Lender> Pipeline<R, L> {
         let (mut downloads, mut uploads) = (Vec::new(), Vec::new());
         for part in &mut parts {
             let (mut staged, count) = (**part, part.target.count);
-            if let Some(at) = &mut from {
-                let block = part.target.block * operands;
+            // Gives a buffer's blocks the next room in a slot.
+            let pack = |at: &mut *mut u8, buffer, block: usize| {
                 let packed = (mem::replace(at, at.wrapping_add(block * count)), block as isize);
-                downloads.push(Move {
-                    from: (part.source.cast_mut(), part.source_stride),
-                    to: packed,
-                    block,
-                    count,
-                });
+                (Move { from: buffer, to: packed, block, count }, packed)
+            };
+            if let Some(at) = &mut from {
+                let (download, packed) = pack(
+                    at,
+                    (part.source.cast_mut(), part.source_stride),
+                    part.target.block * operands,
+                );
+                downloads.push(download);
                 (staged.source, staged.source_stride) = (packed.0, packed.1);
             }
             if let Some(at) = &mut to {
-                let block = part.target.block;
-                let packed = (mem::replace(at, at.wrapping_add(block * count)), block as isize);
-                uploads.push(Move {
-                    from: packed,
-                    to: (part.result, part.result_stride),
-                    block,
-                    count,
-                });
+                let (upload, packed) =
+                    pack(at, (part.result, part.result_stride), part.target.block);
+                uploads.push(upload.reversed());
                 (staged.result, staged.result_stride) = packed;
             }
             // SAFETY: the slots are not reused before the chunk has travelled.
@@ -311,14 +309,8 @@ impl<R, L: Lender> Pipeline<R, L> {
             lane.lend(number)?;
         }
         self.chunks += 1;
-        self.flights.push_back(Flight {
-            number,
-            sides,
-            lender,
-            staged: parts,
-            uploads,
-            stage: Stage::Downloading,
-        });
+        let stage = Stage::Downloading;
+        self.flights.push_back(Flight { number, sides, lender, staged: parts, uploads, stage });
         Ok(())
     }
 }

@@ -84,14 +84,8 @@ impl Remote {
                 .filter(|it| it.device.backend() == device.backend())
                 .ok_or_else(foreign)?;
             let is_addressed = home.device == device;
-            let has_atomics = is_addressed && home.has_kernels;
-            return Ok(Mapping {
-                device,
-                address: home.address,
-                is_addressed,
-                has_atomics,
-                _memory: None,
-            });
+            let (address, has_atomics) = (home.address, is_addressed && home.has_kernels);
+            return Ok(Mapping { device, address, is_addressed, has_atomics, _memory: None });
         };
         let (export, rest) = wire::split::<Export>(bytes, self.rank)?;
         let why = String::from_utf8_lossy(rest);
@@ -103,13 +97,8 @@ impl Remote {
             _ => import(device, *process, rest).map(|it| (it.address(), Box::new(it) as _))?,
         };
         let has_atomics = export.has_kernels != 0 && device.has_atomics_on(export.uuid)?;
-        Ok(Mapping {
-            device,
-            address: start + export.offset,
-            is_addressed: true,
-            has_atomics,
-            _memory: Some(memory),
-        })
+        let address = start + export.offset;
+        Ok(Mapping { device, address, is_addressed: true, has_atomics, _memory: Some(memory) })
     }
 
     /// Gives up the mappings, which must happen before the owner frees its memory.

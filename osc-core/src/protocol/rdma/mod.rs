@@ -193,35 +193,28 @@ impl Queue {
         self.fragments.store(self.fragments.load(Relaxed) + count as u64, Relaxed);
     }
 
-    /// Whether [`carry`](Self::carry) can take a batch: it is a few contiguous puts and gets.
-    pub fn can_carry(link: &Link, worker: &WorkerState, records: &[u8], fetches: &[Fetch]) -> bool {
-        let context = &worker.connections.ucp.context;
-        let copies = plain_copies(records, fetches, link.runtime.kernels, FEW);
-        copies.is_some_and(|it| {
-            // SAFETY: a batch's operands and results are valid.
-            it.iter().all(|&(_, at, span)| unsafe {
-                context.can_transfer(at, span.block, MemoryType::Host)
-            })
-        })
-    }
-
-    /// Starts to carry out the batch in `message`, which it takes, and returns for the queue to keep.
+    /// Starts to carry out the batch in `message`, if it is a few contiguous puts and gets. It then takes
+    /// the message, and returns it for the queue to keep.
     pub fn carry(
         &self,
         link: &Link,
         worker: &WorkerState,
         message: &mut Vec<u8>,
         fetches: &[Fetch],
-    ) -> Vec<u8> {
-        let message = mem::replace(message, worker.connections.buffer());
-        let copies = plain_copies(&message[ENVELOPE..], fetches, link.runtime.kernels, FEW);
-        for copy in copies.unwrap_or_default() {
+    ) -> Option<Vec<u8>> {
+        let copies = plain_copies(&message[ENVELOPE..], fetches, link.runtime.kernels, FEW)?;
+        let (context, host) = (&worker.connections.ucp.context, MemoryType::Host);
+        // SAFETY: a batch's operands and results are valid.
+        let is_usable =
+            |&(_, at, span): &PlainCopy| unsafe { context.can_transfer(at, span.block, host) };
+        copies.iter().all(is_usable).then_some(())?;
+        for copy in copies {
             // SAFETY: an open batch holds only checked transfers. The queue keeps the message, and
             // the results are valid until the batch is acknowledged.
-            unsafe { self.start(link, worker, copy, MemoryType::Host) };
+            unsafe { self.start(link, worker, copy, host) };
             link.runtime.stats.recount_as_native();
         }
-        message
+        Some(mem::replace(message, worker.connections.buffer()))
     }
 
     /// Acknowledges the batch that was carried once its puts and gets are complete.

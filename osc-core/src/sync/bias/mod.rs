@@ -82,7 +82,7 @@ impl Bias {
 
     fn advance(&self, worker: &WorkerState, message: Option<Message>) -> Resumed {
         let (control, mut node) = (&self.applier.control, self.node.lock());
-        let Effects { messages, wakes } = node.advance(message, (control.lock(), control.bias()));
+        let Effects { messages, wakes } = node.advance(message, (control.lock(), &control.bias));
         let resumed = Resumed::new(!node.is_in_line(), wakes || !messages.is_empty());
         drop(node);
         for (to, message) in messages {

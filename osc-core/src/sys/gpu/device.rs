@@ -38,7 +38,9 @@ impl Display for Backend {
 
 /// One GPU. The library works in its primary context, as CUDA's runtime does, and leaves each
 /// thread's current context or device as it found it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Debug, derive_more::Display)]
+#[display("{} GPU {ordinal}", self.backend())]
+#[debug("{self}")]
 pub struct Device {
     driver: &'static dyn Driver,
     ordinal: c_int,
@@ -150,18 +152,6 @@ impl Eq for Device {}
 impl Hash for Device {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.backend(), self.ordinal).hash(state);
-    }
-}
-
-impl Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} GPU {}", self.backend(), self.ordinal)
-    }
-}
-
-impl fmt::Debug for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Display::fmt(self, f)
     }
 }
 

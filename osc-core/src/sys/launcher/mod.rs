@@ -22,6 +22,7 @@ use crate::error::ensure;
 ///
 /// Implement it to start from an MPI communicator or any other means that the program has. It is
 /// called only by the thread that initialises or finalizes the [`World`](crate::World).
+#[auto_impl::auto_impl(Box)]
 pub trait Bootstrap: Send {
     /// This process's rank, below [`size`](Self::size).
     fn rank(&self) -> usize;
@@ -39,24 +40,6 @@ pub trait Bootstrap: Send {
     }
 }
 
-impl<B: Bootstrap + ?Sized> Bootstrap for Box<B> {
-    fn rank(&self) -> usize {
-        (**self).rank()
-    }
-
-    fn size(&self) -> usize {
-        (**self).size()
-    }
-
-    fn all_gather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
-        (**self).all_gather(mine)
-    }
-
-    fn name(&self) -> &str {
-        (**self).name()
-    }
-}
-
 /// What the ranks meet through: the launcher that started them, or the program's own means.
 pub(crate) enum Launcher {
     Detected(&'static Connection),
@@ -69,10 +52,6 @@ impl Launcher {
     /// Connects to the launcher that started this process, if one did.
     pub fn detect() -> Result<Self> {
         Ok(Connection::get()?.map_or(Self::Alone, Self::Detected))
-    }
-
-    pub fn alone() -> Self {
-        Self::Alone
     }
 
     /// This process's rank, the number of ranks, and what to call the launcher in reports.

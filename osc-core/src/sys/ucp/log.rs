@@ -8,11 +8,11 @@
 //! `UCX_LOG_LEVEL` or `UCX_LOG_FILE`. Other messages go on to UCX's own handler.
 
 use std::cell::Cell;
+use std::env;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{env, fmt};
 
 use parking_lot::Mutex;
 
@@ -53,7 +53,8 @@ const SHORTAGES: [(&str, Limit); 8] = [
 ];
 
 /// One error message. It needs no allocation, since memory may be what has run out.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Display)]
+#[display("{}", self.text().lines().next().unwrap_or_default())]
 pub(crate) struct Complaint([u8; 320]);
 
 impl Complaint {
@@ -65,12 +66,6 @@ impl Complaint {
     /// What it says has run out.
     pub fn limit(&self) -> Option<Limit> {
         SHORTAGES.iter().find(|(words, _)| self.text().contains(words)).map(|&(_, limit)| limit)
-    }
-}
-
-impl fmt::Display for Complaint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.text().lines().next().unwrap_or_default())
     }
 }
 

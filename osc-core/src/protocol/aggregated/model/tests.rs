@@ -232,7 +232,7 @@ fn a_parked_batch_whose_region_is_detached_gives_up_its_claim() {
             0,
         )
     };
-    let (stripe, mut cursor) = (applier.control.stripes().at(REGIONS[0].start), Cursor::default());
+    let (stripe, mut cursor) = (applier.control.stripes.at(REGIONS[0].start), Cursor::default());
     let mut apply =
         || applier.apply(&batch, Origin { rank: SENDER, node: None }, &mut cursor, &mut Vec::new());
     assert!(stripe.try_lock(2) && !apply());

@@ -6,10 +6,11 @@ use std::ptr;
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
-use super::library::{Loader, functions};
+use super::library::Loader;
 use super::{Calls, Driver, Handle, Move, Rows, SUCCESS, Status, permit, succeeded};
 use crate::Result;
 use crate::error::error;
+use crate::sys::functions::functions;
 use crate::sys::gpu::{Backend, Device, MemoryInfo, MemoryKind, Sharing};
 
 pub(super) static LIBRARY: Loader<Cuda> =

@@ -15,11 +15,11 @@ use std::sync::OnceLock;
 use bytemuck::{Pod, Zeroable};
 
 pub(super) use self::cuda::{Access, Allocation, OwnCalls as CudaCalls};
-use self::library::functions;
 pub(super) use self::library::{Permit, permit};
 use super::{Backend, MemoryInfo};
 use crate::Result;
 use crate::error::error;
+use crate::sys::functions::functions;
 
 /// `CUresult`, `hipError_t` or `hsa_status_t`.
 pub(super) type Status = c_uint;

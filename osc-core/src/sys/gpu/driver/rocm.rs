@@ -3,10 +3,11 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr;
 
-use super::library::{Loader, functions};
+use super::library::Loader;
 use super::{Calls, Driver, Handle, Move, SUCCESS, Status, permit};
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::sys::functions::functions;
 use crate::sys::gpu::{Backend, Device, MemoryInfo, MemoryKind, Sharing};
 
 const HIP_NAMES: &[&str] = &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"];

@@ -12,6 +12,7 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
 use crate::Result;
 use crate::error::error;
+use crate::sys::functions::functions;
 
 const LIBRARY: &str = "libpmix.so.2";
 
@@ -83,23 +84,23 @@ impl Info {
 /// No options, as the pointer that goes with a count of zero.
 pub(super) const NO_INFO: *const Info = ptr::null();
 
-/// The entry points of a libpmix that stays loaded for good.
-pub(super) struct Api {
-    pub init: unsafe extern "C" fn(*mut Proc, *const Info, usize) -> Status,
-    pub finalize: unsafe extern "C" fn(*const Info, usize) -> Status,
-    pub put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> Status,
-    pub commit: unsafe extern "C" fn() -> Status,
-    pub fence: unsafe extern "C" fn(*const Proc, usize, *const Info, usize) -> Status,
-    pub get: Get,
-    pub error_string: unsafe extern "C" fn(Status) -> *const c_char,
-    pub register_event_handler: Register,
-}
-
 type Opaque = *const c_void;
 
-/// Its last two arguments are an optional callback and its data. Old versions return nothing.
-type Register =
-    unsafe extern "C" fn(*const Status, usize, *const Info, usize, OnEvent, Opaque, Opaque);
+functions! {
+    /// The entry points of a libpmix that stays loaded for good.
+    pub(super) struct Api {
+        init(*mut Proc, *const Info, usize) = "PMIx_Init";
+        finalize(*const Info, usize) = "PMIx_Finalize";
+        put(u8, *const c_char, *mut Value) = "PMIx_Put";
+        commit() = "PMIx_Commit";
+        fence(*const Proc, usize, *const Info, usize) = "PMIx_Fence";
+        get(*const Proc, *const c_char, *const Info, usize, *mut *mut Value) = "PMIx_Get";
+        error_string(Status) -> *const c_char = "PMIx_Error_string";
+        // Its last two arguments are an optional callback and its data. Old versions return nothing.
+        register_event_handler(*const Status, usize, *const Info, usize, OnEvent, Opaque, Opaque)
+            -> () = "PMIx_Register_event_handler";
+    }
+}
 
 /// `pmix_notification_fn_t`
 type OnEvent = unsafe extern "C" fn(
@@ -137,36 +138,16 @@ pub(super) unsafe extern "C" fn note_lost_connection(
     handled.inspect(|it| unsafe { it(SUCCESS, ptr::null(), 0, ptr::null(), ptr::null(), data) });
 }
 
-type Get =
-    unsafe extern "C" fn(*const Proc, *const c_char, *const Info, usize, *mut *mut Value) -> Status;
-
 impl Api {
     pub(super) fn load() -> Result<Self> {
-        open().and_then(Self::resolve).map_err(|why| {
+        // Others in the process may share the library and its threads, so it is never unloaded.
+        open().and_then(|it| Self::find(&mem::ManuallyDrop::new(it), 0)).map_err(|why| {
             error!(
                 Launcher,
                 "the launcher speaks PMIx, but {LIBRARY} cannot be used ({why}): install the \
                  package libpmix2, or add the launcher's library folder to LD_LIBRARY_PATH"
             )
         })
-    }
-
-    fn resolve(library: Library) -> Result<Self, libloading::Error> {
-        // Others in the process may share the library and its threads, so it is never unloaded.
-        let library = mem::ManuallyDrop::new(library);
-        // SAFETY: each field has the type that the PMIx standard gives to the function.
-        unsafe {
-            Ok(Self {
-                init: *library.get(b"PMIx_Init")?,
-                finalize: *library.get(b"PMIx_Finalize")?,
-                put: *library.get(b"PMIx_Put")?,
-                commit: *library.get(b"PMIx_Commit")?,
-                fence: *library.get(b"PMIx_Fence")?,
-                get: *library.get(b"PMIx_Get")?,
-                error_string: *library.get(b"PMIx_Error_string")?,
-                register_event_handler: *library.get(b"PMIx_Register_event_handler")?,
-            })
-        }
     }
 }
 
