@@ -94,7 +94,7 @@ need_build_tools() {
 
 # test_binary NAME: builds that integration test as `cargo test --workspace` does, and prints its path.
 test_binary() {
-  cargo test --locked --workspace --test "$1" --no-run --message-format json-render-diagnostics |
+  cargo test --locked --workspace --test "$1" "${@:2}" --no-run --message-format json-render-diagnostics |
     sed -n 's|.*"executable":"\([^"]*/deps/'"$1"'-[^"]*\)".*|\1|p' | grep .
 }
 

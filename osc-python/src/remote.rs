@@ -141,7 +141,7 @@ impl Remote {
         self.inner.transport()
     }
 
-    /// The way that a transfer with `region` takes, such as "host" or "staged", and the reason.
+    /// The way that a transfer with `region` takes, which is "host", "ipc", "rdma" or "staged", and the reason.
     fn route(&self, py: Python<'_>, region: &Region) -> PyResult<(String, String)> {
         region.with(py, |it| self.inner.route(it)).map(|it| (it.way.to_string(), it.reason))
     }
@@ -224,11 +224,14 @@ impl Transfer {
         })
     }
 
-    /// Makes what is added to a GPU's `stream` from now on follow it. This thread waits meanwhile.
+    /// Makes what is added to a GPU's `stream` from now on follow it. This thread waits until
+    /// the GPU has the last copy that uses the local region, which for a read is when it is done.
     fn hold(&self, stream: &Bound<'_, PyAny>) -> PyResult<()> {
         let (py, stream) = (stream.py(), stream::of(stream, self.device)?);
-        self.wait(py, None)?;
-        py.detach(|| with_transfer!(&self.kind, |it, _| stream.wait_for(it))).map_err(raise)
+        let held = in_slices(py, None, |time| {
+            with_transfer!(&self.kind, |it, _| Ok(stream.wait_for_timeout(it, time)?.then_some(())))
+        });
+        held.map(drop)
     }
 
     /// Whether `wait` would return, or raise, at once.

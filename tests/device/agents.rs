@@ -132,6 +132,7 @@ fn a_transfer_starts_after_a_streams_work_and_a_stream_waits_for_one() {
         let cancelled = remote.after(stream).write(&sent, whole(99), Some(b"never"))?;
         let write = remote.after(stream).write(&sent, whole(99), Some(b"done"))?;
         assert_eq!(write.wait_timeout(Duration::from_millis(20))?, None);
+        assert!(!driver.stream()?.wait_for_timeout(&write, Duration::from_millis(1))?);
         assert!(cancelled.cancel());
         driver.switch("release")?;
         assert_eq!(agent.notification(None)?.unwrap().payload, b"done");

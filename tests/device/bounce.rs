@@ -51,6 +51,20 @@ fn no_byte_passes_through_the_host_within_a_node_or_over_rdma() {
 }
 
 #[test]
+#[ignore = "ci/rdma runs it"]
+fn on_verbs_rdma_is_chosen_if_the_endpoint_has_it() {
+    let (way, words) = match osc_tests::verbs().expect("there is no RDMA device").as_str() {
+        "rc" => (Way::Rdma, "bounce buffer"),
+        _ => (Way::Staged, "no RDMA device"),
+    };
+    for platform in Platform::cuda_stand_in() {
+        platform.run(&with_gpu_support(over_tcp()), |world, device| {
+            exchange(world, device, LONG, way, words)
+        });
+    }
+}
+
+#[test]
 fn without_rdma_or_ucxs_support_the_bytes_are_staged_and_the_route_says_why() {
     for (job, words) in [
         (with_gpu_support(over_tcp()), "no RDMA device"),

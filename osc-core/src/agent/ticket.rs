@@ -73,6 +73,14 @@ impl Ticket {
         self.outcome()
     }
 
+    /// Waits for up to `timeout` until a stream can wait for the rest, and says whether one can.
+    #[cfg(feature = "device")]
+    pub fn wait_until_queued(&self, timeout: Option<Duration>) -> bool {
+        let is_queued = || self.outcome().is_some() || self.gpu.packed_on.get().is_some();
+        self.wait_until(timeout, is_queued);
+        is_queued()
+    }
+
     fn wait_until(&self, timeout: Option<Duration>, done: impl FnMut() -> bool) {
         let wait = Wait::new(&self.runtime, "a transfer with another agent", &Vec::new);
         let _ = wait.on(self.worker()).timeout(Some(timeout.unwrap_or(FOR_EVER))).until(done);
@@ -102,7 +110,7 @@ impl Source for Ticket {
 
     #[cfg(feature = "device")]
     fn hold(&self, mark: Mark, stream: crate::sys::gpu::Stream) -> Result<()> {
-        self.wait_until(None, || self.is_finished() || self.gpu.packed_on.get().is_some());
+        self.wait_until_queued(None);
         match self.gpu.packed_on.get().filter(|_| self.outcome().is_none()) {
             Some(own) => own.as_stream().end()?.hold(stream),
             None => self.wait(mark),

@@ -114,7 +114,8 @@ impl<T> Region<T> {
     /// Takes the memory back. On return no transfer reads or writes it again, whatever has become of
     /// its peer. Those that had yet to fail with [`Token`](crate::ErrorKind::Token).
     ///
-    /// It waits for no peer: only for this process's own copies of one message each.
+    /// It waits for no peer: only for this process's own copies of one message each, and for those
+    /// that it has given the region's GPU.
     pub fn revoke(mut self) -> Vec<T> {
         self.take_back()
     }

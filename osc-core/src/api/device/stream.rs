@@ -1,6 +1,7 @@
 //! Keeping operations in order with the program's streams.
 
 use std::ops::{Deref, DerefMut};
+use std::time::Duration;
 
 use super::{DeviceBuffer, DeviceSlice, Stream};
 use crate::api::buffer::sealed::{Readable, Writable};
@@ -68,6 +69,13 @@ impl Stream {
     /// is in any case by waiting for it.
     pub fn wait_for(self, operation: &impl Started) -> Result<()> {
         self.check_not_captured().and_then(|()| operation.hold(self))
+    }
+
+    /// As [`wait_for`](Self::wait_for), but returns false, having done nothing, if this thread would
+    /// have to wait for longer than `timeout`.
+    pub fn wait_for_timeout<T>(self, transfer: &Transfer<T>, timeout: Duration) -> Result<bool> {
+        let is_queued = transfer.ticket.wait_until_queued(Some(timeout));
+        if is_queued { self.wait_for(transfer).map(|()| true) } else { Ok(false) }
     }
 }
 
