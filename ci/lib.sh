@@ -92,7 +92,7 @@ need_build_tools() {
   need_rust
 }
 
-# test_binary NAME: builds that integration test as `cargo test --workspace` does, and prints its path.
+# test_binary NAME [OPTION...]: builds that integration test as `cargo test --workspace` does, and prints its path.
 test_binary() {
   cargo test --locked --workspace --test "$1" "${@:2}" --no-run --message-format json-render-diagnostics |
     sed -n 's|.*"executable":"\([^"]*/deps/'"$1"'-[^"]*\)".*|\1|p' | grep .

@@ -19,7 +19,7 @@ fn over_tcp() -> Job {
 }
 
 /// Writes and reads `len` elements by `way`, and checks that bytes pass through the host only if that is staged.
-fn exchange(world: &World, device: Device, len: usize, way: Way, words: &str) -> Result<()> {
+pub fn exchange(world: &World, device: Device, len: usize, way: Way, words: &str) -> Result<()> {
     let (driver, (left, _)) = (Driver::of(device)?, neighbours(world));
     let (agent, own, remote) = open(world, device, &vec![0; len])?;
     let data =
@@ -48,20 +48,6 @@ fn no_byte_passes_through_the_host_within_a_node_or_over_rdma() {
     on_stand_ins(with_gpu_rdma(over_tcp()), |world, device| {
         exchange(world, device, len, Way::Rdma, "bounce buffer")
     });
-}
-
-#[test]
-#[ignore = "ci/rdma runs it"]
-fn on_verbs_rdma_is_chosen_if_the_endpoint_has_it() {
-    let (way, words) = match osc_tests::verbs().expect("there is no RDMA device").as_str() {
-        "rc" => (Way::Rdma, "bounce buffer"),
-        _ => (Way::Staged, "no RDMA device"),
-    };
-    for platform in Platform::cuda_stand_in() {
-        platform.run(&with_gpu_support(over_tcp()), |world, device| {
-            exchange(world, device, LONG, way, words)
-        });
-    }
 }
 
 #[test]

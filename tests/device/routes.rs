@@ -3,11 +3,11 @@
 use anyhow::Result;
 use osc_core::device::{Backend, Device, DeviceBuffer, Route, Way};
 use osc_core::{Op, Path, World};
-use osc_tests::{Job, Outcome};
+use osc_tests::{Job, Outcome, Transport};
 
 use crate::platform::{Platform, on_every_gpu, on_stand_ins};
 use crate::program::{Allocation, Driver};
-use crate::{LONG, assert_same, neighbours, pattern, stand_ins};
+use crate::{LONG, assert_same, bounce, neighbours, pattern, stand_ins};
 
 #[track_caller]
 pub fn assert_route(route: osc_core::Result<Route>, way: Way, words: &str) {
@@ -174,4 +174,20 @@ fn ucx_is_given_device_memory_only_if_it_supports_that_and_has_rdma() {
             transfer(world, device, vec![0; LONG].leak().as_mut_ptr(), Way::Staged, words).map(drop)
         });
     }
+}
+
+#[test]
+#[ignore = "ci/rdma --long runs it"]
+fn on_verbs_windows_and_agents_give_ucx_device_memory_if_the_endpoint_has_rdma() {
+    let (way, words) = match osc_tests::verbs().expect("there is no RDMA device").as_str() {
+        "rc" => (Way::Rdma, "UCX"),
+        _ => (Way::Staged, "no RDMA"),
+    };
+    let job =
+        with_gpu_support(counted().transports([Transport::Tcp]).env("OSC_RANKS_PER_NODE", "1"));
+    on_stand_ins(job, |world, device| {
+        let memory = Driver::of(device)?.allocate(Allocation::Plain, LONG)?;
+        assert_eq!(transfer(world, device, memory, way, words)?[1], way == Way::Rdma);
+        bounce::exchange(world, device, LONG, way, words)
+    });
 }
