@@ -40,6 +40,12 @@ pub fn open(
     Ok((agent, region, remote))
 }
 
+/// Waits for what failed transfers have left under way. Over TCP the stand-in for RDMA is UCX's emulation,
+/// which aborts if an agent closes amid that, and which real agents therefore turn off.
+fn settle(remote: &Remote) {
+    let _ = remote.confirm().and_then(|it| it.wait());
+}
+
 pub fn whole(len: usize) -> [Piece; 1] {
     [Piece { local: 0, remote: 0, len: 8 * len }]
 }
@@ -178,6 +184,7 @@ fn nothing_writes_a_buffer_after_its_revocation_or_its_transfers_cancellation() 
                     writes.iter().find_map(|it| it.wait().err())
                 });
                 assert_eq!(failed.unwrap().kind(), ErrorKind::Token);
+                settle(&remote);
                 world.barrier()?;
             }
 
@@ -191,6 +198,7 @@ fn nothing_writes_a_buffer_after_its_revocation_or_its_transfers_cancellation() 
             read.cancel();
             check(buffer, "the buffer of a cancelled read")?;
             drop(local);
+            settle(&remote);
             world.barrier()?;
         }
         Ok(())

@@ -55,6 +55,13 @@ fn without_rdma_or_ucxs_support_the_bytes_are_staged_and_the_route_says_why() {
     for (job, words) in [
         (with_gpu_support(over_tcp()), "no RDMA device"),
         (with_gpu_rdma(over_tcp()).env("OSC_GPU_RDMA", "0"), "OSC_GPU_RDMA"),
+        (
+            with_gpu_rdma(over_tcp())
+                .env("UCX_PROTO_EMULATION_ENABLE", "y")
+                .env("UCX_WARN_UNUSED_ENV_VARS", "n"),
+            "may emulate",
+        ),
+        (with_gpu_rdma(over_tcp()).env("STAND_IN_NO_GPUDIRECT", "1"), "cannot reach its GPU"),
         (over_tcp().paths([Path::Native]), "lacks support"),
     ] {
         on_stand_ins(job, |world, device| exchange(world, device, 99, Way::Staged, words));

@@ -68,7 +68,10 @@ fn the_host_does_not_wait_for_a_kernel_and_nor_do_other_operations() {
 
             // SAFETY: the request keeps the buffer until after the last use of this.
             let sent = unsafe { DeviceSlice::from_raw_parts(buffer.as_ptr(), 99) };
-            let zeros = DeviceBuffer::<u64>::zeroed(device, 99)?;
+            let (zeros, seen) = (
+                DeviceBuffer::<u64>::zeroed(device, 99)?,
+                DeviceBuffer::from_slice(device, &data.to_vec()?)?,
+            );
 
             // It makes the staging buffers grow.
             let long = DeviceBuffer::zeroed(device, LONG)?;
@@ -77,8 +80,9 @@ fn the_host_does_not_wait_for_a_kernel_and_nor_do_other_operations() {
             let earlier = epoch.request_put(long, right, 99)?;
             let mut request = epoch.request_put(After { stream, buffer }, right, 0)?;
             if way != Way::Rdma {
-                // Were this to come early, the put would send zeros.
+                // Were these to come early, the first would see zeros or the put would send them.
                 next.wait_for(&request)?;
+                driver.copy(next, sent.as_ptr(), &seen)?;
                 driver.copy(next, zeros.as_ptr(), sent)?;
                 driver.switch("catch_up")?;
             }
@@ -88,6 +92,7 @@ fn the_host_does_not_wait_for_a_kernel_and_nor_do_other_operations() {
             assert!(!request.test()?);
             driver.switch("release")?;
             next.synchronize()?;
+            assert_same(&seen.to_vec()?, &data.to_vec()?, "what the next stream has seen");
             request.wait()?;
             epoch.unlock()?;
             world.barrier()?;

@@ -112,6 +112,8 @@ fn defaults(needs: Needs, settings: &Settings) -> Vec<Setting> {
     // peer was dead from the start. An agent probes its idle links itself.
     if needs.is_agent {
         defaults.push(("KEEPALIVE_INTERVAL", "inf"));
+        // The target of an emulated put or get aborts if it finds the origin gone as it replies.
+        defaults.push((ucp::EMULATION, "n"));
     }
     // Otherwise older UCX takes registered pages from a forked child, with whatever shares them.
     if fork::copies_pinned_pages() {

@@ -9,6 +9,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::{iter, ptr};
@@ -19,7 +20,7 @@ use parking_lot::Mutex;
 use super::Gpu;
 use crate::agent::batch::{Head, Record, flag, garbled};
 use crate::agent::carrier::Peer;
-use crate::agent::network::Connection;
+use crate::agent::network::{Connection, Network};
 use crate::agent::origin::{Origin, Part};
 use crate::error::{ensure, error};
 use crate::protocol::gpu::pipeline::BOUNCE;
@@ -34,6 +35,11 @@ use crate::{Error, Result, wire};
 
 /// The bounce buffers that an agent may have allocated on one GPU, and that one link may have.
 const MOST: usize = 32;
+
+/// RDMA moves whole pages, for which UCX has a protocol if it has one for any. A buffer for it has one
+/// more after its chunks, to try that on.
+const PAGE: usize = 4096;
+const FOR_RDMA: usize = BOUNCE + PAGE;
 
 /// An agent's buffers on one GPU. Each that is in use has a clone.
 #[derive(Default)]
@@ -71,7 +77,7 @@ impl Buffer {
         let (pool, file) = (reserve(gpu)?, virtual_memory::create(gpu.device, BOUNCE)?);
         let copy =
             file.try_clone().map_err(|why| error!(Resource, "a descriptor is lacking: {why}"))?;
-        Ok((Self::mapped(gpu, copy, Some(pool))?.zeroed(gpu)?, file))
+        Ok((Self::mapped(gpu, copy, Some(pool))?.zeroed(gpu, BOUNCE)?, file))
     }
 
     /// A new one that `connection` can use, with its type. The registration must go before it does.
@@ -87,24 +93,26 @@ impl Buffer {
         let kind = memory_type(runtime, kind).map_err(|why| error!(Transport, "{why}"))?;
         let context =
             runtime.workers.context().ok_or_else(|| error!(Finalized, "the agent is closed"))?;
+        const WHY: &str =
+            "UCX is older than 1.21 or may emulate RDMA, which a peer's death can crash";
+        ensure!(!context.emulates, Transport, "{WHY}");
         let spare = pool.spare.lock().pop();
-        let own = spare.map_or_else(|| Memory::on_device(gpu.device, BOUNCE), Ok)?;
+        let own = spare.map_or_else(|| Memory::on_device(gpu.device, FOR_RDMA), Ok)?;
         let this = Self {
             address: own.base().expose_provenance(),
             own: Some(own),
             _mapping: None,
             pool: Some(pool),
         };
-        let this = this.zeroed(gpu)?;
+        let this = this.zeroed(gpu, FOR_RDMA)?;
         // SAFETY: the callers drop the registration before the buffer, whose bytes nothing relies on.
-        Ok((unsafe { Registration::new(context, this.base(), BOUNCE, kind) }?, this, kind))
+        Ok((unsafe { Registration::new(context, this.base(), FOR_RDMA, kind) }?, this, kind))
     }
 
     /// Otherwise the peer could read what the memory held before.
-    fn zeroed(self, gpu: &Gpu) -> Result<Self> {
+    fn zeroed(self, gpu: &Gpu, len: usize) -> Result<Self> {
         // SAFETY: it is this long, and nothing uses it yet.
-        unsafe { Lease::take(&gpu.pools, gpu.device)?.stream.zero(self.base(), BOUNCE) }
-            .map(|()| self)
+        unsafe { Lease::take(&gpu.pools, gpu.device)?.stream.zero(self.base(), len) }.map(|()| self)
     }
 }
 
@@ -200,9 +208,27 @@ pub(super) struct Bounce {
 /// The owner's buffer, the connection's number for its key, and the type of the origin's.
 #[derive(Clone, Copy)]
 pub(super) struct RemoteBuffer {
-    pub(super) address: u64,
-    pub(super) key: usize,
-    pub(super) memory: MemoryType,
+    address: u64,
+    key: usize,
+    memory: MemoryType,
+}
+
+impl RemoteBuffer {
+    /// Starts a put or get of these `bytes` of both buffers, which start a chunk or the last page.
+    pub(super) fn copy(
+        &self,
+        own: &Bounce,
+        (connection, network): (&mut Connection, &mut Network),
+        is_put: bool,
+        bytes: Range<usize>,
+    ) -> Result<u64> {
+        let len = bytes.len().next_multiple_of(PAGE);
+        assert!(len != 0 && bytes.start + len <= FOR_RDMA);
+        let local = (own.base().wrapping_add(bytes.start), self.memory);
+        let remote = (self.address.wrapping_add(bytes.start as u64), self.key);
+        // SAFETY: the bytes are within both buffers, and the connection keeps this one.
+        unsafe { connection.copy(network, (is_put, len), local, remote) }
+    }
 }
 
 impl Bounce {
@@ -322,13 +348,23 @@ impl Offer {
             acceptance.ok_or_else(|| error!(Device, "the owner has no support for GPUs"))?;
         ensure!(number != 0, Device, "at the owner, {}", String::from_utf8_lossy(answer));
         let bounce = Bounce { buffer: Arc::new(self.buffer), number: number as u32 };
-        let (Peer::Remote(connection, _), Some((registration, memory))) = (peer, self.registration)
+        let (Peer::Remote(connection, network), Some((registration, memory))) =
+            (peer, self.registration)
         else {
             return Ok(Way::Shared(bounce));
         };
         connection.keep((registration, bounce.buffer.clone()));
         // SAFETY: this agent has trusted the owner's address, which UCX does not check either.
         let key = unsafe { connection.add_key(answer) }?;
-        Ok(Way::Rdma(bounce, RemoteBuffer { address, key, memory }))
+        let remote = RemoteBuffer { address, key, memory };
+        // UCX refuses these at once unless both cards reach their GPUs.
+        let try_page =
+            |is_put| remote.copy(&bounce, (connection, network), is_put, BOUNCE..FOR_RDMA).is_ok();
+        ensure!(
+            [true, false].into_iter().all(try_page),
+            Transport,
+            "a network card cannot reach its GPU"
+        );
+        Ok(Way::Rdma(bounce, remote))
     }
 }

@@ -82,10 +82,9 @@ impl Rdma {
             return true;
         };
         if let Self::Due { within, len } = *self {
-            let local = (bounce.base().wrapping_add(within), remote.memory);
-            let remote = (remote.address.wrapping_add(within as u64), remote.key);
-            // SAFETY: a chunk lies within both buffers, and the connection keeps this one.
-            *last = unsafe { connection.copy(network, (is_put, len), local, remote) };
+            let started = remote.copy(bounce, (connection, network), is_put, within..within + len);
+            // One that cannot start never ends. Earlier transfers still do, before the link fails.
+            *last = started.map_err(|error| connection.fail(error)).unwrap_or(u64::MAX);
             *self = Self::Started(*last);
         }
         !matches!(*self, Self::Started(number) if !connection.has_finished(number))

@@ -1,9 +1,9 @@
 //! A connection's puts and gets, which only ever touch bounce buffers.
 
 use super::{Connection, Network};
-use crate::Result;
 use crate::error::error;
 use crate::sys::ucp::MemoryType;
+use crate::{Error, Result};
 
 impl Connection {
     /// Drops `kept` only once the endpoint is closed, when no put or get of either end can use it.
@@ -23,8 +23,13 @@ impl Connection {
         Ok(self.keys.len() - 1)
     }
 
+    /// Has its link fail, once that has taken what has come.
+    pub fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+    }
+
     /// Starts a put or a get of `len` bytes, not 0, and gives what it has to have [finished](Self::has_finished)
-    /// for those to have arrived. If it cannot start they never do, and the next send fails.
+    /// for those to have arrived.
     ///
     /// # Safety
     ///
@@ -35,7 +40,7 @@ impl Connection {
         (is_put, len): (bool, usize),
         (local, memory): (*mut u8, MemoryType),
         (remote, key): (u64, usize),
-    ) -> u64 {
+    ) -> Result<u64> {
         let (endpoint, key, Network { alert, spare, unread, .. }) =
             (self.endpoint, &self.keys[key], network);
         let mut add = |started| self.requests.add(started, Vec::new(), spare);
@@ -43,16 +48,16 @@ impl Connection {
         let (byte, last) =
             ((unread.as_ptr(), MemoryType::Host), remote.wrapping_add(len as u64 - 1));
         // SAFETY: the caller's promise. The worker is locked, and the key and the network outlast the endpoint.
-        let started = unsafe {
-            match is_put {
-                true => add(endpoint.put((local, memory), len, remote, key, alert))
-                    .and_then(|()| add(endpoint.get(byte, 1, last, key, alert)))
-                    .and_then(|()| add(endpoint.flush(alert))),
-                false => add(endpoint.get((local, memory), len, remote, key, alert)),
+        unsafe {
+            if is_put {
+                add(endpoint.put((local, memory), len, remote, key, alert))?;
+                add(endpoint.get(byte, 1, last, key, alert))?;
+                add(endpoint.flush(alert))?;
+            } else {
+                add(endpoint.get((local, memory), len, remote, key, alert))?;
             }
-        };
-        self.failure = self.failure.take().or(started.err());
-        if self.failure.is_some() { u64::MAX } else { self.finished + self.requests.0.len() as u64 }
+        }
+        Ok(self.finished + self.requests.0.len() as u64)
     }
 
     pub fn has_finished(&self, requests: u64) -> bool {

@@ -15,6 +15,9 @@ pub(crate) type Setting = (&'static str, String);
 /// The library's default for the length from which UCX registers a buffer instead of copying it.
 pub(crate) const ZERO_COPY_FROM: usize = 16 << 10;
 
+/// Whether UCX may carry out a put or get by messages. It has this setting from 1.21.
+pub(crate) const EMULATION: &str = "PROTO_EMULATION_ENABLE";
+
 /// Transports that share settings.
 pub(super) struct Family {
     /// How the names of those settings begin.
@@ -81,10 +84,11 @@ impl Config {
         let config = Self(config);
         let variables = Vec::from_iter(env::vars_os().filter_map(|it| it.0.into_string().ok()));
         for (name, value) in defaults {
-            // For these two, a `ucx.conf` file counts as well.
+            // For these, a `ucx.conf` file counts as well. Older UCX lacks the last, and would warn of it.
             let is_set = match *name {
                 "TLS" => config.value(name) != "all",
                 "ZCOPY_THRESH" => config.value(name) != "auto",
+                EMULATION => config.value(name) != "y",
                 _ => false,
             };
             if !is_set && !variables.iter().any(|variable| overrides(variable, name)) {

@@ -4,7 +4,7 @@ use std::{env, ptr};
 
 use ucx_sys::{self as sys, ucp_feature, ucp_params_field};
 
-use super::config::{Config, FAMILIES};
+use super::config::{Config, EMULATION, FAMILIES};
 use super::{Setting, ZERO_COPY_FROM, attempt, is_verbs, printed};
 use crate::Result;
 
@@ -14,6 +14,9 @@ pub(crate) struct Context {
     pub transports: Vec<String>,
     /// The least length of a put or get whose buffer UCX may register.
     pub(super) registers_from: usize,
+    /// Whether it carries out by messages the puts and gets that no device can.
+    #[cfg_attr(not(feature = "device"), expect(dead_code, reason = "only agents' GPUs ask"))]
+    pub emulates: bool,
 }
 
 // SAFETY: the context is made with `mt_workers_shared`, so UCX locks it itself.
@@ -69,7 +72,9 @@ impl Context {
         let resources = info.lines().filter(|line| line.contains(" resource "));
         let transports =
             resources.filter_map(|line| Some(line.split_whitespace().last()?.to_owned())).collect();
-        let mut context = Self { handle, transports, registers_from: usize::MAX };
+        let emulates =
+            !defaults.iter().any(|it| it.0 == EMULATION) || config.value(EMULATION) != "n";
+        let mut context = Self { handle, transports, registers_from: usize::MAX, emulates };
         if context.has_verbs() {
             context.registers_from = least_length(&config.value("ZCOPY_THRESH"));
         }

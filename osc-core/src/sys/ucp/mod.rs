@@ -22,7 +22,7 @@ use std::{fmt, ptr};
 use ucx_sys as sys;
 
 pub(crate) use alert::{Alert, Alerts};
-pub(crate) use config::{Setting, ZERO_COPY_FROM, is_verbs};
+pub(crate) use config::{EMULATION, Setting, ZERO_COPY_FROM, is_verbs};
 pub(crate) use context::Context;
 pub(crate) use endpoint::{Atomic, Borrowed, Endpoint, RemoteKey, Request, Started};
 pub(crate) use registration::{MemoryType, Registration};
