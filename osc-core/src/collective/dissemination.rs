@@ -33,9 +33,11 @@ impl Payload for () {
         &[]
     }
 
+    #[inline]
     fn incoming(&mut self, _: usize, _: Vec<u8>) {}
 }
 
+#[inline]
 pub(crate) fn rounds(size: usize) -> usize {
     size.next_power_of_two().ilog2() as usize
 }

@@ -16,7 +16,7 @@ use crate::runtime::Runtime;
 use crate::runtime::matching::{self, Arrival, Received, Tag};
 use crate::runtime::shared::Shared;
 use crate::runtime::shutdown;
-use crate::runtime::slots::{self, LONG_SLOT_BYTES, SLOT_BYTES, Slots};
+use crate::runtime::slots::{self, LONG_SLOT_BYTES, SLOT_BYTES, Slot, Slots};
 use crate::runtime::start::{self, Started};
 use crate::runtime::wait::Wait;
 use crate::runtime::worker::Worker;
@@ -149,7 +149,7 @@ impl Team {
         (self.short() / (self.size() - 1).max(1)).max(ALWAYS_SHORT)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn barrier(&self, call: &Call<'_>) -> Result<()> {
         Turn::take(self, call)?.barrier()
     }
@@ -174,10 +174,11 @@ impl Team {
     }
 
     /// The slots in which `from` leaves its message of `round` for `to`, if it has any to use.
-    #[inline]
+    #[inline(always)]
     fn slots(&self, round: usize, from: usize, to: usize) -> Option<(&Slots, &Shared)> {
         let index = self.slots[to].filter(|_| round < slots::ROUNDS)?;
-        (from == self.rank || self.runtime.is_direct(self.members[from])).then_some(())?;
+        (self.is_on_node || from == self.rank || self.runtime.is_direct(self.members[from]))
+            .then_some(())?;
         let shared = self.runtime.node.local_peer(self.members[to])?.shared();
         Some((shared.slots.get(index as usize)?, shared))
     }
@@ -232,29 +233,43 @@ impl Pass<'_> {
     }
 
     /// The message of `round`, if it has come.
-    #[inline]
     pub fn try_receive(&self, round: usize, from: usize) -> Option<Message<Vec<u8>>> {
-        let message = |[signature, flags]: [u64; 2], bytes| {
-            Some(Message { signature, mismatch: flags & 1 != 0, bytes })
+        let Some((slots, shared)) = self.team.slots(round, from, self.team.rank) else {
+            return self.take_matched(round);
         };
-        if let Some((slots, shared)) = self.team.slots(round, from, self.team.rank) {
-            let slot = slots.slot(round, self.number);
-            let head = slot.head(self.number)?;
-            let len = (head[1] >> 1) as usize;
-            if len <= SLOT_BYTES {
-                return message(head, slot.bytes(len));
-            }
-            if let Some(words) = self.long_slot((round, self.team.rank), shared, len) {
-                return message(head, slots::load(words, len));
-            }
-        }
+        let slot = slots.slot(round, self.number);
+        self.read(round, slot, slot.head(self.number)?, shared).or_else(|| self.take_matched(round))
+    }
+
+    /// The message whose `head` is in `slot`, unless UCX carries its bytes.
+    #[inline(always)]
+    fn read(
+        &self,
+        round: usize,
+        slot: &Slot,
+        head: [u64; 2],
+        shared: &Shared,
+    ) -> Option<Message<Vec<u8>>> {
+        let bytes = match (head[1] >> 1) as usize {
+            0 => Vec::new(),
+            len @ ..=SLOT_BYTES => slot.bytes(len),
+            len => slots::load(self.long_slot((round, self.team.rank), shared, len)?, len),
+        };
+        Some(message(head, bytes))
+    }
+
+    fn take_matched(&self, round: usize) -> Option<Message<Vec<u8>>> {
         let Received { head, bytes } = self.team.runtime.matching.take(&self.tag(round))?;
-        message(head, bytes)
+        Some(message(head, bytes))
     }
 }
 
+fn message([signature, flags]: [u64; 2], bytes: Vec<u8>) -> Message<Vec<u8>> {
+    Message { signature, mismatch: flags & 1 != 0, bytes }
+}
+
 impl Transport for Pass<'_> {
-    #[inline]
+    #[inline(always)]
     fn send(&self, round: usize, to: usize, message: Message<&[u8]>) -> Result<()> {
         let (team, Message { signature, mismatch, bytes }) = (self.team, message);
         let head = [signature, (bytes.len() as u64) << 1 | u64::from(mismatch)];
@@ -276,15 +291,18 @@ impl Transport for Pass<'_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&self, round: usize, from: usize) -> Result<Message<Vec<u8>>> {
         let (team, runtime) = (self.team, &self.team.runtime);
         let peers = || vec![team.members[from]];
         let wait = Wait::new(runtime, self.kind.awaited(), &peers);
-        if let Some((slots, _)) = team.slots(round, from, team.rank) {
+        if let Some((slots, shared)) = team.slots(round, from, team.rank) {
             let slot = slots.slot(round, self.number);
-            wait.until(|| slot.head(self.number).is_some())?;
+            let head = wait.until_some(|| slot.head(self.number))?;
+            if let Some(message) = self.read(round, slot, head, shared) {
+                return Ok(message);
+            }
         }
-        wait.on(runtime.workers.receiver()).until_some(|| self.try_receive(round, from))
+        wait.on(runtime.workers.receiver()).until_some(|| self.take_matched(round))
     }
 }

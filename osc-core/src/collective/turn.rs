@@ -101,7 +101,7 @@ pub(crate) struct Turn<'a> {
 
 impl<'a> Turn<'a> {
     /// The check comes first, since in a forked child the lock may be held for ever.
-    #[inline]
+    #[inline(always)]
     pub fn take(team: &'a Team, &call: &Call<'a>) -> Result<Self> {
         team.runtime.check()?;
         let mut turn = Self { team, call, counts: team.counts.lock() };
@@ -111,7 +111,7 @@ impl<'a> Turn<'a> {
         Ok(turn)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn barrier(&mut self) -> Result<()> {
         self.carry(&mut ())
     }
@@ -138,7 +138,7 @@ impl<'a> Turn<'a> {
     }
 
     /// Makes one pass of [`dissemination`], which also shows that all ranks are in this call.
-    #[inline]
+    #[inline(always)]
     pub(super) fn carry(&mut self, payload: &mut impl Payload) -> Result<()> {
         let (team, Call { kind, signature, carrier, .. }) = (self.team, self.call);
         team.runtime.check()?;

@@ -88,6 +88,7 @@ impl Slots {
         self.group.store(0, Release);
     }
 
+    #[inline]
     pub fn belongs_to(&self, group: u64) -> bool {
         self.group.load(Acquire) == group
     }

@@ -180,6 +180,7 @@ impl EpochState {
     }
 
     /// Removes the hold that was added last.
+    #[inline]
     pub fn pop_hold(&mut self) -> Option<(usize, Hold)> {
         let target = self.held.pop()?;
         Some((target, self.holds.remove(&target)?))
