@@ -215,7 +215,7 @@ impl Window {
         post_start::abandon(&self.0.epochs)?;
         loop {
             let state = self.0.epochs.state()?;
-            let open = (state.access, state.held().last().copied());
+            let open = (state.access, state.held().next_back().copied());
             drop(state);
             match open {
                 (Access::Locks, Some(target)) => self.unlock(target)?,

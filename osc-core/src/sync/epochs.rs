@@ -256,6 +256,7 @@ impl Epochs {
         }
     }
 
+    #[inline]
     pub(super) fn wait_for_post(&self, target: &Target, control: &Control) -> Result<()> {
         let peers = || vec![target.route.rank];
         Wait::new(self.runtime(), "a post", &peers)

@@ -21,11 +21,15 @@ pub(super) struct FastLock {
 
 #[inline]
 pub(super) fn record_in_full(state: &mut EpochState) {
-    if let Some(FastLock { thread, rank, kind }) = state.fast_lock.take() {
+    #[cold]
+    fn record(state: &mut EpochState, FastLock { thread, rank, kind }: FastLock) {
         state.add_hold(rank, Some(kind), Grant::Granted);
         if let Some(thread) = thread {
             state.queue.enter((thread, rank), kind);
         }
+    }
+    if let Some(lock) = state.fast_lock.take() {
+        record(state, lock);
     }
 }
 

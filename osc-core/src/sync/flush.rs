@@ -99,7 +99,7 @@ pub(crate) async fn flush_all_async(epochs: &Epochs) -> Result<()> {
 fn for_each_pending_lock(epochs: &Epochs, obtain: impl Fn(&Target) -> Result<()>) -> Result<()> {
     check_some_epoch(epochs, "flush_all")?;
     let mut state = epochs.state()?;
-    let mut pending = smallvec::SmallVec::<[_; 8]>::from_slice(state.held());
+    let mut pending = smallvec::SmallVec::<[_; 8]>::from_iter(state.held().copied());
     pending.retain(|rank| {
         let lock = state.hold(*rank).filter(|hold| hold.lock.is_some());
         lock.is_some_and(|hold| matches!(hold.grant, Grant::Wanted | Grant::Asked { .. }))

@@ -26,8 +26,8 @@ pub(crate) fn post(epochs: &Epochs, origins: &[usize]) -> Result<()> {
         state.access = Access::Closed;
     }
     state.exposed = true;
-    origins.clone_into(&mut state.origins);
     epochs.control().post(origins.iter().copied());
+    origins.clone_into(&mut state.origins);
     drop(state);
     fence::full();
     let local = origins.iter().filter_map(|&it| team.runtime.node.local_peer(team.members[it]));
@@ -49,10 +49,12 @@ pub(crate) fn complete(epochs: &Epochs) -> Result<()> {
     let (targets, own, mut state) = (&epochs.targets, epochs.team.rank, epochs.state()?);
     state.check_open(state.access == Access::Started, "complete", "start")?;
     state.access = Access::Changing;
-    let holds =
-        std::iter::from_fn(|| state.pop_hold()).map(|(rank, it)| (targets.at(rank), it.grant));
-    let holds = SmallVec::<[_; 8]>::from_iter(holds);
-    holds.iter().for_each(|(target, _)| target.set_access(CachedAccess::CLOSED));
+    let mut holds = SmallVec::<[_; 8]>::new();
+    while let Some((rank, hold)) = state.pop_hold() {
+        let target = targets.at(rank);
+        target.set_access(CachedAccess::CLOSED);
+        holds.push((target, hold.grant));
+    }
     drop(state);
     // Messages first, so that they travel while this rank waits for the targets on its node.
     for &(target, grant) in holds.iter().filter(|(target, _)| target.control.is_none()) {
@@ -61,7 +63,7 @@ pub(crate) fn complete(epochs: &Epochs) -> Result<()> {
         }
         targets.send_behind_all(target, Signal::Complete(own))?;
     }
-    for (target, _) in holds {
+    for &(target, _) in &holds {
         let Some(control) = &target.control else { continue };
         epochs.wait_for_post(target, control)?;
         if target.has_channels() {

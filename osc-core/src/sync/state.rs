@@ -1,7 +1,9 @@
 //! Which epochs a process has open on one window, and which calls they allow. It does not
 //! communicate: the protocols do, and record the results here.
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
+use indexmap::map::Keys;
+use rustc_hash::FxBuildHasher;
 
 use super::fast_lock::FastLock;
 use super::lock_queue::LockQueue;
@@ -68,9 +70,7 @@ pub(crate) enum Entry {
 #[derive(Default)]
 pub(crate) struct EpochState {
     pub access: Access,
-    holds: FxHashMap<usize, Hold>,
-    /// The targets that have a hold.
-    held: Vec<usize>,
+    holds: IndexMap<usize, Hold, FxBuildHasher>,
     /// In an epoch on all targets, those whose cached access state is not closed.
     pub opened: Vec<usize>,
     /// The threads that have a lock on some target, or wait for one.
@@ -101,8 +101,9 @@ impl EpochState {
         if self.is_guarded { Err(self.forbid("finalize")) } else { Ok(()) }
     }
 
-    pub fn held(&self) -> &[usize] {
-        &self.held
+    /// The targets that have a hold.
+    pub fn held(&self) -> Keys<'_, usize, Hold> {
+        self.holds.keys()
     }
 
     #[inline]
@@ -165,16 +166,12 @@ impl EpochState {
     pub fn add_hold(&mut self, target: usize, lock: Option<LockKind>, grant: Grant) {
         self.access = if lock.is_some() { Access::Locks } else { Access::Started };
         self.holds.insert(target, Hold { lock, count: 1, grant });
-        self.held.push(target);
     }
 
     #[inline]
     pub fn remove_lock(&mut self, target: usize) {
-        self.holds.remove(&target);
-        if let Some(place) = self.held.iter().rposition(|&held| held == target) {
-            self.held.swap_remove(place);
-        }
-        if self.held.is_empty() {
+        self.holds.swap_remove(&target);
+        if self.holds.is_empty() {
             self.access = Access::Closed;
         }
     }
@@ -182,8 +179,7 @@ impl EpochState {
     /// Removes the hold that was added last.
     #[inline]
     pub fn pop_hold(&mut self) -> Option<(usize, Hold)> {
-        let target = self.held.pop()?;
-        Some((target, self.holds.remove(&target)?))
+        self.holds.pop()
     }
 
     /// The lock that an unlock of `target` would give up.
@@ -222,11 +218,11 @@ impl EpochState {
     fn describe(&self) -> String {
         match self.access {
             Access::Closed => "no epoch is open".into(),
-            Access::Locks => format!("this process has locks on ranks {:?}", self.held),
+            Access::Locks => format!("this process has locks on ranks {:?}", self.held()),
             Access::LockAll { .. } => "a lock_all epoch is open".into(),
             Access::Fence { .. } => "a fence epoch is open".into(),
             Access::ReadOnly => "a read-only epoch is open".into(),
-            Access::Started => format!("an epoch is started on ranks {:?}", self.held),
+            Access::Started => format!("an epoch is started on ranks {:?}", self.held()),
             Access::Changing => {
                 "another thread is opening or closing an epoch, or finalizing".into()
             }
