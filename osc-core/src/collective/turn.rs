@@ -102,13 +102,16 @@ pub(crate) struct Turn<'a> {
 impl<'a> Turn<'a> {
     /// The check comes first, since in a forked child the lock may be held for ever.
     #[inline(always)]
-    pub fn take(team: &'a Team, &call: &Call<'a>) -> Result<Self> {
+    pub fn take(team: &'a Team, call: &Call<'a>) -> Result<Self> {
         team.runtime.check()?;
-        let mut turn = Self { team, call, counts: team.counts.lock() };
+        let mut counts = team.counts.lock();
         if team.barriers.has_any() {
-            barrier::finish_all(&mut turn)?;
+            // They get a turn of their own, so that the one returned is built in place.
+            let mut earlier = Self { team, call: Call::barrier(), counts };
+            barrier::finish_all(&mut earlier)?;
+            counts = earlier.counts;
         }
-        Ok(turn)
+        Ok(Self { team, call: *call, counts })
     }
 
     #[inline(always)]
