@@ -1,0 +1,105 @@
+//! Flushing, and taking the replies that complete batches.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::{Open, Sender};
+use crate::Result;
+use crate::protocol::aggregated::reply::{self, Fetch};
+use crate::runtime::Cause;
+use crate::runtime::message::Envelope;
+
+impl Sender {
+    /// Sends what is buffered, for nobody to wait for.
+    pub fn send(&self) {
+        self.send_all(false);
+    }
+
+    #[inline]
+    fn send_all(&self, is_awaited: bool) {
+        if self.has_unsent() {
+            self.transmit_if_begun(self.lock(), is_awaited);
+        }
+    }
+
+    #[inline]
+    fn transmit_if_begun(&self, mut open: Open<'_>, is_awaited: bool) {
+        if open.is_begun() {
+            self.transmit(&mut open, is_awaited);
+        }
+    }
+
+    /// A word moves from the ring to the batch, so the ring is looked at first, here and below.
+    #[inline]
+    pub(super) fn has_unsent(&self) -> bool {
+        self.has_words() || self.tracker.has_unsent()
+    }
+
+    /// Whether some operation is not yet acknowledged.
+    #[inline]
+    pub fn has_batches(&self) -> bool {
+        self.has_words() || !self.tracker.is_complete(self.tracker.begun())
+    }
+
+    /// Whether some batch has been sent and not acknowledged.
+    #[inline]
+    pub fn has_flight(&self) -> bool {
+        !self.tracker.is_complete(self.tracker.sent())
+    }
+
+    /// Sends all that has been issued, and returns the number of the last batch.
+    #[inline]
+    pub fn flush(&self) -> u64 {
+        self.send_all(true);
+        self.tracker.sent()
+    }
+
+    /// The number of the last batch that fetches anything.
+    #[inline]
+    pub fn last_fetch(&self) -> u64 {
+        self.last_fetch.load(Relaxed)
+    }
+
+    /// Sends the batches up to this one, for somebody to wait for.
+    #[inline]
+    pub fn send_through(&self, batch: u64) {
+        if self.tracker.sent() < batch {
+            self.send_all(true);
+        }
+    }
+
+    #[inline]
+    pub fn is_complete(&self, batch: u64) -> bool {
+        self.tracker.is_complete(batch)
+    }
+
+    #[inline]
+    pub fn wait(&self, batch: u64) -> Result<()> {
+        self.link.wait(|| self.is_complete(batch))
+    }
+
+    /// Takes the target's reply to a batch.
+    pub fn acknowledge(&self, envelope: Envelope, reply: &[u8]) {
+        let refuse = |error| {
+            let mut refusal = self.refusal.lock();
+            refusal.get_or_insert(error);
+            self.has_refusal.store(true, Release);
+        };
+        let (misses, route) = (envelope.sequence as usize, &self.link.route);
+        let scatter =
+            |fetches: &[Fetch]| reply::scatter(reply, misses, fetches, route.group_rank, refuse);
+        if self.tracker.acknowledge(envelope.ticket, scatter).is_none() {
+            self.link.runtime.health.fail(route.rank, Cause::Garbled, "a reply that fits no batch");
+        }
+    }
+
+    /// Returns, once, the error that the target answered an operation with.
+    #[inline]
+    pub fn take_refusal(&self) -> Result<()> {
+        if !self.has_refusal.load(Acquire) {
+            return Ok(());
+        }
+        let mut refusal = self.refusal.lock();
+        self.has_refusal.store(false, Relaxed);
+        refusal.take().map_or(Ok(()), Err)
+    }
+}
