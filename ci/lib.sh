@@ -92,6 +92,10 @@ need_build_tools() {
   need_rust
 }
 
+# build_workspace [OPTION...]: builds the libraries and programs. With an example, the
+# dependencies have the features that they have for the tests, so the engine is compiled once for both.
+build_workspace() { cargo build --locked --workspace --lib --bins --example hello "$@"; }
+
 # test_binary NAME [OPTION...]: builds that integration test as `cargo test --workspace` does, and prints its path.
 test_binary() {
   cargo test --locked --workspace --test "$1" "${@:2}" --no-run --message-format json-render-diagnostics |

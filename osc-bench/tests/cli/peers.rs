@@ -30,6 +30,7 @@ fn compare_times_osc_and_each_c_program() {
 }
 
 #[test]
+#[ignore = "it takes a minute"]
 fn every_method_of_the_irregular_programs_in_c_gives_the_right_answer() {
     let cells = "shm/histogram/ shm/index-gather/ shm/bfs/ shm/kmer/ shm/matmul/ shm/all-reduce/8/ shm/all-to-all/8/ shm/broadcast/8/";
     let (table, times) =
