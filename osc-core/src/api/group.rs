@@ -108,43 +108,32 @@ impl Group {
         WindowBuilder::new(self)
     }
 
-    /// Makes a window in which this rank has `len` zeroed elements. The ranks of a node reach each
-    /// other's directly, which makes this the fastest flavour.
-    #[doc(alias = "MPI_Win_allocate")]
-    pub fn allocate<T: Element>(&self, len: usize) -> Result<Window<T>> {
-        self.window().allocate(len)
-    }
+    delegate::delegate! {
+        to self.window() {
+            /// Makes a window in which this rank has `len` zeroed elements. The ranks of a node reach
+            /// each other's directly, which makes this the fastest flavour.
+            #[doc(alias = "MPI_Win_allocate")]
+            pub fn allocate<T: Element>(&self, len: usize) -> Result<Window<T>>;
 
-    /// As [`allocate`](Self::allocate), and has `init` give this rank's elements their first values.
-    /// It returns once all ranks' have theirs.
-    pub fn allocate_with<T: Element>(
-        &self,
-        len: usize,
-        init: impl FnOnce(&mut [T]),
-    ) -> Result<Window<T>> {
-        self.window().allocate_with(len, init)
-    }
+            /// As [`allocate`](Self::allocate), and has `init` give this rank's elements their first
+            /// values. It returns once all ranks' have theirs.
+            pub fn allocate_with<T: Element>(&self, len: usize, init: impl FnOnce(&mut [T]))
+                -> Result<Window<T>>;
 
-    /// As [`allocate`](Self::allocate), with each rank's elements right after those of the rank
-    /// before it on its node.
-    #[doc(alias = "MPI_Win_allocate_shared")]
-    pub fn allocate_shared<T: Element>(&self, len: usize) -> Result<Window<T>> {
-        self.window().allocate_shared(len)
-    }
+            /// As [`allocate`](Self::allocate), with each rank's elements right after those of the rank
+            /// before it on its node.
+            #[doc(alias = "MPI_Win_allocate_shared")]
+            pub fn allocate_shared<T: Element>(&self, len: usize) -> Result<Window<T>>;
 
-    /// Makes a window over `memory`, a `Vec` or a boxed slice, which [`Window::free`] gives back.
-    #[doc(alias = "MPI_Win_create")]
-    pub fn create<T: Element>(
-        &self,
-        memory: impl Into<Vec<T>>,
-    ) -> Result<Window<T>, Refused<Vec<T>>> {
-        self.window().create(memory)
-    }
+            /// Makes a window over `memory`, a `Vec` or a boxed slice, which [`Window::free`] gives back.
+            #[doc(alias = "MPI_Win_create")]
+            pub fn create<T: Element>(&self, memory: impl Into<Vec<T>>)
+                -> Result<Window<T>, Refused<Vec<T>>>;
 
-    /// Makes a window with no memory, to which each rank can [`attach`](Window::attach) its own.
-    #[doc(alias = "MPI_Win_create_dynamic")]
-    pub fn dynamic<T: Element>(&self) -> Result<Window<T>> {
-        self.window().dynamic()
+            /// Makes a window with no memory, to which each rank can [`attach`](Window::attach) its own.
+            #[doc(alias = "MPI_Win_create_dynamic")]
+            pub fn dynamic<T: Element>(&self) -> Result<Window<T>>;
+        }
     }
 
     fn split_all(&self, color: u64) -> Result<Self> {

@@ -43,32 +43,19 @@ impl<T: Element> ReadOnly<'_, T> {
         Ok(unsafe { slice::from_raw_parts(view.as_ptr(), view.len()) })
     }
 
-    /// See [`Epoch::get`].
-    #[inline]
-    pub fn get(
-        &self,
-        into: &mut (impl Destination<T> + ?Sized),
-        target: usize,
-        offset: usize,
-    ) -> Result<()> {
-        self.epoch.get(into, target, offset)
-    }
-
-    /// See [`Epoch::get_layout`].
-    pub fn get_layout(
-        &self,
-        into: &mut (impl Destination<T> + ?Sized),
-        origin: &Layout,
-        target: usize,
-        offset: usize,
-        layout: &Layout,
-    ) -> Result<()> {
-        self.epoch.get_layout(into, origin, target, offset, layout)
-    }
-
-    /// See [`Epoch::gather`].
-    pub fn gather(&self, into: &mut [T], target: usize, indices: &[usize]) -> Result<()> {
-        self.epoch.gather(into, target, indices)
+    delegate::delegate! {
+        to self.epoch {
+            /// See [`Epoch::get`].
+            pub fn get(&self, into: &mut (impl Destination<T> + ?Sized), target: usize, offset: usize)
+                -> Result<()>;
+            /// See [`Epoch::get_layout`].
+            pub fn get_layout(
+                &self, into: &mut (impl Destination<T> + ?Sized), origin: &Layout,
+                target: usize, offset: usize, layout: &Layout,
+            ) -> Result<()>;
+            /// See [`Epoch::gather`].
+            pub fn gather(&self, into: &mut [T], target: usize, indices: &[usize]) -> Result<()>;
+        }
     }
 
     /// Ends the epoch, on all ranks together.

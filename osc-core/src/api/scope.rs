@@ -74,19 +74,6 @@ impl<'s, T: Element> Scope<'s, T> {
         self.issue(Prepared::get(into), target, offset)
     }
 
-    /// See [`Epoch::put_layout`].
-    pub fn put_layout(
-        &self,
-        data: &(impl Source<T> + ?Sized),
-        origin: &Layout,
-        target: usize,
-        offset: usize,
-        layout: &Layout,
-    ) -> Result<()> {
-        // Packing it is being done with it.
-        self.epoch.put_layout(data, origin, target, offset, layout)
-    }
-
     /// See [`Epoch::get_layout`].
     pub fn get_layout(
         &self,
@@ -104,9 +91,17 @@ impl<'s, T: Element> Scope<'s, T> {
         self.issue_list(PreparedList::new(Action::Get, &[], into, indices)?, target)
     }
 
-    /// See [`Epoch::scatter`].
-    pub fn scatter(&self, data: &[T], target: usize, indices: &[usize]) -> Result<()> {
-        self.epoch.scatter(data, target, indices)
+    // These have copied their source on return anyway.
+    delegate::delegate! {
+        to self.epoch {
+            /// See [`Epoch::put_layout`].
+            pub fn put_layout(
+                &self, data: &(impl Source<T> + ?Sized), origin: &Layout,
+                target: usize, offset: usize, layout: &Layout,
+            ) -> Result<()>;
+            /// See [`Epoch::scatter`].
+            pub fn scatter(&self, data: &[T], target: usize, indices: &[usize]) -> Result<()>;
+        }
     }
 
     pub(super) fn issue_list(&self, list: PreparedList<'s, '_, T>, target: usize) -> Result<()> {
@@ -127,23 +122,19 @@ impl<'s, T: Element> Scope<'s, T> {
 }
 
 impl<'s, T: Number> Scope<'s, T> {
-    /// See [`Epoch::accumulate`].
-    #[inline(always)]
-    pub fn accumulate(&self, op: Op, data: &[T], target: usize, offset: usize) -> Result<()> {
-        self.epoch.accumulate(op, data, target, offset)
-    }
-
-    /// See [`Epoch::accumulate_layout`].
-    pub fn accumulate_layout(
-        &self,
-        op: Op,
-        data: &[T],
-        origin: &Layout,
-        target: usize,
-        offset: usize,
-        layout: &Layout,
-    ) -> Result<()> {
-        self.epoch.accumulate_layout(op, data, origin, target, offset, layout)
+    delegate::delegate! {
+        to self.epoch {
+            /// See [`Epoch::accumulate`].
+            #[inline(always)]
+            pub fn accumulate(&self, op: Op, data: &[T], target: usize, offset: usize) -> Result<()>;
+            /// See [`Epoch::accumulate_layout`].
+            pub fn accumulate_layout(
+                &self, op: Op, data: &[T], origin: &Layout, target: usize, offset: usize, layout: &Layout,
+            ) -> Result<()>;
+            /// See [`Epoch::scatter_accumulate`].
+            pub fn scatter_accumulate(&self, op: Op, data: &[T], target: usize, indices: &[usize])
+                -> Result<()>;
+        }
     }
 
     /// See [`Epoch::get_accumulate`].
@@ -172,17 +163,6 @@ impl<'s, T: Number> Scope<'s, T> {
         let row = Layout::contiguous(old.len());
         let operation = Prepared::get_accumulate(op, data, old)?.with_layouts(&row, layout)?;
         self.issue(operation, target, offset)
-    }
-
-    /// See [`Epoch::scatter_accumulate`].
-    pub fn scatter_accumulate(
-        &self,
-        op: Op,
-        data: &[T],
-        target: usize,
-        indices: &[usize],
-    ) -> Result<()> {
-        self.epoch.scatter_accumulate(op, data, target, indices)
     }
 
     /// See [`Epoch::scatter_get_accumulate`].

@@ -57,11 +57,6 @@ impl<T: Element> Window<T> {
         Ok(self.raw.len(target)? / size_of::<T>())
     }
 
-    /// How puts and gets travel to `target`.
-    pub fn path(&self, target: usize) -> Result<Path> {
-        self.raw.path(target)
-    }
-
     /// This rank's elements, at any time, whoever else is using them.
     pub fn local(&self) -> View<'_, T> {
         let view = View::of(self.epochs().targets.at(self.raw.rank())).unwrap_or_default();
@@ -87,23 +82,24 @@ impl<T: Element> Window<T> {
         lock.unlock().map(|()| result)
     }
 
-    /// Orders this thread's use of a [`View`] before the call with its use after it.
-    #[doc(alias = "MPI_Win_sync")]
-    pub fn sync(&self) -> Result<()> {
-        self.raw.sync()
-    }
+    delegate::delegate! {
+        to self.raw {
+            /// How puts and gets travel to `target`.
+            pub fn path(&self, target: usize) -> Result<Path>;
 
-    /// Waits until `count` notifications have reached this rank's `counter`, and takes them. The
-    /// data that each followed is then in [`local`](Self::local). Returns false, having taken none,
-    /// if `timeout` passes first.
-    #[inline]
-    pub fn wait_notify(
-        &self,
-        counter: usize,
-        count: u64,
-        timeout: Option<Duration>,
-    ) -> Result<bool> {
-        self.raw.wait_notify(counter, count, timeout)
+            /// Orders this thread's use of a [`View`] before the call with its use after it.
+            #[doc(alias = "MPI_Win_sync")]
+            pub fn sync(&self) -> Result<()>;
+
+            /// Waits until `count` notifications have reached this rank's `counter`, and takes them.
+            /// The data that each followed is then in [`local`](Self::local). Returns false, having
+            /// taken none, if `timeout` passes first.
+            pub fn wait_notify(&self, counter: usize, count: u64, timeout: Option<Duration>)
+                -> Result<bool>;
+
+            /// [`wait_notify`](Self::wait_notify) without waiting.
+            pub fn test_notify(&self, counter: usize, count: u64) -> Result<bool>;
+        }
     }
 
     /// [`wait_notify`](Self::wait_notify), as a future. Dropping that takes no notification.
@@ -146,11 +142,6 @@ impl<T: Element> Window<T> {
         );
         let wait = notify::wait_for_peers(self.epochs(), "a value in its own window", timeout);
         wait.without_doorbell().until_found(|| local.load(index).ok().filter(|&it| condition(it)))
-    }
-
-    /// [`wait_notify`](Self::wait_notify) without waiting.
-    pub fn test_notify(&self, counter: usize, count: u64) -> Result<bool> {
-        self.raw.test_notify(counter, count)
     }
 
     /// Adds `memory`, a `Vec` or a boxed slice, to this rank's part of a dynamic window, and

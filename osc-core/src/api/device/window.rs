@@ -30,24 +30,19 @@ pub struct DeviceWindow<T> {
 
 /// Device windows.
 impl Group {
-    /// Makes a window in which this rank has `len` zeroed elements on `device`.
-    pub fn allocate_device<T: Element>(
-        &self,
-        device: Device,
-        len: usize,
-    ) -> Result<DeviceWindow<T>> {
-        self.window().allocate_device(device, len)
-    }
+    delegate::delegate! {
+        to self.window() {
+            /// Makes a window in which this rank has `len` zeroed elements on `device`.
+            pub fn allocate_device<T: Element>(&self, device: Device, len: usize)
+                -> Result<DeviceWindow<T>>;
 
-    /// Makes a window over `buffer`, which [`DeviceWindow::free`] gives back.
-    ///
-    /// If that fails it comes back with the error, unless the job has failed: a peer may then still
-    /// be writing to it.
-    pub fn create_device<T: Element>(
-        &self,
-        buffer: DeviceBuffer<T>,
-    ) -> Result<DeviceWindow<T>, Refused<Option<DeviceBuffer<T>>>> {
-        self.window().create_device(buffer)
+            /// Makes a window over `buffer`, which [`DeviceWindow::free`] gives back.
+            ///
+            /// If that fails it comes back with the error, unless the job has failed: a peer may then
+            /// still be writing to it.
+            pub fn create_device<T: Element>(&self, buffer: DeviceBuffer<T>)
+                -> Result<DeviceWindow<T>, Refused<Option<DeviceBuffer<T>>>>;
+        }
     }
 }
 
@@ -147,31 +142,6 @@ impl<T: Element> DeviceWindow<T> {
         }
     }
 
-    /// See [`Window::group`].
-    pub fn group(&self) -> &Group {
-        self.window.group()
-    }
-
-    /// See [`Window::len`].
-    pub fn len(&self, target: usize) -> Result<usize> {
-        self.window.len(target)
-    }
-
-    /// See [`Window::path`].
-    pub fn path(&self, target: usize) -> Result<Path> {
-        self.window.path(target)
-    }
-
-    /// See [`Window::lock`].
-    pub fn lock(&self, target: usize, kind: LockKind) -> Result<Lock<'_, T>> {
-        self.window.lock(target, kind)
-    }
-
-    /// See [`Window::try_lock`].
-    pub fn try_lock(&self, target: usize, kind: LockKind) -> Result<Option<Lock<'_, T>>> {
-        self.window.try_lock(target, kind)
-    }
-
     /// See [`Window::lock_unchecked`].
     ///
     /// # Safety
@@ -180,11 +150,6 @@ impl<T: Element> DeviceWindow<T> {
     pub unsafe fn lock_unchecked(&self, target: usize, kind: LockKind) -> Result<Lock<'_, T>> {
         // SAFETY: the caller's promise.
         unsafe { self.window.lock_unchecked(target, kind) }
-    }
-
-    /// See [`Window::lock_all`].
-    pub fn lock_all(&self) -> Result<LockAll<'_, T>> {
-        self.window.lock_all()
     }
 
     /// See [`Window::lock_all_unchecked`].
@@ -203,33 +168,31 @@ impl<T: Element> DeviceWindow<T> {
         unsafe { OwnedLockAll::new(self, |this| &this.window) }
     }
 
-    /// See [`Window::fence`].
-    pub fn fence(&self) -> Result<Fence<'_, T>> {
-        self.window.fence()
-    }
-
-    /// See [`Window::start`].
-    pub fn start(&self, targets: &[usize]) -> Result<Access<'_, T>> {
-        self.window.start(targets)
-    }
-
-    /// See [`Window::post`].
-    pub fn post(&self, origins: &[usize]) -> Result<Exposure<'_>> {
-        self.window.post(origins)
-    }
-
-    /// See [`Window::wait_notify`].
-    pub fn wait_notify(
-        &self,
-        counter: usize,
-        count: u64,
-        timeout: Option<Duration>,
-    ) -> Result<bool> {
-        self.window.wait_notify(counter, count, timeout)
-    }
-
-    /// See [`Window::test_notify`].
-    pub fn test_notify(&self, counter: usize, count: u64) -> Result<bool> {
-        self.window.test_notify(counter, count)
+    delegate::delegate! {
+        to self.window {
+            /// See [`Window::group`].
+            pub fn group(&self) -> &Group;
+            /// See [`Window::len`].
+            pub fn len(&self, target: usize) -> Result<usize>;
+            /// See [`Window::path`].
+            pub fn path(&self, target: usize) -> Result<Path>;
+            /// See [`Window::lock`].
+            pub fn lock(&self, target: usize, kind: LockKind) -> Result<Lock<'_, T>>;
+            /// See [`Window::try_lock`].
+            pub fn try_lock(&self, target: usize, kind: LockKind) -> Result<Option<Lock<'_, T>>>;
+            /// See [`Window::lock_all`].
+            pub fn lock_all(&self) -> Result<LockAll<'_, T>>;
+            /// See [`Window::fence`].
+            pub fn fence(&self) -> Result<Fence<'_, T>>;
+            /// See [`Window::start`].
+            pub fn start(&self, targets: &[usize]) -> Result<Access<'_, T>>;
+            /// See [`Window::post`].
+            pub fn post(&self, origins: &[usize]) -> Result<Exposure<'_>>;
+            /// See [`Window::wait_notify`].
+            pub fn wait_notify(&self, counter: usize, count: u64, timeout: Option<Duration>)
+                -> Result<bool>;
+            /// See [`Window::test_notify`].
+            pub fn test_notify(&self, counter: usize, count: u64) -> Result<bool>;
+        }
     }
 }
