@@ -11,7 +11,7 @@ use crate::collective::{Call, Kind};
 use crate::error::error;
 use crate::memory::regions::MemoryOwner;
 use crate::raw::{self, Flavor};
-use crate::window::create::{Plan, create};
+use crate::window::create::{Options, Plan, create};
 use crate::{Refused, Result};
 
 /// No element may need more alignment than the smallest page has.
@@ -22,31 +22,24 @@ const MOST_ALIGNMENT: usize = 4096;
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct WindowBuilder<'g> {
-    group: &'g Group,
-    ordered: bool,
-    contiguous: bool,
-    word_atomics: bool,
-    is_initialised: bool,
+    pub(super) group: &'g Group,
+    pub(super) options: Options,
 }
 
-impl<'g> WindowBuilder<'g> {
-    pub(super) fn new(group: &'g Group) -> Self {
-        Self { group, ordered: false, contiguous: true, word_atomics: false, is_initialised: false }
-    }
-
+impl WindowBuilder<'_> {
     /// Whether this process's atomics on one location apply in the order issued even when they come
     /// from different threads. One thread's always do. It is off by default, since it makes threads
     /// share one buffer per target on the batched path.
     #[doc(alias = "accumulate_ordering")]
     pub fn order_across_threads(self, ordered: bool) -> Self {
-        Self { ordered, ..self }
+        Self { options: Options { ordered, ..self.options }, ..self }
     }
 
     /// Whether [`allocate_shared`](Self::allocate_shared) leaves no gaps between ranks, as it does
     /// unless all turn this off. Without it each rank's part starts on a page of its own.
     #[doc(alias = "alloc_shared_noncontig")]
     pub fn contiguous(self, contiguous: bool) -> Self {
-        Self { contiguous, ..self }
+        Self { options: Options { contiguous, ..self.options }, ..self }
     }
 
     /// Promises that each atomic on the window is one aligned element of 4 or 8 bytes. Any other is
@@ -57,13 +50,13 @@ impl<'g> WindowBuilder<'g> {
     /// fetch, the swaps and the load. Any other operation is a loop of compare-and-swaps, which waits for each.
     #[doc(alias = "acc_single_intrinsic")]
     pub fn word_atomics(self, word_atomics: bool) -> Self {
-        Self { word_atomics, ..self }
+        Self { options: Options { word_atomics, ..self.options }, ..self }
     }
 
     /// See [`Group::allocate`].
     pub fn allocate<T: Element>(self, len: usize) -> Result<Window<T>> {
         // SAFETY: no memory is lent.
-        unsafe { self.typed(len, Flavor::Allocate, &mut None) }
+        unsafe { self.typed(Ok(len), Flavor::Allocate, &mut None) }
     }
 
     /// See [`Group::allocate_with`].
@@ -72,7 +65,8 @@ impl<'g> WindowBuilder<'g> {
         len: usize,
         init: impl FnOnce(&mut [T]),
     ) -> Result<Window<T>> {
-        let window = Self { is_initialised: true, ..self }.allocate::<T>(len)?;
+        let options = Options { is_initialised: true, ..self.options };
+        let window = Self { options, ..self }.allocate::<T>(len)?;
         let (local, number) = (window.local(), window.epochs().number);
         // SAFETY: the elements are valid and aligned. Every rank is in this call, so no program has
         // the window before the barrier.
@@ -84,13 +78,13 @@ impl<'g> WindowBuilder<'g> {
     /// See [`Group::allocate_shared`].
     pub fn allocate_shared<T: Element>(self, len: usize) -> Result<Window<T>> {
         // SAFETY: no memory is lent.
-        unsafe { self.typed(len, Flavor::Shared, &mut None) }
+        unsafe { self.typed(Ok(len), Flavor::Shared, &mut None) }
     }
 
     /// See [`Group::dynamic`].
     pub fn dynamic<T: Element>(self) -> Result<Window<T>> {
         // SAFETY: no memory is lent.
-        unsafe { self.typed(0, |_| Flavor::Dynamic, &mut None) }
+        unsafe { self.typed(Ok(0), |_| Flavor::Dynamic, &mut None) }
     }
 
     /// See [`Group::create`].
@@ -99,7 +93,7 @@ impl<'g> WindowBuilder<'g> {
         memory: impl Into<Vec<T>>,
     ) -> Result<Window<T>, Refused<Vec<T>>> {
         let mut memory = memory.into();
-        let (base, len) = (memory.as_mut_ptr().cast(), memory.len());
+        let (base, len) = (memory.as_mut_ptr().cast(), Ok(memory.len()));
         let mut owner: Option<MemoryOwner> = Some(Box::new(memory));
         // SAFETY: the window takes the vector, and keeps it for as long as peers can reach it.
         unsafe { self.typed(len, |bytes| Flavor::Lend(base, bytes), &mut owner) }.map_err(|error| {
@@ -122,7 +116,7 @@ impl<'g> WindowBuilder<'g> {
     /// holds until the process ends.
     pub unsafe fn lend<T: Element>(self, memory: *mut [T]) -> Result<Window<T>> {
         // SAFETY: the caller's promise.
-        unsafe { self.typed(memory.len(), |bytes| Flavor::Lend(memory.cast(), bytes), &mut None) }
+        unsafe { self.typed(Ok(memory.len()), |len| Flavor::Lend(memory.cast(), len), &mut None) }
     }
 
     /// Makes a [raw window](raw), whose displacements on this rank count in `unit` bytes.
@@ -132,50 +126,35 @@ impl<'g> WindowBuilder<'g> {
     /// Memory that `flavor` lends stays valid, for any thread and rank to write, until the window
     /// is freed or the world finalized.
     pub unsafe fn raw(self, flavor: Flavor, unit: usize) -> Result<Arc<raw::Window>> {
+        let (Group { team, pools }, plan) = (self.group, self.plan(flavor, unit));
         // SAFETY: the caller's promise.
-        let made = unsafe {
-            create(&self.group.team, &self.group.pools, self.plan(flavor, unit), &mut None)
-        };
-        made.map(|window| Arc::new(raw::Window(window)))
+        unsafe { create(team, pools, plan, &mut None) }.map(|it| Arc::new(raw::Window(it)))
     }
 
-    /// # Safety
-    ///
-    /// As for [`raw`](Self::raw). `flavor` is given the bytes in `len` elements.
-    pub(crate) unsafe fn typed<T: Element>(
-        self,
-        len: usize,
-        flavor: impl FnOnce(usize) -> Flavor,
-        owner: &mut Option<MemoryOwner>,
-    ) -> Result<Window<T>> {
-        let (element, bytes) = (describe::<T>(), len.checked_mul(size_of::<T>()));
-        let refusal = match bytes {
-            None => Some(error!(Resource, "no window can have {len} elements of {element}")),
-            _ if align_of::<T>() > MOST_ALIGNMENT => {
-                Some(error!(Argument, "{element} needs more alignment than a page has"))
-            }
-            _ => None,
-        };
-        // SAFETY: the caller's promise.
-        unsafe { self.typed_unless(refusal, flavor(bytes.unwrap_or(0)), owner) }
-    }
-
-    /// Makes the window, unless this rank or another has a `refusal`, which all then hear of.
+    /// `flavor` is given the bytes in `len` elements. If `len` is an error, all ranks hear of it.
     ///
     /// # Safety
     ///
     /// As for [`raw`](Self::raw).
-    pub(crate) unsafe fn typed_unless<T: Element>(
+    pub(crate) unsafe fn typed<T: Element>(
         self,
-        refusal: Option<crate::Error>,
-        flavor: Flavor,
+        len: Result<usize>,
+        flavor: impl FnOnce(usize) -> Flavor,
         owner: &mut Option<MemoryOwner>,
     ) -> Result<Window<T>> {
-        let element = describe::<T>();
-        let plan = Plan { refusal, element: Some(&element), ..self.plan(flavor, size_of::<T>()) };
+        let (Group { team, pools }, element) = (self.group, describe::<T>());
+        let bytes = len.and_then(|len| match len.checked_mul(size_of::<T>()) {
+            None => Err(error!(Resource, "no window can have {len} elements of {element}")),
+            _ if align_of::<T>() > MOST_ALIGNMENT => {
+                Err(error!(Argument, "{element} needs more alignment than a page has"))
+            }
+            Some(bytes) => Ok(bytes),
+        });
+        let plan = self.plan(flavor(*bytes.as_ref().unwrap_or(&0)), size_of::<T>());
+        let plan = Plan { refusal: bytes.err(), element: Some(&element), ..plan };
         // SAFETY: the caller's promise.
-        let made = unsafe { create(&self.group.team, &self.group.pools, plan, owner) };
-        made.map(|window| Window::new(raw::Window(window), self.group.clone()))
+        let window = unsafe { create(team, pools, plan, owner) }?;
+        Ok(Window::new(raw::Window(window), self.group.clone()))
     }
 
     /// Whether the job has ended, in which case a peer may have a window that this rank has not.
@@ -184,15 +163,6 @@ impl<'g> WindowBuilder<'g> {
     }
 
     fn plan(self, flavor: Flavor, unit: usize) -> Plan<'static> {
-        Plan {
-            flavor,
-            refusal: None,
-            unit,
-            element: None,
-            ordered: self.ordered,
-            contiguous: self.contiguous,
-            word_atomics: self.word_atomics,
-            is_initialised: self.is_initialised,
-        }
+        Plan { flavor, refusal: None, unit, element: None, options: self.options }
     }
 }

@@ -9,6 +9,7 @@ use super::{Element, Window, WindowBuilder};
 use crate::collective::{Call, Kind, Team, Turn, gather};
 use crate::error::error;
 use crate::protocol::pools::Pools;
+use crate::window::create::Options;
 use crate::{Refused, Result, wire};
 
 /// Some of the job's ranks, numbered from 0, who make collective calls and windows together.
@@ -105,7 +106,7 @@ impl Group {
 
     /// Makes a window with options.
     pub fn window(&self) -> WindowBuilder<'_> {
-        WindowBuilder::new(self)
+        WindowBuilder { group: self, options: Options { contiguous: true, ..Options::default() } }
     }
 
     delegate::delegate! {

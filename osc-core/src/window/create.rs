@@ -49,6 +49,12 @@ pub(crate) struct Plan<'a> {
     pub unit: usize,
     /// The element type of a typed window, which also keeps stricter rules for fences.
     pub element: Option<&'a str>,
+    pub options: Options,
+}
+
+/// See [`WindowBuilder`](crate::WindowBuilder).
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Options {
     pub ordered: bool,
     pub contiguous: bool,
     pub word_atomics: bool,
@@ -108,14 +114,14 @@ pub(crate) unsafe fn create(
     plan: Plan<'_>,
     owner: &mut Option<MemoryOwner>,
 ) -> Result<Window> {
-    let (runtime, flavor) = (&team.runtime, plan.flavor);
-    let name = if plan.is_initialised { "allocate_with" } else { flavor.name() };
+    let (runtime, &Plan { flavor, element, options, .. }) = (&team.runtime, &plan);
+    let name = if options.is_initialised { "allocate_with" } else { flavor.name() };
     let describe = || {
-        let promise = if plan.word_atomics { " with word atomics" } else { "" };
-        format!("{name}::<{}>{promise}", plan.element.unwrap_or("bytes"))
+        let promise = if options.word_atomics { " with word atomics" } else { "" };
+        format!("{name}::<{}>{promise}", element.unwrap_or("bytes"))
     };
     let call =
-        Call::new(Kind::Create, wire::digest((name, plan.element, plan.word_atomics)), &describe);
+        Call::new(Kind::Create, wire::digest((name, element, options.word_atomics)), &describe);
     let is_local = |&rank: &usize| runtime.node.local_peer(team.members[rank]).is_some();
     let local = Vec::from_iter((0..team.size()).filter(is_local));
     let own_len = if flavor.is_in_segment() { flavor.len() } else { 0 };
@@ -155,12 +161,11 @@ pub(crate) unsafe fn create(
         places,
         mapped,
         own_gpu: exposure.gpu,
-        has_only_words: plan.word_atomics,
+        has_only_words: options.word_atomics,
     };
-    let targets = Targets::new(pools.clone(), directory, team.rank, plan.ordered);
+    let targets = Targets::new(pools.clone(), directory, team.rank, options.ordered);
     let (applier, bias) = (exposure.applier.clone(), exposure.bias.clone());
-    let epochs =
-        Epochs::new(targets, (team.clone(), number), applier, bias, plan.element.is_some());
+    let epochs = Epochs::new(targets, (team.clone(), number), applier, bias, element.is_some());
     *exposure.owner.lock() = owner.take();
     let window = Window { epochs, exposure: Arc::new(exposure) };
     fork::tell_in_children(Arc::<Epochs>::downgrade(&window.epochs));
@@ -170,10 +175,10 @@ pub(crate) unsafe fn create(
 
 fn offer(team: &Team, plan: &Plan<'_>, local: &[usize]) -> Result<(Option<SharedFile>, Vec<u8>)> {
     plan.refusal.clone().map_or(Ok(()), Err)?;
-    let (len, unit) = (plan.flavor.len(), plan.unit);
+    let (len, &Plan { flavor, unit, options, .. }) = (plan.flavor.len(), plan);
     ensure!(unit != 0, Argument, "a unit of displacement, or an element, cannot have 0 bytes");
     ensure!(len <= isize::MAX as usize, Resource, "no window can have {len} bytes");
-    if let Flavor::Lend(memory, 1..) = plan.flavor {
+    if let Flavor::Lend(memory, 1..) = flavor {
         ensure!(!memory.is_null(), Argument, "a null pointer cannot lend {len} bytes");
     }
     let is_first = local.len() > 1 && local[0] == team.rank;
@@ -182,7 +187,7 @@ fn offer(team: &Team, plan: &Plan<'_>, local: &[usize]) -> Result<(Option<Shared
     let offer = Offer {
         size: Size { len, unit },
         file: id.unwrap_or_default(),
-        is_contiguous: (plan.contiguous && matches!(plan.flavor, Flavor::Shared(_))).into(),
+        is_contiguous: (options.contiguous && matches!(flavor, Flavor::Shared(_))).into(),
         needs_bias: (0..team.size()).any(by_messages).into(),
     };
     Ok((file, wire::join(&offer, &[])))

@@ -50,7 +50,7 @@ impl Exposure {
     pub unsafe fn new(
         team: &Team,
         pools: &Pools,
-        &Plan { flavor, word_atomics, .. }: &Plan<'_>,
+        &Plan { flavor, options, .. }: &Plan<'_>,
         (segment, mapped): (Segment, Mapped),
         bias_key: Option<u64>,
     ) -> Result<((Self, Mapped), Vec<u8>)> {
@@ -75,7 +75,7 @@ impl Exposure {
         // SAFETY: the control block is the segment's, and the caller vouches for lent memory.
         let mut applier =
             unsafe { Applier::new(memory, (control, segment), runtime.kernels, rank) };
-        if word_atomics {
+        if options.word_atomics {
             applier.most_words = usize::MAX;
         }
         let applier = Arc::new(applier);

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Device, DeviceBuffer, DeviceSlice};
-use crate::error::error;
 use crate::memory::regions::MemoryOwner;
 use crate::raw::Flavor;
 use crate::{
@@ -56,7 +55,8 @@ impl WindowBuilder<'_> {
     ) -> Result<DeviceWindow<T>> {
         match DeviceBuffer::zeroed(device, len) {
             Ok(buffer) => Ok(self.create_device(buffer)?),
-            Err(error) => Err(self.refuse::<T>(error)),
+            // SAFETY: no memory is lent.
+            Err(error) => unsafe { self.over(std::ptr::null_mut(), Err(error), &mut None) },
         }
     }
 
@@ -68,7 +68,7 @@ impl WindowBuilder<'_> {
         let buffer = Arc::new(buffer);
         let mut owner: Option<MemoryOwner> = Some(Box::new(buffer.clone()));
         // SAFETY: the window takes the owner, and keeps it for as long as peers can reach it.
-        match unsafe { self.over(buffer.as_ptr(), buffer.len(), &mut owner) } {
+        match unsafe { self.over(buffer.as_ptr(), Ok(buffer.len()), &mut owner) } {
             Ok(window) => Ok(DeviceWindow { buffer: Some(buffer), ..window }),
             Err(error) => {
                 if self.has_ended() {
@@ -92,26 +92,19 @@ impl WindowBuilder<'_> {
         len: usize,
     ) -> Result<DeviceWindow<T>> {
         // SAFETY: the caller's promise.
-        unsafe { self.over(memory, len, &mut None) }
+        unsafe { self.over(memory, Ok(len), &mut None) }
     }
 
     unsafe fn over<T: Element>(
         self,
         memory: *mut T,
-        len: usize,
+        len: Result<usize>,
         owner: &mut Option<MemoryOwner>,
     ) -> Result<DeviceWindow<T>> {
+        let flavor = |bytes| Flavor::Lend(memory.cast(), bytes);
         // SAFETY: the caller vouches for the memory.
-        let window = unsafe { self.typed(len, |bytes| Flavor::Lend(memory.cast(), bytes), owner) }?;
-        Ok(DeviceWindow { window, elements: (memory.expose_provenance(), len), buffer: None })
-    }
-
-    /// Meets the ranks that are making a window, so that they hear of `error` and do not wait.
-    fn refuse<T: Element>(self, error: crate::Error) -> crate::Error {
-        let nothing = Flavor::Lend(std::ptr::null_mut(), 0);
-        // SAFETY: no memory is lent.
-        let made = unsafe { self.typed_unless::<T>(Some(error), nothing, &mut None) };
-        made.err().unwrap_or_else(|| error!(Protocol, "a window was made that this rank refused"))
+        let window = unsafe { self.typed(len.clone(), flavor, owner) }?;
+        Ok(DeviceWindow { window, elements: (memory.expose_provenance(), len?), buffer: None })
     }
 }
 
