@@ -21,7 +21,7 @@ static ABANDONED: AtomicBool = AtomicBool::new(false);
 
 /// The connection of a process that has a launcher.
 pub(crate) struct Connection {
-    identity: Identity,
+    pub(super) identity: Identity,
     /// A forked child inherits the connection and the exit hook, and must use neither.
     owner: u32,
     state: Mutex<State>,
@@ -60,11 +60,6 @@ impl Connection {
             connection.identity.rank
         );
         Ok(Some(connection))
-    }
-
-    pub(super) fn identity(&self) -> (usize, usize, &'static str) {
-        let Identity { rank, size, launcher } = self.identity;
-        (rank, size, launcher)
     }
 
     pub(super) fn host_ranks(&self) -> Option<Vec<usize>> {

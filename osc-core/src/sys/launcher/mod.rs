@@ -57,7 +57,7 @@ impl Launcher {
     /// This process's rank, the number of ranks, and what to call the launcher in reports.
     pub fn identity(&self) -> (usize, usize, &str) {
         match self {
-            Self::Detected(it) => it.identity(),
+            Self::Detected(it) => (it.identity.rank, it.identity.size, it.identity.launcher),
             Self::Custom(custom) => (custom.rank(), custom.size(), custom.name()),
             Self::Alone => (0, 1, "none"),
         }

@@ -97,19 +97,17 @@ pub(super) fn exchange(
 #[cfg(test)]
 mod tests {
     use std::collections::HashMap;
-    use std::sync::{Barrier, Mutex};
-    use std::thread;
 
     use super::*;
 
-    const SIZE: usize = 10;
     const CAPACITY: usize = 4;
 
-    struct Shared<'a>(usize, &'a Mutex<HashMap<String, Vec<u8>>>, &'a Barrier);
+    /// The rank that is using it, and its values.
+    struct Small(usize, HashMap<String, Vec<u8>>);
 
-    impl Store for Shared<'_> {
+    impl Store for Small {
         fn identity(&self) -> Identity {
-            Identity { rank: self.0, size: SIZE, launcher: "threads" }
+            Identity { rank: self.0, size: 10, launcher: "small" }
         }
 
         fn host_ranks(&mut self) -> Option<Vec<usize>> {
@@ -121,19 +119,16 @@ mod tests {
         }
 
         fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
-            // A panic would leave the other threads in the barrier, so spoil the value instead.
-            let value = value.iter().take(CAPACITY).copied().collect();
-            self.1.lock().unwrap().entry(key.into()).or_insert(value);
+            assert!(value.len() <= CAPACITY && self.1.insert(key.into(), value.into()).is_none());
             Ok(())
         }
 
         fn fence(&mut self) -> Result<()> {
-            self.2.wait();
             Ok(())
         }
 
         fn get(&mut self, _rank: usize, key: &str) -> Result<Vec<u8>> {
-            Ok(self.1.lock().unwrap().get(key).cloned().unwrap_or_default())
+            Ok(self.1[key].clone())
         }
 
         fn is_lost(&self) -> bool {
@@ -147,21 +142,13 @@ mod tests {
 
     #[test]
     fn values_shorter_and_longer_than_the_stores_limit_arrive_whole() {
-        let (values, barrier) = (Mutex::default(), Barrier::new(SIZE));
-        let value = |round: u64, rank: usize| (round as u8..).take(rank).collect::<Vec<u8>>();
-        thread::scope(|threads| {
-            for rank in 0..SIZE {
-                let mut store = Shared(rank, &values, &barrier);
-                threads.spawn(move || {
-                    let all = Vec::from_iter(0..SIZE);
-                    let got =
-                        [0, 1].map(|round| exchange(&mut store, round, &value(round, rank), &all));
-                    for (round, got) in (0..).zip(got) {
-                        let expected: Vec<_> = (0..SIZE).map(|rank| value(round, rank)).collect();
-                        assert_eq!(got.unwrap(), expected);
-                    }
-                });
-            }
-        });
+        let mut store = Small(0, HashMap::new());
+        for (round, rank) in (0..20).map(|turn| (turn / 10, turn as usize % 10)) {
+            let value = |&rank: &usize| Vec::from_iter((round as u8..).take(rank));
+            let so_far = Vec::from_iter(0..=rank);
+            store.0 = rank;
+            let got = exchange(&mut store, round, &value(&rank), &so_far).unwrap();
+            assert_eq!(got, Vec::from_iter(so_far.iter().map(value)));
+        }
     }
 }

@@ -3,8 +3,9 @@
 #![allow(unsafe_code)]
 
 use std::fs;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{FromRawFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -25,7 +26,7 @@ const MAX_VALUE: usize = 800;
 const FAREWELL: Duration = Duration::from_secs(10);
 
 pub(crate) struct Client {
-    channel: Channel<BorrowedFd<'static>>,
+    channel: Channel<&'static UnixStream>,
     rank: usize,
     size: usize,
     store: String,
@@ -131,15 +132,15 @@ fn incomplete(reply: &Line) -> crate::Error {
 }
 
 /// Takes up the socket that the launcher left open at `fd`.
-fn inherited(fd: RawFd) -> Result<BorrowedFd<'static>> {
+fn inherited(fd: RawFd) -> Result<&'static UnixStream> {
     let file = fs::metadata(format!("/proc/self/fd/{fd}"));
     ensure!(
         file.is_ok_and(|file| file.file_type().is_socket()),
         Launcher,
         "PMI_FD={fd} is not an open socket: a wrapper closed it, or a rank started this process"
     );
-    // SAFETY: it is open, the launcher gave it to the process for life, and we never close it.
-    let socket = unsafe { BorrowedFd::borrow_raw(fd) };
+    // SAFETY: it is open, the launcher gave it to the process for life, and it is leaked, so we never close it.
+    let socket = &*Box::leak(Box::new(unsafe { UnixStream::from_raw_fd(fd) }));
     // A child that kept the socket open would hide this rank's death from the launcher.
     fcntl_setfd(socket, FdFlags::CLOEXEC)
         .and_then(|()| ioctl_fionbio(socket, false))

@@ -51,10 +51,8 @@ impl Client {
         // SAFETY: `me` is writable, and there are no options.
         let status = unsafe { (client.api.init)(&mut client.me, NO_INFO, 0) };
         client.check("PMIx_Init", status)?;
-        client.size = match client.fetch(abi::RANK_WILDCARD, abi::JOB_SIZE)? {
-            Fetched::Uint32(size) => size as usize,
-            _ => return Err(error!(Launcher, "PMIx gave no job size")),
-        };
+        let size = client.fetch(abi::RANK_WILDCARD, abi::JOB_SIZE, abi::TYPE_UINT32)?;
+        client.size = bytemuck::pod_read_unaligned::<u32>(&size) as usize;
         let (events, on_event) = (&abi::LOST_CONNECTION, abi::note_lost_connection);
         let (register, none) = (client.api.register_event_handler, ptr::null());
         // SAFETY: the codes are static, and there are no options and no callback.
@@ -62,14 +60,16 @@ impl Client {
         Ok(client)
     }
 
-    fn fetch(&self, rank: u32, key: &CStr) -> Result<Fetched> {
+    /// The bytes of a value, which must be of the type `kind`.
+    fn fetch(&self, rank: u32, key: &CStr, kind: u16) -> Result<Vec<u8>> {
         let (owner, mut value) = (Proc { rank, ..self.me }, ptr::null_mut());
         // SAFETY: the pointers are valid for the call, and there are no options.
         let status = unsafe { (self.api.get)(&owner, key.as_ptr(), NO_INFO, 0, &mut value) };
         self.check("PMIx_Get", status)?;
         ensure!(!value.is_null(), Launcher, "PMIx has no {key:?}");
         // SAFETY: the call has just allocated it.
-        Ok(unsafe { Fetched::take(value) })
+        let bytes = unsafe { take(value, kind) };
+        bytes.ok_or_else(|| error!(Launcher, "PMIx gave a {key:?} of the wrong type"))
     }
 
     fn check(&self, call: &str, status: Status) -> Result<()> {
@@ -88,9 +88,8 @@ impl Store for Client {
     }
 
     fn host_ranks(&mut self) -> Option<Vec<usize>> {
-        let peers = self.fetch(abi::RANK_WILDCARD, abi::LOCAL_PEERS).ok()?;
-        let Fetched::String(peers) = peers else { return None };
-        let ranks = peers.to_str().ok()?.split(',').map(|rank| rank.parse().ok());
+        let peers = self.fetch(abi::RANK_WILDCARD, abi::LOCAL_PEERS, abi::TYPE_STRING).ok()?;
+        let ranks = str::from_utf8(&peers).ok()?.split(',').map(|rank| rank.parse().ok());
         Some(ranks.collect::<Option<BTreeSet<_>>>()?.into_iter().collect())
     }
 
@@ -118,10 +117,7 @@ impl Store for Client {
     }
 
     fn get(&mut self, rank: usize, key: &str) -> Result<Vec<u8>> {
-        match self.fetch(rank as u32, &c_key(key))? {
-            Fetched::Bytes(bytes) => Ok(bytes),
-            _ => Err(error!(Launcher, "PMIx has no bytes in {key}")),
-        }
+        self.fetch(rank as u32, &c_key(key), abi::TYPE_BYTES)
     }
 
     fn is_lost(&self) -> bool {
@@ -168,38 +164,30 @@ fn c_key(key: &str) -> CString {
     CString::new(key).expect("keys are made of letters, digits and hyphens")
 }
 
-/// A copy of a value that `PMIx_Get` gave.
-enum Fetched {
-    Uint32(u32),
-    String(CString),
-    Bytes(Vec<u8>),
-    Other,
-}
-
-impl Fetched {
-    /// # Safety
-    ///
-    /// `PMIx_Get` allocated `value`, which this frees.
-    unsafe fn take(value: *mut Value) -> Self {
-        // SAFETY: the kind says which member is set, and the value owns what that points to. Both
-        // came from `malloc`. Before 4.2.3 the way to release them is a macro that does just this,
-        // so there is no function to call.
-        unsafe {
-            let Value { kind, data } = &*value;
-            let (copy, owned) = match *kind {
-                abi::TYPE_UINT32 => (Self::Uint32(data.uint32), ptr::null_mut()),
-                abi::TYPE_STRING if !data.string.is_null() => {
-                    (Self::String(CStr::from_ptr(data.string).into()), data.string.cast())
-                }
-                abi::TYPE_BYTES if !data.bytes.start.is_null() => {
-                    let Bytes { start, len } = data.bytes;
-                    (Self::Bytes(slice::from_raw_parts(start, len).into()), start.cast())
-                }
-                _ => (Self::Other, ptr::null_mut()),
-            };
-            libc::free(owned);
-            libc::free(value.cast());
-            copy
-        }
+/// A copy of the bytes of `value`, if it is of the type `wanted`.
+///
+/// # Safety
+///
+/// `PMIx_Get` allocated `value`, which this frees.
+unsafe fn take(value: *mut Value, wanted: u16) -> Option<Vec<u8>> {
+    // SAFETY: the kind says which member is set, and the value owns what that points to. Both came
+    // from `malloc`. Before 4.2.3 the way to release them is a macro that does just this, so there
+    // is no function to call.
+    unsafe {
+        let &Value { kind, ref data } = &*value;
+        let (copy, owned) = match kind {
+            abi::TYPE_UINT32 => (Some(data.uint32.to_ne_bytes().into()), ptr::null_mut()),
+            abi::TYPE_STRING if !data.string.is_null() => {
+                (Some(CStr::from_ptr(data.string).to_bytes().into()), data.string.cast())
+            }
+            abi::TYPE_BYTES if !data.bytes.start.is_null() => {
+                let Bytes { start, len } = data.bytes;
+                (Some(slice::from_raw_parts(start, len).into()), start.cast())
+            }
+            _ => (None, ptr::null_mut()),
+        };
+        libc::free(owned);
+        libc::free(value.cast());
+        copy.filter(|_| kind == wanted)
     }
 }
