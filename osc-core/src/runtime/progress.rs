@@ -39,24 +39,13 @@ pub(crate) struct Progress {
     pub(super) traffic: CachePadded<AtomicBool>,
     /// The program's own polls since the last tick. Threads may lose each other's counts.
     pub(super) polls: CachePadded<AtomicU32>,
-    /// The number of [`Takeover`]s.
+    /// The number of [takeovers](Self::take_over).
     pub(super) takeovers: AtomicU32,
     /// Whether a transport is known to have no wake-up events.
     pub(super) lacks_events: AtomicBool,
     /// `None` once the thread has ended.
     deferred: Mutex<Option<Vec<Arc<dyn Deferred>>>>,
     has_deferred: AtomicBool,
-}
-
-/// A waiting thread's promise to poll until it drops this. The progress thread then need not tick
-/// to find out when the wait ends, which would take the core from the waiter each time.
-pub(super) struct Takeover<'a>(&'a Progress);
-
-impl Drop for Takeover<'_> {
-    fn drop(&mut self) {
-        self.0.takeovers.fetch_sub(1, SeqCst);
-        self.0.kick.set();
-    }
 }
 
 impl Progress {
@@ -86,9 +75,13 @@ impl Progress {
         self.polls.store(self.polls.load(Relaxed).saturating_add(count), Relaxed);
     }
 
-    pub(super) fn take_over(&self) -> Takeover<'_> {
-        self.takeovers.fetch_add(1, SeqCst);
-        Takeover(self)
+    /// A waiting thread's promise to poll until it drops the result. The progress thread then need not
+    /// tick to find out when the wait ends, which would take the core from the waiter each time.
+    pub(super) fn take_over(&self) -> impl Drop {
+        scopeguard::guard(super::wait::counted(&self.takeovers), |counted| {
+            drop(counted);
+            self.kick.set();
+        })
     }
 
     pub fn defer(&self, work: Arc<dyn Deferred>) {

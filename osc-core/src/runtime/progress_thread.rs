@@ -34,7 +34,7 @@ const POLL_GAP: Duration = Duration::from_micros(10);
 const LINGER: Duration = Duration::from_micros(100);
 
 pub(super) fn start(runtime: &Arc<Runtime>) -> Result<()> {
-    let (owned, watch) = (runtime.clone(), log::Watch::new());
+    let (owned, watch) = (runtime.clone(), log::watch());
     let thread = thread::spawn("osc-progress", move || {
         let _watch = watch;
         fence::enable_heavy();

@@ -10,7 +10,7 @@ use crossbeam_utils::CachePadded;
 use super::doorbell::Doorbell;
 use super::fastbox::Fastbox;
 use super::slots::{LongSlots, Slots};
-use super::wait::Counted;
+use super::wait::counted;
 use crate::memory::lock_free::Hazards;
 use crate::memory::segment::Shareable;
 use crate::sys::fence;
@@ -82,7 +82,7 @@ impl Shared {
     pub fn meets(&self, peer: &Self, misses: &AtomicU32) -> bool {
         let missed = misses.load(Relaxed);
         let waits_for_peer = || {
-            let _waiting = Counted::new(&self.waiting);
+            let _waiting = counted(&self.waiting);
             (0..LOOKS).inspect(|_| std::hint::spin_loop()).any(|_| peer.is_polling())
         };
         let is_due = missed.is_power_of_two() || missed.is_multiple_of(256);

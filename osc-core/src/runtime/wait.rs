@@ -126,7 +126,7 @@ impl<'a> Wait<'a> {
         }
         // Declared first, so that it ends after the thread has stopped counting as waiting.
         let mut takeover = None;
-        let _waiting = Counted::new(&node.own().waiting);
+        let _waiting = counted(&node.own().waiting);
         if self.worker.is_some() {
             self.relieve_progress_thread();
         }
@@ -184,7 +184,7 @@ impl<'a> Wait<'a> {
     fn sleep(&self, timers: &mut Timers, done: &mut dyn FnMut() -> bool) -> Result<Option<bool>> {
         let Runtime { node, progress, hook, .. } = self.runtime;
         let counts = self.worker.map(|it| [&it.sleepers, node.own().sleeping_on(it.index)]);
-        let _on_worker = counts.map(|counts| counts.map(Counted::new));
+        let _on_worker = counts.map(|counts| counts.map(counted));
         let sleeper = node.own().doorbell.add_sleeper();
         progress.kick.set();
         let nap = if self.is_rung && hook.is_none() { LONG_NAP } else { SHORT_NAP };
@@ -258,20 +258,10 @@ fn serve(runtime: &Runtime, worker: Option<&Worker>, receiver_too: bool) -> bool
     }
 }
 
-/// Adds one to a count for as long as it lives.
-pub(super) struct Counted<'a>(&'a AtomicU32);
-
-impl<'a> Counted<'a> {
-    pub fn new(count: &'a AtomicU32) -> Self {
-        count.fetch_add(1, SeqCst);
-        Self(count)
-    }
-}
-
-impl Drop for Counted<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, SeqCst);
-    }
+/// Adds one to a count until the result is dropped.
+pub(super) fn counted(count: &AtomicU32) -> impl Drop {
+    count.fetch_add(1, SeqCst);
+    scopeguard::guard(count, |count| _ = count.fetch_sub(1, SeqCst))
 }
 
 /// When a wait began, when it last had its peers pinged, and whether it has warned of a stall.

@@ -13,7 +13,7 @@ use std::thread::JoinHandle;
 use parking_lot::Mutex;
 
 use super::Runtime;
-use super::wait::{Counted, LONG_NAP, SHORT_NAP, without_unwinding};
+use super::wait::{LONG_NAP, SHORT_NAP, counted, without_unwinding};
 use crate::sys::thread;
 
 #[derive(Default)]
@@ -74,7 +74,7 @@ pub(super) fn finish(runtime: &Runtime, joins: bool) {
 fn run(runtime: &Runtime) {
     let own = runtime.node.own();
     while runtime.check().is_ok() {
-        let waiting = Counted::new(&own.waiting);
+        let waiting = counted(&own.waiting);
         let sleeper = own.doorbell.add_sleeper();
         runtime.watchers.has_new.store(false, SeqCst);
         match call_all(runtime) {

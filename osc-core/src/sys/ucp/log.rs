@@ -3,8 +3,8 @@
 //! UCX gives the reason for a failure only in its log. And when it cannot grow a pool of buffers or
 //! accept a connection, it tells no caller at all: it prints, and often tries again without end.
 //!
-//! So a handler takes the errors of a call that [`capture`] or [`quietly`] makes, and, while a
-//! [`Watch`] lives, those that report a shortage. It prints nothing, unless the user has set
+//! So a handler takes the errors of a call that [`capture`] or [`quietly`] makes, and, during a
+//! [`watch`], those that report a shortage. It prints nothing, unless the user has set
 //! `UCX_LOG_LEVEL` or `UCX_LOG_FILE`. Other messages go on to UCX's own handler.
 
 use std::cell::Cell;
@@ -75,7 +75,7 @@ thread_local! {
     static CAPTURED: Cell<Option<Complaint>> = const { Cell::new(None) };
 }
 
-/// The number of [`Watch`]es, and the first shortage since there last were none.
+/// The number of [`watch`]es, and the first shortage since there last were none.
 static WATCHED: Mutex<(usize, Option<Complaint>)> = Mutex::new((0, None));
 static HAS_SHORTAGE: AtomicBool = AtomicBool::new(false);
 
@@ -106,24 +106,14 @@ pub(crate) fn quietly<R>(call: impl FnOnce() -> R) -> R {
     result
 }
 
-/// While one lives, UCX's reports of a shortage on any thread are kept for [`shortage`].
-pub(crate) struct Watch(());
-
-impl Watch {
-    pub fn new() -> Self {
-        LazyLock::force(&INSTALLED);
-        let (watches, shortage) = &mut *WATCHED.lock();
-        shortage.take_if(|_| *watches == 0);
-        HAS_SHORTAGE.store(shortage.is_some(), Relaxed);
-        *watches += 1;
-        Self(())
-    }
-}
-
-impl Drop for Watch {
-    fn drop(&mut self) {
-        WATCHED.lock().0 -= 1;
-    }
+/// Until the result is dropped, UCX's reports of a shortage on any thread are kept for [`shortage`].
+pub(crate) fn watch() -> impl Drop {
+    LazyLock::force(&INSTALLED);
+    let (watches, shortage) = &mut *WATCHED.lock();
+    shortage.take_if(|_| *watches == 0);
+    HAS_SHORTAGE.store(shortage.is_some(), Relaxed);
+    *watches += 1;
+    scopeguard::guard((), |()| WATCHED.lock().0 -= 1)
 }
 
 /// The first shortage that UCX has met.

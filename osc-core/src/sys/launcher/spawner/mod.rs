@@ -13,7 +13,6 @@ use std::time::Duration;
 
 use self::job::Job;
 use self::rank::Rank;
-use self::reaping::KeepStatuses;
 pub use self::status::JobStatus;
 use super::environment;
 use crate::Result;
@@ -90,7 +89,7 @@ impl Spawner {
         let program = program.map_err(|why| error!(Launcher, "cannot find this program: {why}"))?;
         let args = self.args.clone().unwrap_or_else(|| env::args_os().skip(1).collect());
 
-        let _statuses = KeepStatuses::new();
+        let _statuses = reaping::keep_statuses();
         let start = |rank| {
             let mut command = Command::new(&program);
             for name in environment::launcher_variables() {

@@ -8,30 +8,22 @@ use std::{mem, ptr};
 use parking_lot::Mutex;
 use rustix::process::{WaitOptions, wait};
 
-/// While one lives, children that end wait to be asked for their status.
-pub(super) struct KeepStatuses(());
-
 /// The number of guards, and the program's own action if they have replaced it.
 static STATE: Mutex<(usize, Option<libc::sigaction>)> = Mutex::new((0, None));
 
-impl KeepStatuses {
-    pub fn new() -> Self {
-        let (guards, replaced) = &mut *STATE.lock();
-        *guards += 1;
-        let action = swap_action(None);
-        let is_ignored = action.sa_sigaction == libc::SIG_IGN;
-        if is_ignored || action.sa_flags & libc::SA_NOCLDWAIT != 0 {
-            let mut keeping = action;
-            keeping.sa_flags &= !libc::SA_NOCLDWAIT;
-            keeping.sa_sigaction = if is_ignored { libc::SIG_DFL } else { action.sa_sigaction };
-            *replaced = Some(swap_action(Some(&keeping)));
-        }
-        Self(())
+/// Until the result is dropped, children that end wait to be asked for their status.
+pub(super) fn keep_statuses() -> impl Drop {
+    let (guards, replaced) = &mut *STATE.lock();
+    *guards += 1;
+    let action = swap_action(None);
+    let is_ignored = action.sa_sigaction == libc::SIG_IGN;
+    if is_ignored || action.sa_flags & libc::SA_NOCLDWAIT != 0 {
+        let mut keeping = action;
+        keeping.sa_flags &= !libc::SA_NOCLDWAIT;
+        keeping.sa_sigaction = if is_ignored { libc::SIG_DFL } else { action.sa_sigaction };
+        *replaced = Some(swap_action(Some(&keeping)));
     }
-}
-
-impl Drop for KeepStatuses {
-    fn drop(&mut self) {
+    scopeguard::guard((), |()| {
         let (guards, replaced) = &mut *STATE.lock();
         *guards -= 1;
         if let Some(action) = replaced.take_if(|_| *guards == 0) {
@@ -39,7 +31,7 @@ impl Drop for KeepStatuses {
             // The program's own children that ended meanwhile, which it will never wait for.
             while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
         }
-    }
+    })
 }
 
 /// Returns the action for SIGCHLD, and sets it to `new` if there is one.
