@@ -50,6 +50,20 @@ fn a_bad_setting_fails_the_start_and_lists_the_good_values() {
     expect(Job::new(2), "OSC_PATH", "quick", "auto, direct, batched or native");
     expect(alone(), "OSC_STATS", "2", "1, on");
     expect(alone(), "OSC_MAX_WORKERS", "0", "a whole number from 1 to 1024");
+    expect(alone(), "OSC_RECEIVE_WORKERS", "33", "a whole number from 1 to 32");
+    expect(alone(), "OSC_RANKS_PER_NODE", "-1", "a whole number from 1 up");
+    expect(alone(), "OSC_STALL_WARN", "nan", "a time above zero");
+    expect(alone(), "OSC_PEER_TIMEOUT", "0", "a time above zero");
+}
+
+#[test]
+fn case_and_spaces_do_not_matter_and_an_empty_value_means_the_default() {
+    for (value, has_stats) in [(" Yes ", true), ("", false)] {
+        Job::new(1).env("OSC_STATS", value).env("OSC_MAX_WORKERS", "").run(|world| {
+            assert_eq!(world.stats().is_some(), has_stats);
+            Ok(())
+        });
+    }
 }
 
 #[test]
