@@ -29,7 +29,7 @@ impl Channel {
 
     fn lock(&self) -> Open<'_, Vec<usize>, usize> {
         let mut open = self.tracker.lock();
-        self.ring.drain(|entries| entries.for_each(|entry| record(&mut open, entry[0] as usize)));
+        self.ring.drain(|all| all.for_each(|it| record(&mut open, self.ring.get(it)[0] as usize)));
         open
     }
 

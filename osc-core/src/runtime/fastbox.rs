@@ -18,15 +18,29 @@ pub(super) const CAPACITY: usize = 129 * 128 - size_of::<AtomicU64>();
 const FRONT: usize = 64 - size_of::<AtomicU64>();
 
 /// All zeros is a fastbox that has not been used.
+///
+/// 1. It has one sender and one receiver.
+/// 2. The sender may use it once it has seen that nothing is pending: it reads the last reply, and
+///    then writes the next request.
+/// 3. The receiver may once it has seen that a request is: it reads that, and then writes the reply.
+/// 4. A write ends its side's turn, and with it any borrow of what that side has read.
 #[repr(C)]
 pub(super) struct Fastbox {
-    request: Buffer,
-    reply: Buffer,
+    pub request: Buffer,
+    pub reply: Buffer,
+}
+
+impl Fastbox {
+    /// Whether a request has been sent and has no reply yet.
+    #[inline]
+    pub fn is_pending(&self) -> bool {
+        self.request.number() != self.reply.number()
+    }
 }
 
 #[repr(C, align(128))]
-struct Buffer {
-    /// The number of the exchange in the high half, and the message's length in the low.
+pub(super) struct Buffer {
+    /// How many messages it has had in the high half, and the last one's length in the low.
     stamp: AtomicU64,
     bytes: UnsafeCell<[u8; CAPACITY]>,
 }
@@ -40,13 +54,15 @@ impl Buffer {
         (self.stamp.load(Acquire) >> 32) as u32
     }
 
+    /// Sends a message of at most [`CAPACITY`] bytes.
+    ///
     /// # Safety
     ///
-    /// Nobody else uses the bytes.
+    /// It is the caller's turn to, by the rules of [`Fastbox`].
     #[inline]
-    unsafe fn write(&self, number: u32, message: &[u8]) {
-        // SAFETY: the caller's promise.
-        let bytes = unsafe { &mut *self.bytes.get() };
+    pub unsafe fn write(&self, message: &[u8]) {
+        // SAFETY: the other side is done with the last message.
+        let (number, bytes) = (self.number().wrapping_add(1), unsafe { &mut *self.bytes.get() });
         // The reader keeps taking the stamp's cache line away, so that is written last, at once.
         let front = message.len().min(FRONT);
         if message.len() > front {
@@ -58,62 +74,11 @@ impl Buffer {
 
     /// # Safety
     ///
-    /// Its number has been seen, and nobody writes the bytes while they are borrowed.
+    /// As for [`write`](Self::write).
     #[inline]
-    unsafe fn read(&self) -> &[u8] {
+    pub unsafe fn read(&self) -> &[u8] {
         let len = (self.stamp.load(Relaxed) as u32 as usize).min(CAPACITY);
-        // SAFETY: the caller's promise, and the length is within the bytes.
+        // SAFETY: the other side writes nothing meanwhile, and the length is within the bytes.
         unsafe { std::slice::from_raw_parts(self.bytes.get().cast(), len) }
-    }
-}
-
-impl Fastbox {
-    /// Whether a request has been sent and has no reply yet.
-    #[inline]
-    pub fn is_pending(&self) -> bool {
-        self.request.number() != self.reply.number()
-    }
-
-    /// Sends a request of at most [`CAPACITY`] bytes.
-    ///
-    /// # Safety
-    ///
-    /// The caller is the fastbox's one sender, has seen that nothing is pending, and is done with the
-    /// last reply.
-    #[inline]
-    pub unsafe fn send_request(&self, message: &[u8]) {
-        // SAFETY: the receiver is done with the last request.
-        unsafe { self.request.write(self.request.number().wrapping_add(1), message) }
-    }
-
-    /// # Safety
-    ///
-    /// The caller is the fastbox's one receiver, and has seen that a request is pending. It does not
-    /// use the bytes once it has replied.
-    #[inline]
-    pub unsafe fn request(&self) -> &[u8] {
-        // SAFETY: the sender writes no other request before the reply.
-        unsafe { self.request.read() }
-    }
-
-    /// Replies to it, in at most [`CAPACITY`] bytes.
-    ///
-    /// # Safety
-    ///
-    /// As for [`request`](Self::request).
-    #[inline]
-    pub unsafe fn send_reply(&self, message: &[u8]) {
-        // SAFETY: the sender was done with the last reply.
-        unsafe { self.reply.write(self.request.number(), message) }
-    }
-
-    /// # Safety
-    ///
-    /// The caller is the fastbox's one sender, and has seen that nothing is pending. It does not use
-    /// the bytes once it has sent the next request.
-    #[inline]
-    pub unsafe fn reply(&self) -> &[u8] {
-        // SAFETY: the receiver writes no other reply before the next request.
-        unsafe { self.reply.read() }
     }
 }

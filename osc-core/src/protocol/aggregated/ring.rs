@@ -4,6 +4,7 @@
 //! Whoever locks the channel's open batch first moves them there, so they keep their place among
 //! its other operations, and any thread can flush them.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::shim::AtomicU64;
@@ -53,14 +54,20 @@ impl<const N: usize> Ring<N> {
         self.added.load(Relaxed) <= self.taken.load(Acquire)
     }
 
-    /// Hands all entries, oldest first, to `take`, unless there are none.
+    /// Gives the numbers of all entries to `take`, unless there are none, and then removes them.
     #[inline]
-    pub fn drain(&self, take: impl FnOnce(Entries<'_, N>)) {
+    pub fn drain(&self, take: impl FnOnce(Range<usize>)) {
         let (next, end) = (self.taken.load(Relaxed), self.added.load(Acquire));
         if next != end {
-            take(Entries { ring: self, next, end });
+            take(next as usize..end as usize);
             self.taken.store(end, Release);
         }
+    }
+
+    /// An entry that is being [drained](Self::drain).
+    #[inline(always)]
+    pub fn get(&self, number: usize) -> Entry {
+        self.entries[number % N].each_ref().map(|word| word.load(Relaxed))
     }
 
     /// Lets the writer, who is the caller, fill the ring without asking again.
@@ -74,30 +81,3 @@ impl<const N: usize> Ring<N> {
         self.limit.store(0, Relaxed);
     }
 }
-
-pub(crate) struct Entries<'a, const N: usize> {
-    ring: &'a Ring<N>,
-    next: u64,
-    end: u64,
-}
-
-impl<const N: usize> Iterator for Entries<'_, N> {
-    type Item = Entry;
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<Entry> {
-        (self.next != self.end).then(|| {
-            let words = &self.ring.entries[self.next as usize % N];
-            self.next += 1;
-            words.each_ref().map(|word| word.load(Relaxed))
-        })
-    }
-
-    #[inline(always)]
-    fn size_hint(&self) -> (usize, Option<usize>) {
-        let len = (self.end - self.next) as usize;
-        (len, Some(len))
-    }
-}
-
-impl<const N: usize> ExactSizeIterator for Entries<'_, N> {}

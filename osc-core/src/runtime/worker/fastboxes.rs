@@ -63,7 +63,7 @@ impl Fastboxes {
         }
         worker.connections.address(envelope, message);
         // SAFETY: this worker holds the fastbox and has delivered its last reply.
-        unsafe { shared.fastbox(index).send_request(message) };
+        unsafe { shared.fastbox(index).request.write(message) };
         self.pending.borrow_mut().push((rank, index));
         worker.runtime.stats.count(Count::FastboxBatches);
         // The rank says that it is asleep and then looks here; this wrote and then looks for that.
@@ -100,7 +100,7 @@ impl Fastboxes {
             let fastbox = shared_of(worker, rank).map(|shared| shared.fastbox(index));
             let Some(fastbox) = fastbox.filter(|it| !it.is_pending()) else { return true };
             // SAFETY: this worker holds the fastbox, and sends nothing while it delivers.
-            worker.received(unsafe { fastbox.reply() });
+            worker.received(unsafe { fastbox.reply.read() });
             active = true;
             false
         });
@@ -126,11 +126,11 @@ impl Fastboxes {
     fn deliver_request(&self, worker: &WorkerState, fastbox: &Fastbox) {
         self.takes_reply.set(true);
         // SAFETY: only this worker replies, and it has seen that a request is pending.
-        worker.received(unsafe { fastbox.request() });
+        worker.received(unsafe { fastbox.request.read() });
         self.takes_reply.set(false);
         let reply = self.reply.take();
         // SAFETY: as above. An empty reply frees the fastbox, and UCX carries the real one.
-        unsafe { fastbox.send_reply(reply.as_ref().map_or(&[], |(_, message)| message)) };
+        unsafe { fastbox.reply.write(reply.as_ref().map_or(&[], |(_, message)| message)) };
         if let Some((to, message)) = reply {
             shared_of(worker, to.rank as usize).inspect(|it| it.ring_for(to.worker as usize));
             worker.connections.recycle(message);

@@ -16,14 +16,7 @@ impl Sender {
 
     #[inline]
     fn send_all(&self, is_awaited: bool) {
-        if self.has_unsent() {
-            self.transmit_if_begun(self.lock(), is_awaited);
-        }
-    }
-
-    #[inline]
-    fn transmit_if_begun(&self, mut open: Open<'_>, is_awaited: bool) {
-        if open.is_begun() {
+        if let Some(mut open) = self.has_unsent().then(|| self.lock()).filter(Open::is_begun) {
             self.transmit(&mut open, is_awaited);
         }
     }

@@ -100,7 +100,8 @@ impl Sender {
     #[inline(always)]
     fn with_ring<'a>(&self, mut open: Open<'a>) -> Open<'a> {
         if let Some(ring) = self.ring() {
-            ring.drain(|entries| self.record_words(&mut open, entries.map(bytemuck::cast)));
+            let word = |number| bytemuck::cast(ring.get(number));
+            ring.drain(|numbers| self.record_words(&mut open, numbers.map(word)));
         }
         open
     }

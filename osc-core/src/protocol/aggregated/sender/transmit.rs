@@ -3,8 +3,7 @@
 use super::{Open, Sender, State};
 use crate::protocol::cma;
 use crate::protocol::select::{self, Carrier};
-use crate::runtime::message::Envelope;
-use crate::runtime::message::system;
+use crate::runtime::message::{Envelope, system};
 use crate::runtime::stats::Count;
 use crate::runtime::worker::WorkerState;
 use crate::sys::ucp::Borrowed;
