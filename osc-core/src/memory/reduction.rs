@@ -333,23 +333,18 @@ macro_rules! integers {
     )*};
 }
 
+/// Floats and complex numbers, of which only the former have an order.
 macro_rules! field {
-    ($scalar:ident, $type:ty, $bits:ty $(, $op:ident => $combine:expr)*) => {
+    ($scalar:ident, $type:ty, $bits:ty $(, $op:ident if $wins:tt)*) => {
         kernels!($scalar, $type, $bits,
-            Sum => |a, b| a + b, Product => |a, b| a * b, Replace => |_, b| b $(, $op => $combine)*);
-    };
-}
-
-macro_rules! float {
-    ($scalar:ident, $type:ty, $bits:ty) => {
-        field!($scalar, $type, $bits,
-            Min => |a, b| if b < a { b } else { a }, Max => |a, b| if b > a { b } else { a });
+            Sum => |a, b| a + b, Product => |a, b| a * b, Replace => |_, b| b
+            $(, $op => |a, b| if b $wins a { b } else { a })*);
     };
 }
 
 integers!(I8 i8, U8 u8, I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64, I64 isize, U64 usize);
-float!(F32, f32, u32);
-float!(F64, f64, u64);
+field!(F32, f32, u32, Min if <, Max if >);
+field!(F64, f64, u64, Min if <, Max if >);
 field!(ComplexF32, Complex<f32>, u64);
 field!(ComplexF64, Complex<f64>, u128);
 

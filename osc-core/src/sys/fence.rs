@@ -1,29 +1,17 @@
 //! Every memory fence of the library, with what each processor needs for it.
 //!
-//! `portable` is right under Rust's memory model, and is what loom checks and what Arm runs. A
-//! processor has a module of its own only where its hardware makes one of those fences needless.
+//! They are right under Rust's memory model, which is what loom checks and what Arm runs. Only where
+//! a processor's hardware makes one needless is it left out.
 
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use rustix::thread::{MembarrierCommand, membarrier, membarrier_query};
 
-#[cfg(any(osc_loom, not(target_arch = "x86_64")))]
-use self::portable as processor;
-#[cfg(all(not(osc_loom), target_arch = "x86_64"))]
-use self::x86_64 as processor;
 use crate::shim::fence;
 
-#[cfg(any(osc_loom, not(target_arch = "x86_64")))]
-mod portable {
-    pub(super) use super::{full as after_read, full as beside_update};
-}
-
-/// It keeps each load before all that follows, and an atomic update is a full fence already. So
+/// x86-64 keeps each load before all that follows, and its atomic updates are full fences. After those,
 /// only the compiler has to be held back.
-#[cfg(all(not(osc_loom), target_arch = "x86_64"))]
-mod x86_64 {
-    pub(super) use super::{light as after_read, light as beside_update};
-}
+const IS_X86_64: bool = cfg!(target_arch = "x86_64");
 
 /// Orders all of this thread's accesses before it with all after it.
 #[inline(always)]
@@ -34,7 +22,7 @@ pub(crate) fn full() {
 /// A [`full`] fence, just before or after an atomic read-modify-write.
 #[inline(always)]
 pub(crate) fn beside_update() {
-    processor::beside_update();
+    if IS_X86_64 { light() } else { full() }
 }
 
 /// Follows every read of window memory. If that saw a flag, later reads then see what was flushed
@@ -43,7 +31,7 @@ pub(crate) fn beside_update() {
 /// An acquire fence would promise that only if the flag's writer had done the flushing itself.
 #[inline(always)]
 pub(crate) fn after_read() {
-    processor::after_read();
+    if IS_X86_64 { light() } else { full() }
 }
 
 /// Comes before a view's write, so that whoever reads that also sees this thread's earlier ones.

@@ -1,91 +1,47 @@
-//! Relaxed atomic loads and stores of 4 and 8 bytes.
+//! Relaxed atomic loads and stores of 4 and 8 bytes. Under loom, a model's words are loom's atomics.
 //!
-//! Each `unsafe fn` requires a pointer that is valid for the access and that `fits`.
+//! On x86-64 each is a plain `mov`, which takes any address. Writing that out spares the check.
+//!
+//! Each `unsafe fn` requires a pointer that is valid for the access and that [`fits`].
 
-#[cfg(any(osc_loom, not(target_arch = "x86_64")))]
-pub(super) use self::portable::*;
-#[cfg(all(not(osc_loom), target_arch = "x86_64"))]
-pub(super) use self::x86_64::*;
-
-/// Under loom, a model's words are loom's atomics.
-#[cfg(any(osc_loom, not(target_arch = "x86_64")))]
-mod portable {
-    use std::sync::atomic::AtomicU32;
-    use std::sync::atomic::Ordering::Relaxed;
-
-    use crate::shim::AtomicU64;
-
-    #[inline(always)]
-    pub fn fits<T>(at: *const T) -> bool {
-        at.addr().is_multiple_of(size_of::<T>())
-    }
-
-    #[inline(always)]
-    pub unsafe fn read_8(from: *const u64) -> u64 {
-        // SAFETY: the caller's promise.
-        unsafe { &*from.cast::<AtomicU64>() }.load(Relaxed)
-    }
-
-    #[inline(always)]
-    pub unsafe fn read_4(from: *const u32) -> u32 {
-        // SAFETY: the caller's promise.
-        unsafe { &*from.cast::<AtomicU32>() }.load(Relaxed)
-    }
-
-    #[inline(always)]
-    pub unsafe fn write_8(to: *mut u64, word: u64) {
-        // SAFETY: the caller's promise.
-        unsafe { &*to.cast::<AtomicU64>() }.store(word, Relaxed);
-    }
-
-    #[inline(always)]
-    pub unsafe fn write_4(to: *mut u32, word: u32) {
-        // SAFETY: the caller's promise.
-        unsafe { &*to.cast::<AtomicU32>() }.store(word, Relaxed);
-    }
+#[inline(always)]
+pub(super) fn fits<T>(at: *const T) -> bool {
+    cfg!(all(target_arch = "x86_64", not(osc_loom))) || at.addr().is_multiple_of(size_of::<T>())
 }
 
-/// A relaxed atomic is a plain `mov`, which takes any address. Writing it out spares the check.
-#[cfg(all(not(osc_loom), target_arch = "x86_64"))]
-mod x86_64 {
-    use std::arch::asm;
-
-    #[inline(always)]
-    pub fn fits<T>(_: *const T) -> bool {
-        true
-    }
-
-    #[inline(always)]
-    pub unsafe fn read_8(from: *const u64) -> u64 {
-        let word;
-        // SAFETY: the caller's promise.
-        unsafe {
-            asm!("mov {}, [{}]", lateout(reg) word, in(reg) from, options(nostack, readonly, preserves_flags));
+macro_rules! word {
+    ($read:ident, $write:ident, $word:ty, $atomic:ty, $register:literal) => {
+        #[inline(always)]
+        pub(super) unsafe fn $read(from: *const $word) -> $word {
+            let word;
+            // SAFETY: the caller's promise.
+            unsafe {
+                #[cfg(all(target_arch = "x86_64", not(osc_loom)))]
+                std::arch::asm!(
+                    concat!("mov ", $register, ", [{at}]"), word = lateout(reg) word, at = in(reg) from,
+                    options(nostack, readonly, preserves_flags),
+                );
+                #[cfg(any(not(target_arch = "x86_64"), osc_loom))]
+                (word = (*from.cast::<$atomic>()).load(std::sync::atomic::Ordering::Relaxed));
+            }
+            word
         }
-        word
-    }
 
-    #[inline(always)]
-    pub unsafe fn read_4(from: *const u32) -> u32 {
-        let word;
-        // SAFETY: the caller's promise.
-        unsafe {
-            asm!("mov {:e}, [{}]", lateout(reg) word, in(reg) from, options(nostack, readonly, preserves_flags));
+        #[inline(always)]
+        pub(super) unsafe fn $write(to: *mut $word, word: $word) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                #[cfg(all(target_arch = "x86_64", not(osc_loom)))]
+                std::arch::asm!(
+                    concat!("mov [{at}], ", $register), word = in(reg) word, at = in(reg) to,
+                    options(nostack, preserves_flags),
+                );
+                #[cfg(any(not(target_arch = "x86_64"), osc_loom))]
+                (*to.cast::<$atomic>()).store(word, std::sync::atomic::Ordering::Relaxed);
+            }
         }
-        word
-    }
-
-    #[inline(always)]
-    pub unsafe fn write_8(to: *mut u64, word: u64) {
-        // SAFETY: the caller's promise.
-        unsafe { asm!("mov [{}], {}", in(reg) to, in(reg) word, options(nostack, preserves_flags)) }
-    }
-
-    #[inline(always)]
-    pub unsafe fn write_4(to: *mut u32, word: u32) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            asm!("mov [{}], {:e}", in(reg) to, in(reg) word, options(nostack, preserves_flags))
-        }
-    }
+    };
 }
+
+word!(read_4, write_4, u32, std::sync::atomic::AtomicU32, "{word:e}");
+word!(read_8, write_8, u64, crate::shim::AtomicU64, "{word}");
