@@ -18,7 +18,7 @@ use crossbeam_utils::CachePadded;
 use super::batch::Writer;
 use super::socket::Socket;
 use crate::Result;
-use crate::memory::segment::{Mapped, Shareable, SharedFile};
+use crate::memory::segment::{Mapped, SharedFile};
 use crate::sys::fence;
 
 const SLOTS: u32 = 8;
@@ -48,7 +48,7 @@ struct Slot {
 // SAFETY: the counts hand a slot's bytes from their writer to their reader and back.
 unsafe impl Sync for Slot {}
 // SAFETY: it is made of atomics and bytes, all of which start as zeros.
-unsafe impl Shareable for Ends {}
+unsafe impl bytemuck::Zeroable for Ends {}
 
 pub(super) struct Rings {
     memory: Mapped<Ends>,

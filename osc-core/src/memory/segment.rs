@@ -156,18 +156,12 @@ unsafe impl Send for Base {}
 // SAFETY: as above.
 unsafe impl Sync for Base {}
 
-/// A type that processes can share.
-///
-/// # Safety
-///
-/// All zeros is a valid value, and it needs no more alignment than a page has.
-pub(crate) unsafe trait Shareable: Sync {}
-
 /// A `T` that fills a [`SharedFile`].
 pub(crate) struct Mapped<T>(Segment, PhantomData<T>);
 
-impl<T: Shareable> Mapped<T> {
+impl<T: Zeroable + Sync> Mapped<T> {
     pub fn new(file: &SharedFile) -> Result<Self> {
+        const { assert!(align_of::<T>() <= 4096, "a mapping is aligned only to a page") };
         Ok(Self(file.map(size_of::<T>())?, PhantomData))
     }
 

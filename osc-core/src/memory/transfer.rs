@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::racy;
 use super::reduction::Kernel;
+use crate::sys::cma::Direction;
 use crate::sys::ucp::Borrowed;
 
 #[derive(Clone, Copy, Debug)]
@@ -107,6 +108,9 @@ impl Descriptor {
     }
 }
 
+/// A contiguous put or get: its direction, its bytes at the origin, and those at the target.
+pub(crate) type PlainCopy = (Direction, *mut u8, Span);
+
 /// A [`Descriptor`] that has been checked, so that a protocol may carry it out.
 #[derive(Clone, Copy, derive_more::Deref)]
 pub(crate) struct Transfer(Descriptor);
@@ -139,6 +143,15 @@ impl Transfer {
             result: self.result.wrapping_offset(skip(self.result_stride, within)),
             ..self.0
         })
+    }
+
+    /// For a contiguous put or get.
+    #[inline]
+    pub fn as_copy(&self) -> PlainCopy {
+        match self.action.fetches() {
+            true => (Direction::Read, self.result, self.target),
+            false => (Direction::Write, self.source.cast_mut(), self.target),
+        }
     }
 
     /// Appends its operands to `bytes`, packed.

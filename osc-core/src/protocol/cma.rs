@@ -15,7 +15,7 @@ use super::aggregated::sender::Sender;
 use super::channel::Link;
 use super::select::SHARED_CMA_FROM;
 use crate::Result;
-use crate::memory::transfer::{Position, Span, Transfer};
+use crate::memory::transfer::{PlainCopy, Position, Span, Transfer};
 use crate::runtime::stats::Count;
 use crate::sys::cma::Direction;
 use crate::sys::fence;
@@ -25,12 +25,8 @@ const FEW: usize = 8;
 
 /// Carries out a contiguous put or get.
 pub(super) fn copy(link: &Link, transfer: &Transfer) -> bool {
-    let (way, local) = match transfer.action.fetches() {
-        true => (Direction::Read, transfer.result),
-        false => (Direction::Write, transfer.source.cast_mut()),
-    };
     // SAFETY: both sides of a transfer are valid.
-    unsafe { copy_block(link, way, local, transfer.target) }
+    unsafe { copy_block(link, transfer.as_copy()) }
 }
 
 /// Carries out a contiguous put with the target's help, for as long as that polls. The kernel's
@@ -97,7 +93,7 @@ fn count(link: &Link, copied: bool) -> bool {
 #[inline]
 pub(super) fn copy_batch(link: &Link, batch: &OpenBatch, fetches: &[Fetch]) -> bool {
     // SAFETY: an open batch holds only checked transfers, and a fetch's result is valid.
-    let copy = |(way, local, span)| unsafe { copy_block(link, way, local, span) };
+    let copy = |copy| unsafe { copy_block(link, copy) };
     plain_copies(batch.records(), fetches, link.runtime.kernels, FEW)
         .is_some_and(|it| it.into_iter().all(copy))
 }
@@ -105,7 +101,7 @@ pub(super) fn copy_batch(link: &Link, batch: &OpenBatch, fetches: &[Fetch]) -> b
 /// # Safety
 ///
 /// `local` is valid for the first block of `span`, which is in the target's window.
-unsafe fn copy_block(link: &Link, way: Direction, local: *mut u8, span: Span) -> bool {
+unsafe fn copy_block(link: &Link, (way, local, span): PlainCopy) -> bool {
     let (peer, remote) =
         (link.runtime.node.local_peer(link.route.rank), link.route.base + span.offset as u64);
     // SAFETY: the caller's promise.

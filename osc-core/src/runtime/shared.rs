@@ -12,7 +12,6 @@ use super::fastbox::Fastbox;
 use super::slots::{LongSlots, Slots};
 use super::wait::counted;
 use crate::memory::lock_free::Hazards;
-use crate::memory::segment::Shareable;
 use crate::sys::fence;
 
 /// How many groups of a rank can have [`Slots`] at once.
@@ -45,7 +44,7 @@ pub(crate) struct Shared {
 }
 
 // SAFETY: it is made of atomics and bytes, all of which start as zeros.
-unsafe impl Shareable for Shared {}
+unsafe impl bytemuck::Zeroable for Shared {}
 
 impl Shared {
     /// Rings the doorbell after a write that only those waiting on `worker` can be waiting for.

@@ -239,10 +239,9 @@ impl Connection {
         let has_descriptors = budget::has_descriptors(budget::SPARE_DESCRIPTORS);
         ensure!(has_descriptors, Resource, "cannot be reached for want of {}", Limit::Descriptors);
         // SAFETY: the address is one that UCX made, for an agent that this one trusts that far.
-        let endpoint =
-            unsafe { worker.connections.ucp.connect_closable(address) }.map_err(|why| {
-                error!(PeerFailed, "has ended, or no transport leads there (check UCX_TLS): {why}")
-            })?;
+        let endpoint = unsafe { worker.connections.ucp.connect(address, true) }.map_err(|why| {
+            error!(PeerFailed, "has ended, or no transport leads there (check UCX_TLS): {why}")
+        })?;
         // SAFETY: the worker is locked, and the alert is dropped after all requests.
         let (transports, flush) =
             unsafe { (endpoint.transports(), endpoint.flush(&network.alert)) };

@@ -2,6 +2,7 @@
 
 use super::{Connection, Network};
 use crate::error::error;
+use crate::sys::cma::Direction;
 use crate::sys::ucp::MemoryType;
 use crate::{Error, Result};
 
@@ -47,14 +48,13 @@ impl Connection {
         // As in a window's flush, a get follows a put: the batch may go by another rail, and overtake it.
         let (byte, last) =
             ((unread.as_ptr(), MemoryType::Host), remote.wrapping_add(len as u64 - 1));
+        let way = if is_put { Direction::Write } else { Direction::Read };
         // SAFETY: the caller's promise. The worker is locked, and the key and the network outlast the endpoint.
         unsafe {
+            add(endpoint.copy(way, (local, memory), (remote, len), key, alert))?;
             if is_put {
-                add(endpoint.put((local, memory), len, remote, key, alert))?;
-                add(endpoint.get(byte, 1, last, key, alert))?;
+                add(endpoint.copy(Direction::Read, byte, (last, 1), key, alert))?;
                 add(endpoint.flush(alert))?;
-            } else {
-                add(endpoint.get((local, memory), len, remote, key, alert))?;
             }
         }
         Ok(self.finished + self.requests.0.len() as u64)

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::codec::{self, OVERHEAD, Record, Signal, Tail, Word};
 use super::reply::{Fetch, Whole};
 use crate::memory::reduction::Kernel;
-use crate::memory::transfer::{Action, Span, Transfer};
+use crate::memory::transfer::{Action, PlainCopy, Transfer};
 use crate::protocol::pools::{BUFFERS, Pools};
 use crate::runtime::message::ENVELOPE;
 use crate::sys::cma::Direction;
@@ -115,9 +115,6 @@ impl OpenBatch {
         &mut self.bytes
     }
 }
-
-/// A contiguous put or get: its direction, its bytes at the origin, and those at the target.
-pub(crate) type PlainCopy = (Direction, *mut u8, Span);
 
 /// A batch's `records` as copies that its origin can make, if it is no more than `most` of those.
 /// `fetches` are its results.

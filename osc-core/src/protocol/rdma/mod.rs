@@ -11,12 +11,12 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::aggregated::open_batch::{PlainCopy, plain_copies};
+use super::aggregated::open_batch::plain_copies;
 use super::aggregated::reply::Fetch;
 use super::aggregated::sender::Sender;
 use super::channel::{Issuer, Link};
 use crate::Result;
-use crate::memory::transfer::{Position, Transfer};
+use crate::memory::transfer::{PlainCopy, Position, Transfer};
 use crate::runtime::message::{ENVELOPE, Envelope};
 use crate::runtime::stats::Count;
 use crate::runtime::worker::WorkerState;
@@ -64,7 +64,7 @@ pub(crate) struct State {
 }
 
 /// Each counts as a request, and finishes after those before it.
-enum Entry {
+pub(crate) enum Entry {
     /// `None` stands for an operation that failed, and never finishes: the job's end will tell why.
     Request(Option<Request>),
     /// What the atomic before it reads.
@@ -133,15 +133,12 @@ impl Queue {
         for within in (0..transfer.target.block).step_by(LONGEST) {
             self.make_room(link, issuer)?;
             let len = LONGEST.min(transfer.target.block - within);
-            let part = transfer.part(Position { index: 0, within }, len, 1);
-            let (way, buffer) = match part.action.fetches() {
-                true => (Direction::Read, part.result),
-                false => (Direction::Write, part.source.cast_mut()),
-            };
+            let copy @ (_, buffer, _) =
+                transfer.part(Position { index: 0, within }, len, 1).as_copy();
             // SAFETY: a transfer is valid until its request has finished.
             let started = link.worker().with_state(|worker| unsafe {
                 let can_transfer = worker.connections.ucp.context.can_transfer(buffer, len, memory);
-                can_transfer.then(|| self.start(link, worker, (way, buffer, part.target), memory))
+                can_transfer.then(|| self.start(link, worker, copy, memory))
             });
             if started.ok_or_else(|| link.runtime.health.final_error())?.is_none() {
                 return Ok(false);
@@ -178,10 +175,7 @@ impl Queue {
         link.note_work();
         // SAFETY: the worker is locked, and the key is the route's and lives as long as the requests do.
         let is_queued = self.enqueue(link, worker, state, |endpoint, key| unsafe {
-            match way {
-                Direction::Read => endpoint.get((buffer, memory), len, address, key, &self.alert),
-                Direction::Write => endpoint.put((buffer, memory), len, address, key, &self.alert),
-            }
+            endpoint.copy(way, (buffer, memory), (address, len), key, &self.alert)
         });
         if let Direction::Write = way {
             self.count_fragments(if is_queued { 1 } else { len.div_ceil(FRAGMENT) });
@@ -217,36 +211,14 @@ impl Queue {
         Some(mem::replace(message, worker.connections.buffer()))
     }
 
-    /// Acknowledges the batch that was carried once its puts and gets are complete.
-    pub fn acknowledge_after(
-        &self,
-        sender: &Sender,
-        worker: &WorkerState,
-        ticket: u32,
-        message: Vec<u8>,
-    ) {
-        self.after_all(sender, worker, Entry::Batch(ticket, message));
-    }
-
-    /// Sends `message`, as a worker's connections do, once all operations so far are complete.
-    pub fn send_after(
-        &self,
-        sender: &Sender,
-        worker: &WorkerState,
-        envelope: Envelope,
-        message: &mut Vec<u8>,
-    ) {
-        let message = mem::replace(message, worker.connections.buffer());
-        self.after_all(sender, worker, Entry::Message(envelope, message));
-    }
-
     /// Whether some operation may not be complete at the target.
     #[inline]
     pub fn is_busy(&self) -> bool {
         self.unflushed() != 0 || !self.is_complete(self.queued())
     }
 
-    fn after_all(&self, sender: &Sender, worker: &WorkerState, entry: Entry) {
+    /// Finishes `entry` once all operations so far are complete.
+    pub fn after_all(&self, sender: &Sender, worker: &WorkerState, entry: Entry) {
         if self.unflushed() != 0 {
             self.start_flush(&sender.link, worker);
         }
@@ -283,7 +255,7 @@ impl Queue {
             // SAFETY: the worker is locked, and the target has had a put, so it has a key and a
             // first byte. The worker keeps the channel, and so the result, until then.
             self.enqueue(link, worker, state, |endpoint, key| unsafe {
-                endpoint.get(unread, 1, link.route.base, key, &self.alert)
+                endpoint.copy(Direction::Read, unread, (link.route.base, 1), key, &self.alert)
             });
         }
         // SAFETY: the worker is locked.

@@ -300,7 +300,7 @@ impl Connections {
         }
         stats.count(Count::Connections);
         // SAFETY: a rank of this job got the address from UCX, and ranks trust each other.
-        let link = match unsafe { self.ucp.connect(address) } {
+        let link = match unsafe { self.ucp.connect(address, false) } {
             Ok(endpoint) if to == self.own => Link::Open(endpoint),
             Ok(endpoint) => Link::Made(endpoint),
             Err(status) => {

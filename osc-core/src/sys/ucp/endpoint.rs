@@ -11,6 +11,7 @@ use ucx_sys::{self as sys, ucp_atomic_op_t, ucp_op_attr_t, ucs_status_t};
 
 use super::worker::MESSAGE_ID;
 use super::{Alert, MemoryType, Status, printed};
+use crate::sys::cma::Direction;
 
 /// What starting an operation gives: no request if it is already complete here.
 pub(crate) type Started = Result<Option<Request>, Status>;
@@ -113,40 +114,28 @@ impl Endpoint {
         })
     }
 
+    /// Starts a put or a get.
+    ///
     /// # Safety
     ///
-    /// See the module. `source` and `key` stay valid until the request completes, and the key
+    /// See the module. `buffer` and `key` stay valid until the request completes, and the key
     /// covers `len` bytes at `address`.
     #[inline]
-    pub unsafe fn put(
+    pub unsafe fn copy(
         self,
-        (source, memory): (*const u8, MemoryType),
-        len: usize,
-        address: u64,
+        way: Direction,
+        (buffer, memory): (*mut u8, MemoryType),
+        (address, len): (u64, usize),
         key: &RemoteKey,
         alert: &Alert,
     ) -> Started {
+        let (buffer, params) = (buffer.cast(), params(alert, memory));
         // SAFETY: the caller's promise.
         started(unsafe {
-            sys::ucp_put_nbx(self.0, source.cast(), len, address, key.0, &params(alert, memory))
-        })
-    }
-
-    /// # Safety
-    ///
-    /// As for [`put`](Self::put).
-    #[inline]
-    pub unsafe fn get(
-        self,
-        (result, memory): (*mut u8, MemoryType),
-        len: usize,
-        address: u64,
-        key: &RemoteKey,
-        alert: &Alert,
-    ) -> Started {
-        // SAFETY: the caller's promise.
-        started(unsafe {
-            sys::ucp_get_nbx(self.0, result.cast(), len, address, key.0, &params(alert, memory))
+            match way {
+                Direction::Write => sys::ucp_put_nbx(self.0, buffer, len, address, key.0, &params),
+                Direction::Read => sys::ucp_get_nbx(self.0, buffer, len, address, key.0, &params),
+            }
         })
     }
 
@@ -154,7 +143,7 @@ impl Endpoint {
     ///
     /// # Safety
     ///
-    /// As for [`put`](Self::put), with both buffers. The integer is aligned, and of 4 or 8 bytes.
+    /// As for [`copy`](Self::copy), with both buffers. The integer is aligned, and of 4 or 8 bytes.
     pub unsafe fn atomic(
         self,
         (operation, size): (Atomic, usize),

@@ -93,29 +93,14 @@ impl Worker {
         require("set a message handler", status)
     }
 
-    /// Makes an endpoint, which lives as long as this worker.
+    /// Makes an endpoint. It lives as long as this worker unless it `is_closable`: it can then be
+    /// [closed](Endpoint::close) whatever has become of its peer, but sends within a node by TCP and not
+    /// by shared memory. A broken connection is reported either way.
     ///
     /// # Safety
     ///
     /// `address` came from [`address`](Self::address).
-    pub unsafe fn connect(&self, address: &[u8]) -> Result<Endpoint, Status> {
-        // `PEER` would move same-node messages from shared memory to TCP, and a broken connection
-        // is reported to the handler in either mode.
-        // SAFETY: the caller's promise.
-        unsafe { self.connect_in(ErrorMode::UCP_ERR_HANDLING_MODE_NONE, address) }
-    }
-
-    /// Makes an endpoint that can be [closed](Endpoint::close) whatever has become of its peer.
-    ///
-    /// # Safety
-    ///
-    /// As for [`connect`](Self::connect).
-    pub unsafe fn connect_closable(&self, address: &[u8]) -> Result<Endpoint, Status> {
-        // SAFETY: the caller's promise.
-        unsafe { self.connect_in(ErrorMode::UCP_ERR_HANDLING_MODE_PEER, address) }
-    }
-
-    unsafe fn connect_in(&self, err_mode: ErrorMode, address: &[u8]) -> Result<Endpoint, Status> {
+    pub unsafe fn connect(&self, address: &[u8], is_closable: bool) -> Result<Endpoint, Status> {
         use sys::ucp_ep_params_field as field;
         let fields = field::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
             | field::UCP_EP_PARAM_FIELD_ERR_HANDLER
@@ -124,7 +109,10 @@ impl Worker {
             field_mask: fields.0.into(),
             address: address.as_ptr().cast(),
             err_handler: self.on_failure.get(),
-            err_mode,
+            err_mode: match is_closable {
+                true => ErrorMode::UCP_ERR_HANDLING_MODE_PEER,
+                false => ErrorMode::UCP_ERR_HANDLING_MODE_NONE,
+            },
             ..Default::default()
         };
         let mut handle = ptr::null_mut();

@@ -1,7 +1,10 @@
 //! Handing the open batch to its carrier.
 
+use std::mem;
+
 use super::{Open, Sender, State};
 use crate::protocol::cma;
+use crate::protocol::rdma::Entry;
 use crate::protocol::select::{self, Carrier};
 use crate::runtime::message::{Envelope, system};
 use crate::runtime::stats::Count;
@@ -33,7 +36,7 @@ impl Sender {
                     link.rdma.carry(link, worker, &mut state.batch.bytes, fetches)
             {
                 return open
-                    .send(|_, ticket| link.rdma.acknowledge_after(self, worker, ticket, message));
+                    .send(|_, it| link.rdma.after_all(self, worker, Entry::Batch(it, message)));
             }
             let mut carrier = select::for_batch(link, is_intact, is_awaited, is_alone);
             if carrier == Carrier::Cma {
@@ -70,10 +73,11 @@ impl Sender {
         tail: Option<Borrowed>,
     ) {
         let (batch, message) = (self.tracker.begun(), &mut state.batch.bytes);
-        match std::mem::take(&mut state.follows_rdma) {
-            true => self.link.rdma.send_after(self, worker, envelope, message),
-            false => self.backlog.send((self, worker), (batch, envelope), message, tail),
+        if mem::take(&mut state.follows_rdma) {
+            let message = mem::replace(message, worker.connections.buffer());
+            return self.link.rdma.after_all(self, worker, Entry::Message(envelope, message));
         }
+        self.backlog.send((self, worker), (batch, envelope), message, tail);
     }
 
     /// Completes a batch that the origin has carried out itself.
