@@ -11,6 +11,7 @@ use crate::api::buffer::sealed::{Readable, Writable};
 use crate::error::{ensure, error};
 use crate::memory::racy;
 use crate::raw::Operation;
+use crate::sys::gpu::Move;
 use crate::sys::gpu::handles::{self, Memory};
 use crate::{Destination, Element, OwnedBuffer, Result, Source};
 
@@ -55,8 +56,8 @@ impl<T: Element> DeviceBuffer<T> {
     pub fn zeroed(device: Device, len: usize) -> Result<Self> {
         let buffer = Self::unwritten(device, len)?;
         if let Some(memory) = &buffer.memory {
-            // SAFETY: it has just been allocated with this length.
-            unsafe { handles::zero_now(memory.device(), memory.base(), len * size_of::<T>()) }?;
+            // SAFETY: it has just been allocated with this length, and is filled before this returns.
+            handles::now(device, |it| unsafe { it.zero(memory.base(), len * size_of::<T>()) })?;
         }
         Ok(buffer)
     }
@@ -213,7 +214,7 @@ impl<T: Element> DeviceSlice<T> {
         // SAFETY: the caller's promise.
         unsafe {
             match device {
-                Some(device) => handles::copy_now(device, from, to, len)?,
+                Some(device) => handles::now(device, |it| it.copy(Move::block(from, to, len)))?,
                 None => racy::copy(from, to, len),
             }
         }

@@ -4,9 +4,8 @@
 
 use std::ffi::c_int;
 use std::fmt::{self, Display};
-use std::hash::{Hash, Hasher};
 
-use super::driver::{self, Calls, CudaCalls, Driver, Permit, Status, succeeded};
+use super::driver::{self, Calls, CudaCalls, Driver, Permit, Started, Status, succeeded};
 use crate::error::{ensure, error};
 use crate::{Error, Result};
 
@@ -38,11 +37,11 @@ impl Display for Backend {
 
 /// One GPU. The library works in its primary context, as CUDA's runtime does, and leaves each
 /// thread's current context or device as it found it.
-#[derive(Clone, Copy, derive_more::Debug, derive_more::Display)]
-#[display("{} GPU {ordinal}", self.backend())]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, derive_more::Debug, derive_more::Display)]
+#[display("{backend} GPU {ordinal}")]
 #[debug("{self}")]
 pub struct Device {
-    driver: &'static dyn Driver,
+    backend: Backend,
     ordinal: c_int,
 }
 
@@ -57,7 +56,7 @@ impl Device {
 
     /// Its family.
     pub fn backend(self) -> Backend {
-        self.driver.backend()
+        self.backend
     }
 
     /// Its number, as `cudaSetDevice` or `hipSetDevice` takes it.
@@ -67,7 +66,7 @@ impl Device {
 
     /// A GPU that the driver itself has named.
     pub(super) fn known(backend: Backend, ordinal: c_int) -> Result<Self> {
-        driver::start(backend).map(|started| Self { driver: started.driver, ordinal })
+        driver::start(backend).map(|_| Self { backend, ordinal })
     }
 
     /// Makes it current on this thread. There is no other way to its driver.
@@ -75,12 +74,14 @@ impl Device {
     /// The thread's capture mode is relaxed meanwhile. Otherwise, while any thread captures a graph,
     /// the driver would refuse to query an event or to allocate, and spoil that capture.
     pub(super) fn enter(self) -> Result<Current> {
-        let permit = driver::permit()?;
-        let entered = self.driver.enter(self.ordinal).map_err(|why| self.failed("be used", why))?;
+        let (_permit, started) = (driver::permit()?, driver::start(self.backend)?);
+        let Started { calls, driver, .. } = *started;
+        let entered =
+            driver.enter(self.ordinal).map_err(|why| self.failed(driver, "be used", why))?;
         let mut capture_mode = driver::CAPTURE_MODE_RELAXED;
         // SAFETY: the mode is valid, and the call cannot fail for another reason.
-        unsafe { (self.driver.calls().swap_capture_mode)(&mut capture_mode) };
-        Ok(Current { device: self, entered, capture_mode, _permit: permit })
+        unsafe { (calls.swap_capture_mode)(&mut capture_mode) };
+        Ok(Current { device: self, calls, driver, entered, capture_mode, _permit })
     }
 
     /// [`call`](Self::call), for what only CUDA has.
@@ -89,7 +90,8 @@ impl Device {
         doing: impl Display,
         call: impl FnOnce(&CudaCalls) -> Status,
     ) -> Result<()> {
-        let calls = self.driver.cuda().ok_or_else(|| error!(Device, "{self} cannot {doing}"))?;
+        let calls = driver::start(self.backend)?.driver.cuda();
+        let calls = calls.ok_or_else(|| error!(Device, "{self} cannot {doing}"))?;
         self.call(doing, |_| call(calls))
     }
 
@@ -132,51 +134,35 @@ impl Device {
         call: impl FnOnce(&Calls) -> Status,
     ) -> Result<()> {
         let current = self.enter()?;
-        current.check(doing, call(current.driver().calls()))
+        current.check(doing, call(current.calls))
     }
 
     #[cold]
-    fn failed(self, doing: impl Display, status: Status) -> Error {
-        error!(Device, "{self} cannot {doing}: {}", self.driver.explain(status))
-    }
-}
-
-impl PartialEq for Device {
-    fn eq(&self, other: &Self) -> bool {
-        (self.backend(), self.ordinal) == (other.backend(), other.ordinal)
-    }
-}
-
-impl Eq for Device {}
-
-impl Hash for Device {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.backend(), self.ordinal).hash(state);
+    fn failed(self, driver: &dyn Driver, doing: impl Display, status: Status) -> Error {
+        error!(Device, "{self} cannot {doing}: {}", driver.explain(status))
     }
 }
 
 /// A device that is current on this thread, until this is dropped.
 pub(super) struct Current {
     device: Device,
+    pub calls: &'static Calls,
+    pub driver: &'static dyn Driver,
     entered: c_int,
     capture_mode: c_int,
     _permit: Permit,
 }
 
 impl Current {
-    pub fn driver(&self) -> &dyn Driver {
-        self.device.driver
-    }
-
     pub fn check(&self, doing: impl Display, status: Status) -> Result<()> {
-        succeeded(status).map_err(|status| self.device.failed(doing, status))
+        succeeded(status).map_err(|status| self.device.failed(self.driver, doing, status))
     }
 }
 
 impl Drop for Current {
     fn drop(&mut self) {
         // SAFETY: the mode is the one that the driver gave.
-        unsafe { (self.device.driver.calls().swap_capture_mode)(&mut self.capture_mode) };
-        self.device.driver.leave(self.entered);
+        unsafe { (self.calls.swap_capture_mode)(&mut self.capture_mode) };
+        self.driver.leave(self.entered);
     }
 }

@@ -8,7 +8,7 @@ use std::{process, ptr};
 
 use bytemuck::Zeroable;
 
-use super::driver::{self, Calls, Handle, IpcHandle, Move, NOT_READY, SUCCESS, Status};
+use super::driver::{self, Calls, IpcHandle, Move, NOT_READY, Status};
 use super::{Device, Stream};
 use crate::Result;
 
@@ -132,8 +132,7 @@ impl OwnStream {
     /// Both sides stay valid until the copy has completed.
     pub unsafe fn copy(&self, blocks: Move) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { start_copy(self.device(), blocks, self.0.pointer) }
-            .inspect_err(|_| _ = self.wait())
+        unsafe { self.as_stream().copy(blocks) }.inspect_err(|_| _ = self.wait())
     }
 
     /// Fills `len` bytes with zeros, and waits for that.
@@ -143,7 +142,7 @@ impl OwnStream {
     /// The memory is valid.
     pub unsafe fn zero(&self, memory: *mut u8, len: usize) -> Result<()> {
         // SAFETY: the caller vouches for the memory, which is filled before this returns.
-        unsafe { start_zeroing(self.device(), memory, len, self.0.pointer) }.and(self.wait())
+        unsafe { self.as_stream().zero(memory, len) }.and(self.wait())
     }
 
     /// Waits for all its copies. After an error, too, none is running.
@@ -185,7 +184,7 @@ impl Event {
     pub fn has_passed(&self) -> Result<bool> {
         let current = self.0.device.enter()?;
         // SAFETY: the event is alive.
-        match unsafe { (current.driver().calls().query_event)(self.0.pointer) } {
+        match unsafe { (current.calls.query_event)(self.0.pointer) } {
             NOT_READY => Ok(false),
             status => current.check(COMPLETE, status).map(|()| true),
         }
@@ -199,58 +198,11 @@ impl Event {
 
 pub(super) const COMPLETE: &str = "complete a copy";
 
-/// Copies `len` bytes behind the work in the device's default stream, and waits for that.
-///
-/// # Safety
-///
-/// Both sides are valid.
-pub(crate) unsafe fn copy_now(
-    device: Device,
-    from: *const u8,
-    to: *mut u8,
-    len: usize,
-) -> Result<()> {
-    // SAFETY: the caller vouches for both sides, and the copy completes before this returns.
-    now(device, |stream| unsafe { start_copy(device, Move::block(from, to, len), stream) })
-}
-
-/// As [`copy_now`], from zeros.
-///
-/// # Safety
-///
-/// The memory is valid.
-pub(crate) unsafe fn zero_now(device: Device, memory: *mut u8, len: usize) -> Result<()> {
-    // SAFETY: the caller vouches for the memory, which is filled before this returns.
-    now(device, |stream| unsafe { start_zeroing(device, memory, len, stream) })
-}
-
-unsafe fn start_zeroing(device: Device, memory: *mut u8, len: usize, stream: Handle) -> Result<()> {
-    // SAFETY: the caller vouches for the memory and the stream.
-    device.call("clear memory", |it| unsafe { (it.fill)(memory, 0, len, stream) })
-}
-
-/// Using the default stream would spoil the capture of any stream that waits for it.
-fn now(device: Device, start: impl FnOnce(Handle) -> Result<()>) -> Result<()> {
+/// Has `start` add to the device's default stream, and waits for that. Where that would spoil the
+/// capture of a stream that waits for the default one, it is given another.
+pub(crate) fn now(device: Device, start: impl FnOnce(Stream) -> Result<()>) -> Result<()> {
     let default = Stream::default_of(device);
     let own = default.check_not_captured().is_err().then(|| OwnStream::new(device)).transpose()?;
     let stream = own.as_ref().map_or(default, OwnStream::as_stream);
-    start(stream.as_raw()).and_then(|()| stream.wait())
-}
-
-unsafe fn start_copy(device: Device, mut blocks: Move, stream: Handle) -> Result<()> {
-    let current = device.enter()?;
-    let (driver, Move { from, to, block, count }) = (current.driver(), blocks);
-    // A driver takes rows that ascend without overlapping, up to some pitch of its own.
-    let are_rows = count > 1 && from.1.min(to.1) >= block as isize;
-    // SAFETY: the device is current, and the caller vouches for both sides.
-    if are_rows && unsafe { driver.copy_rows(&blocks, stream) } == SUCCESS {
-        return Ok(());
-    }
-    for _ in 0..count {
-        // SAFETY: as above.
-        current.check("start a copy", unsafe { driver.copy_block(&blocks, stream) })?;
-        blocks.from.0 = blocks.from.0.wrapping_offset(from.1);
-        blocks.to.0 = blocks.to.0.wrapping_offset(to.1);
-    }
-    Ok(())
+    start(stream).and(stream.wait())
 }

@@ -3,10 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr;
 
 use super::Device;
+use super::driver::{Move, SUCCESS};
 use super::handles::{COMPLETE, Event};
 use crate::Result;
 use crate::error::ensure;
@@ -20,10 +20,6 @@ pub struct Stream {
     device: Device,
     handle: usize,
 }
-
-// It is only a name, so a panic leaves nothing of it half changed.
-impl UnwindSafe for Stream {}
-impl RefUnwindSafe for Stream {}
 
 impl Stream {
     /// The default stream of `device`, which on CUDA is the legacy one.
@@ -58,6 +54,36 @@ impl Stream {
     pub(super) fn wait(self) -> Result<()> {
         // SAFETY: the stream is alive.
         self.device.call(COMPLETE, |calls| unsafe { (calls.wait_for_stream)(self.as_raw()) })
+    }
+
+    /// Starts a copy.
+    ///
+    /// # Safety
+    ///
+    /// Both sides stay valid until it has completed.
+    pub(crate) unsafe fn copy(self, blocks: Move) -> Result<()> {
+        let (current, Move { from, to, block, count }) = (self.device.enter()?, blocks);
+        // SAFETY: the device is current, and the caller vouches for both sides.
+        let start = |blocks| unsafe { current.driver.copy(blocks, self.as_raw()) };
+        // A driver takes rows that ascend without overlapping, up to some pitch of its own.
+        if count > 1 && from.1.min(to.1) >= block as isize && start(blocks) == SUCCESS {
+            return Ok(());
+        }
+        (0..count as isize).try_for_each(|index| {
+            let [from, to] =
+                [from, to].map(|(first, stride)| first.wrapping_offset(index * stride));
+            current.check("start a copy", start(Move::block(from, to, block)))
+        })
+    }
+
+    /// Starts to fill `len` bytes with zeros.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy).
+    pub(crate) unsafe fn zero(self, memory: *mut u8, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.device.call("clear memory", |it| unsafe { (it.fill)(memory, 0, len, self.as_raw()) })
     }
 
     /// An event that follows the work that it has now.

@@ -30,15 +30,9 @@ mod memory_type {
     pub const UNIFIED: u32 = 4;
 }
 
-/// `CUpointer_attribute`.
-mod attribute {
-    pub const MEMORY_TYPE: u32 = 2;
-    pub const IS_MANAGED: u32 = 8;
-    pub const DEVICE_ORDINAL: u32 = 9;
-    pub const IS_LEGACY_CUDA_IPC_CAPABLE: u32 = 10;
-    pub const RANGE_START_ADDR: u32 = 11;
-    pub const RANGE_SIZE: u32 = 12;
-}
+/// Of `CUpointer_attribute`: `MEMORY_TYPE`, `IS_MANAGED`, `DEVICE_ORDINAL`,
+/// `IS_LEGACY_CUDA_IPC_CAPABLE`, `RANGE_START_ADDR` and `RANGE_SIZE`.
+const ATTRIBUTES: [u32; 6] = [2, 8, 9, 10, 11, 12];
 
 /// `CUDA_MEMCPY2D`.
 #[repr(C)]
@@ -115,7 +109,7 @@ functions! {
 }
 
 pub(super) struct Cuda {
-    calls: Calls,
+    pub calls: Calls,
     own: OwnCalls,
     /// The address of each device's primary context, which CUDA's runtime uses too. None is ever
     /// released: were that its last reference, the device would be reset under the program.
@@ -139,14 +133,6 @@ impl Cuda {
 }
 
 impl Driver for Cuda {
-    fn backend(&self) -> Backend {
-        Backend::Cuda
-    }
-
-    fn calls(&self) -> &Calls {
-        &self.calls
-    }
-
     fn cuda(&self) -> Option<&OwnCalls> {
         Some(&self.own)
     }
@@ -169,16 +155,15 @@ impl Driver for Cuda {
         unsafe { (self.own.pop_context)(&mut ptr::null_mut()) };
     }
 
-    unsafe fn copy_block(&self, blocks: &Move, stream: Handle) -> Status {
+    unsafe fn copy(&self, Move { from, to, block, count }: Move, stream: Handle) -> Status {
+        let rows = Copy2d { from: Side::of(from), to: Side::of(to), width: block, height: count };
         // SAFETY: the caller's promise.
-        unsafe { (self.own.copy)(blocks.to.0, blocks.from.0, blocks.block, stream) }
-    }
-
-    unsafe fn copy_rows(&self, blocks: &Move, stream: Handle) -> Status {
-        let Move { from, to, block: width, count: height } = *blocks;
-        let copy = Copy2d { from: Side::of(from), to: Side::of(to), width, height };
-        // SAFETY: the caller's promise.
-        unsafe { (self.own.copy_2d)(&copy, stream) }
+        unsafe {
+            match count {
+                1 => (self.own.copy)(to.0, from.0, block, stream),
+                _ => (self.own.copy_2d)(&rows, stream),
+            }
+        }
     }
 }
 
@@ -189,14 +174,7 @@ pub(super) fn inspect(pointer: *const u8) -> Result<Option<MemoryInfo>> {
     // Each answer has a zeroed word of its own, since the width of a boolean one is not documented.
     let mut answers = [0u64; 6];
     let mut places = answers.each_mut().map(|answer| ptr::from_mut(answer).cast());
-    let mut asked = [
-        attribute::MEMORY_TYPE,
-        attribute::IS_MANAGED,
-        attribute::DEVICE_ORDINAL,
-        attribute::IS_LEGACY_CUDA_IPC_CAPABLE,
-        attribute::RANGE_START_ADDR,
-        attribute::RANGE_SIZE,
-    ];
+    let mut asked = ATTRIBUTES;
     // SAFETY: each attribute has room for its answer, and the pointer is only looked up.
     let status = unsafe {
         (cuda.own.attributes)(asked.len() as _, asked.as_mut_ptr(), places.as_mut_ptr(), pointer)

@@ -93,10 +93,6 @@ impl Move {
 
 /// Where CUDA and HIP differ. Every method needs a [`Permit`].
 pub(super) trait Driver: Sync {
-    fn backend(&self) -> Backend;
-
-    fn calls(&self) -> &Calls;
-
     /// The calls that are used on CUDA alone.
     fn cuda(&self) -> Option<&CudaCalls> {
         None
@@ -111,19 +107,12 @@ pub(super) trait Driver: Sync {
     /// Makes current what was so before [`enter`](Self::enter).
     fn leave(&self, entered: c_int);
 
-    /// Starts to copy the first block alone.
+    /// Starts a copy of one block, or of several whose strides are no less than a block.
     ///
     /// # Safety
     ///
     /// The stream's device is current, and both sides stay valid until the copy has completed.
-    unsafe fn copy_block(&self, blocks: &Move, stream: Handle) -> Status;
-
-    /// Starts to copy all blocks, whose strides are no less than a block.
-    ///
-    /// # Safety
-    ///
-    /// As for [`copy_block`](Self::copy_block).
-    unsafe fn copy_rows(&self, blocks: &Move, stream: Handle) -> Status;
+    unsafe fn copy(&self, blocks: Move, stream: Handle) -> Status;
 
     /// The driver's name for a status.
     fn explain(&self, status: Status) -> String {
@@ -137,6 +126,7 @@ pub(super) trait Driver: Sync {
 
 /// A driver that has been initialised.
 pub(super) struct Started {
+    pub calls: &'static Calls,
     pub driver: &'static dyn Driver,
     pub devices: usize,
 }
@@ -149,21 +139,20 @@ pub(super) fn start(backend: Backend) -> Result<&'static Started> {
         return Ok(started);
     }
     let _permit = permit()?;
-    let driver: &dyn Driver = match backend {
-        Backend::Cuda => cuda::LIBRARY.load()?,
-        Backend::Rocm => rocm::HIP.load()?,
+    let (calls, driver): (_, &dyn Driver) = match backend {
+        Backend::Cuda => cuda::LIBRARY.load().map(|it| (&it.calls, it as _))?,
+        Backend::Rocm => rocm::HIP.load().map(|it| (&it.calls, it as _))?,
     };
     let mut devices = 0;
     // SAFETY: a driver may be initialised any number of times, and the result is valid.
     let counted = unsafe {
-        succeeded((driver.calls().init)(0))
-            .and_then(|()| succeeded((driver.calls().count_devices)(&mut devices)))
+        succeeded((calls.init)(0)).and_then(|()| succeeded((calls.count_devices)(&mut devices)))
     };
     counted
         .map_err(|why| error!(Device, "{backend} has no usable GPU: {}", driver.explain(why)))?;
     Ok(started.get_or_init(|| {
         library::stop_calls_at_exit();
-        Started { driver, devices: devices as usize }
+        Started { calls, driver, devices: devices as usize }
     }))
 }
 

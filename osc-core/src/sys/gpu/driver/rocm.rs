@@ -74,7 +74,7 @@ functions! {
 }
 
 pub(super) struct Hip {
-    calls: Calls,
+    pub calls: Calls,
     own: OwnCalls,
 }
 
@@ -103,14 +103,6 @@ impl Hip {
 }
 
 impl Driver for Hip {
-    fn backend(&self) -> Backend {
-        Backend::Rocm
-    }
-
-    fn calls(&self) -> &Calls {
-        &self.calls
-    }
-
     fn name_of(&self, status: Status) -> *const c_char {
         // SAFETY: it accepts any status.
         unsafe { (self.own.name_error)(status) }
@@ -128,17 +120,16 @@ impl Driver for Hip {
         unsafe { (self.own.set_device)(before) };
     }
 
-    unsafe fn copy_block(&self, blocks: &Move, stream: Handle) -> Status {
-        let Move { from: (from, _), to: (to, _), block, .. } = *blocks;
-        // SAFETY: the caller's promise.
-        unsafe { (self.own.copy)(to, from, block, HIP_MEMCPY_DEFAULT, stream) }
-    }
-
-    unsafe fn copy_rows(&self, blocks: &Move, stream: Handle) -> Status {
-        let Move { from: (from, from_pitch), to: (to, to_pitch), block, count } = *blocks;
+    unsafe fn copy(&self, blocks: Move, stream: Handle) -> Status {
+        let Move { from: (from, from_pitch), to: (to, to_pitch), block, count } = blocks;
         let (from_pitch, to_pitch, kind) = (from_pitch as _, to_pitch as _, HIP_MEMCPY_DEFAULT);
         // SAFETY: the caller's promise.
-        unsafe { (self.own.copy_2d)(to, to_pitch, from, from_pitch, block, count, kind, stream) }
+        unsafe {
+            match count {
+                1 => (self.own.copy)(to, from, block, kind, stream),
+                _ => (self.own.copy_2d)(to, to_pitch, from, from_pitch, block, count, kind, stream),
+            }
+        }
     }
 }
 
