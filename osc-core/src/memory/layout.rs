@@ -347,24 +347,3 @@ fn place(offset: i128) -> Result<isize> {
 fn too_large() -> crate::Error {
     error!(Range, "a layout reaches further, or has more blocks, than memory can")
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn elements(layout: &Layout) -> Vec<isize> {
-        layout.blocks().flat_map(|(start, len)| (start..).take(len)).collect()
-    }
-
-    #[test]
-    fn a_prefix_has_the_first_elements_in_order() {
-        let mut layout = Layout::strided(3, 2, 5).unwrap().at(40);
-        layout.push(30, 3, 2, -4).unwrap();
-        let all = elements(&layout);
-        for len in 0..=all.len() + 1 {
-            assert_eq!(elements(&layout.prefix(len).unwrap()), all[..len.min(all.len())]);
-        }
-        assert_eq!(layout.prefix(2).unwrap().as_block(), Some(40));
-        assert_eq!(layout.prefix(3).unwrap().as_block(), None);
-    }
-}

@@ -106,6 +106,14 @@ impl Descriptor {
         let target = Span::contiguous(offset, len);
         Self { action, target, source, source_stride: 0, result, result_stride: 0 }
     }
+
+    /// One whose buffers have no gaps between their blocks, as in a batch and its reply.
+    #[inline]
+    pub fn packed(action: Action, (source, result): (*const u8, *mut u8), target: Span) -> Self {
+        let [source_stride, result_stride] =
+            [action.operands(), 1].map(|it| (it * target.block) as _);
+        Self { action, target, source, source_stride, result, result_stride }
+    }
 }
 
 /// A contiguous put or get: its direction, its bytes at the origin, and those at the target.

@@ -7,7 +7,7 @@
 
 #![allow(unsafe_code)]
 
-use std::{iter, ptr};
+use std::iter;
 
 use super::coverage::Coverage;
 use super::dispatch::{Pieces, admit_nothing, dispatch, worker_for};
@@ -127,8 +127,10 @@ pub(crate) unsafe fn issue<'w>(
     // SAFETY: the caller's promise.
     unsafe {
         match action {
-            Action::Put => issue_put(epochs, source, len, target, displacement, until),
-            Action::Get => issue_get(epochs, result, len, target, displacement, until),
+            Action::Put => {
+                issue_copy::<true>(epochs, source as _, len, target, displacement, until)
+            }
+            Action::Get => issue_copy::<false>(epochs, result, len, target, displacement, until),
             _ => issue_atomic(epochs, action, (source, result), len, target, displacement, until),
         }
     }
@@ -171,32 +173,19 @@ unsafe fn append_word(
     })
 }
 
+/// A put or a get, each compiled on its own.
 #[inline(never)]
-unsafe fn issue_put<'w>(
+unsafe fn issue_copy<'w, const IS_PUT: bool>(
     epochs: &'w Epochs,
-    source: *const u8,
+    buffer: *mut u8,
     len: usize,
     target: &'w Target,
     displacement: usize,
     until: Until<'_, 'w>,
 ) -> Result<()> {
-    let buffers = (source, ptr::null_mut());
-    // SAFETY: the caller's promise.
-    unsafe { issue_contiguous(epochs, Action::Put, buffers, len, target, displacement, until) }
-}
-
-#[inline(never)]
-unsafe fn issue_get<'w>(
-    epochs: &'w Epochs,
-    result: *mut u8,
-    len: usize,
-    target: &'w Target,
-    displacement: usize,
-    until: Until<'_, 'w>,
-) -> Result<()> {
-    let buffers = (ptr::null(), result);
-    // SAFETY: the caller's promise.
-    unsafe { issue_contiguous(epochs, Action::Get, buffers, len, target, displacement, until) }
+    let (action, buffers) = (if IS_PUT { Action::Put } else { Action::Get }, (buffer as _, buffer));
+    // SAFETY: the caller's promise. Each action uses only one of the buffers.
+    unsafe { issue_contiguous(epochs, action, buffers, len, target, displacement, until) }
 }
 
 #[inline(never)]

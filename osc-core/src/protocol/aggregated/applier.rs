@@ -224,23 +224,12 @@ impl Applier {
                     if action.fetches() {
                         reply.resize(fetch_at + span.bytes(), 0);
                     }
-                    let descriptor = Descriptor {
-                        action,
-                        target: span,
-                        source: operands.as_ptr(),
-                        source_stride: (span.block * action.operands()) as isize,
-                        result: reply.as_mut_ptr().wrapping_add(fetch_at),
-                        result_stride: span.block as isize,
-                    };
+                    let buffers = (operands.as_ptr(), reply.as_mut_ptr().wrapping_add(fetch_at));
                     match (base_for(span, &extent), &self.queued) {
                         // SAFETY: the span is in this memory, and both buffers hold it, packed.
                         (Some(base), _) => unsafe {
-                            self.transfer(
-                                &Transfer::new(descriptor),
-                                (base, origin.node),
-                                cursor,
-                                fetch_at,
-                            )
+                            let transfer = Transfer::new(Descriptor::packed(action, buffers, span));
+                            self.transfer(&transfer, (base, origin.node), cursor, fetch_at)
                         },
                         (None, Some(queued)) => {
                             queued.push((action, span), operands, fetch_at, &mut cursor.backlog);

@@ -71,13 +71,8 @@ pub(crate) fn check(scene: u8, batch: &[u8]) -> Result<(), Flaw> {
         missed: false,
     };
     let mut actual = expected.clone();
-    let segment = Segment::private(Control::size(MEMBERS)).unwrap();
-    // SAFETY: the segment is new, and outlives the block.
-    let control = unsafe { Control::new(segment.base(), MEMBERS, false) };
-    let memory = scene.expose(actual.memory[MARGIN..][..LEN].as_mut_ptr());
     // SAFETY: the memory outlives the applier.
-    let applier = unsafe { Applier::new((memory, None), (control, segment), &[], 0) };
-    applier.holders.lock().extend(scene.holds.map(|kind| (SENDER, kind)));
+    let applier = unsafe { scene.applier(actual.memory[MARGIN..][..LEN].as_mut_ptr()) };
     let lent = applier.zero_copy_reply(batch).map(|memory| memory.get());
     assert!(lent.is_none() || applier.check(batch, SENDER).is_ok(), "a bad batch is answered");
     applier.check(batch, SENDER)?;
@@ -98,6 +93,20 @@ pub(crate) fn check(scene: u8, batch: &[u8]) -> Result<(), Flaw> {
 }
 
 impl Scene {
+    /// # Safety
+    ///
+    /// `base` is valid for [`LEN`] bytes for as long as batches are applied.
+    unsafe fn applier(self, base: *mut u8) -> Applier {
+        let segment = Segment::private(Control::size(MEMBERS)).unwrap();
+        // SAFETY: the caller's promise, and the segment is new.
+        let applier = unsafe {
+            let control = Control::new(segment.base(), MEMBERS, false);
+            Applier::new((self.expose(base), None), (control, segment), &[], 0)
+        };
+        applier.holders.lock().extend(self.holds.map(|kind| (SENDER, kind)));
+        applier
+    }
+
     fn expose(self, base: *mut u8) -> Memory {
         if !self.dynamic {
             return Memory::Host { base: Base(base), len: LEN };

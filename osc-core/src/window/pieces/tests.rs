@@ -113,6 +113,9 @@ fn three_random_layouts_are_paired_element_by_element() {
             assert_eq!(&elements(layout), cells, "seed {seed}");
             let short = rng.usize(..=len);
             assert_eq!(elements(&layout.prefix(short).unwrap()), cells[..short], "seed {seed}");
+            assert_eq!(&elements(&layout.prefix(len + 1).unwrap()), cells, "seed {seed}");
+            assert_eq!(layout.prefix(1).unwrap().as_block(), Some(cells[0]), "seed {seed}");
+            assert!(layout.as_block().is_none() || layout.blocks().count() == 1, "seed {seed}");
         }
     }
     assert!(reordered > 100, "only {reordered} were taken field by field");

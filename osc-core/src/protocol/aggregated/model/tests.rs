@@ -33,14 +33,7 @@ fn span(rng: &mut Rng, action: Action) -> Span {
 fn push(batch: &mut Vec<u8>, rng: &mut Rng, action: Action, target: Span, part: bool) -> Vec<u8> {
     let mut operands = vec![0; target.bytes() * action.operands()];
     rng.fill(&mut operands);
-    let descriptor = Descriptor {
-        action,
-        target,
-        source: operands.as_ptr(),
-        source_stride: (target.block * action.operands()) as isize,
-        result: std::ptr::null_mut(),
-        result_stride: 0,
-    };
+    let descriptor = Descriptor::packed(action, (operands.as_ptr(), std::ptr::null_mut()), target);
     // SAFETY: the operands are all there, packed, and the transfer is only encoded.
     let transfer = unsafe { Transfer::new(descriptor) };
     codec::push_transfer(batch, &transfer, target.extent().filter(|_| part).as_ref());
@@ -220,17 +213,10 @@ fn a_parked_batch_whose_region_is_detached_gives_up_its_claim() {
     let kernel = Kernel::new(Scalar::U8, Op::Sum).unwrap();
     let buffers = (operands.as_ptr(), std::ptr::null_mut());
     let add = Descriptor::contiguous(Action::Update(kernel), buffers, REGIONS[0].start, 2);
-    let segment = Segment::private(Control::size(MEMBERS)).unwrap();
-    let exposed = Scene::from(1).expose(memory.as_mut_ptr());
-    // SAFETY: the operands and the memory outlive their use, and the segment is new.
+    // SAFETY: the operands and the memory outlive their use.
     let applier = unsafe {
         codec::push_transfer(&mut batch, &Transfer::new(add), None);
-        Applier::new(
-            (exposed, None),
-            (Control::new(segment.base(), MEMBERS, false), segment),
-            &[],
-            0,
-        )
+        Scene::from(1).applier(memory.as_mut_ptr())
     };
     let (stripe, mut cursor) = (applier.control.stripes.at(REGIONS[0].start), Cursor::default());
     let mut apply =
