@@ -34,7 +34,7 @@ pub(crate) const WORKER_LIMIT: usize = 1024;
 /// The most receive workers. A control block has one bit for each.
 pub(crate) const RECEIVE_WORKER_LIMIT: usize = 32;
 
-#[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "device"), expect(dead_code, reason = "two are for GPUs"))]
 pub(crate) struct Settings {
     /// The path to use wherever it can be, instead of the best.
     pub path: Option<Path>,
