@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use enum_iterator::{Sequence, all};
+
 use crate::error::error;
 use crate::sys::limits::Limit;
 use crate::sys::thread::Event;
@@ -22,7 +24,7 @@ pub(super) const MOST_RANKS: usize = 1 << RANK_BITS;
 const GRACE: Duration = Duration::from_millis(500);
 
 /// What a rank did to end the job.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Sequence)]
 pub(crate) enum Cause {
     Died,
     Left,
@@ -36,24 +38,6 @@ pub(crate) enum Cause {
     Orphaned,
 }
 
-impl Cause {
-    const ALL: [Self; 13] = [
-        Self::Died,
-        Self::Left,
-        Self::Panicked,
-        Self::Unreachable,
-        Self::Silent,
-        Self::Garbled,
-        Self::Exhausted(Limit::Descriptors),
-        Self::Exhausted(Limit::Memory),
-        Self::Exhausted(Limit::LockedMemory),
-        Self::Exhausted(Limit::SharedMemory),
-        Self::Device,
-        Self::NoRoute,
-        Self::Orphaned,
-    ];
-}
-
 #[derive(Clone, Copy)]
 pub(super) struct Failure {
     pub culprit: usize,
@@ -63,13 +47,13 @@ pub(super) struct Failure {
 
 impl Failure {
     pub fn pack(self) -> u64 {
-        let code = Cause::ALL.iter().position(|&cause| cause == self.cause).map_or(0, |at| at + 1);
+        let code = 1 + all::<Cause>().take_while(|&cause| cause != self.cause).count();
         ((code as u64) << RANK_BITS | self.witness as u64) << RANK_BITS | self.culprit as u64
     }
 
     fn unpack(word: u64) -> Option<Self> {
         let field = |index: u32| (word >> (index * RANK_BITS)) as usize % MOST_RANKS;
-        let cause = *Cause::ALL.get(field(2).checked_sub(1)?)?;
+        let cause = all().nth(field(2).checked_sub(1)?)?;
         Some(Self { culprit: field(0), witness: field(1), cause })
     }
 
@@ -95,13 +79,6 @@ impl Failure {
     }
 }
 
-struct Ending {
-    /// `None` for a finalize.
-    failure: Option<Failure>,
-    /// What every later call returns.
-    error: Error,
-}
-
 /// The stages of a runtime, in the order that it goes through them.
 mod stage {
     pub const RUNNING: u8 = 0;
@@ -115,7 +92,8 @@ pub(crate) struct Health {
     rank: usize,
     /// Set for good once the end is decided, to wake the library's threads.
     pub(super) ending: Event,
-    decided: OnceLock<Ending>,
+    /// The failure, or `None` for a finalize, and what every later call returns.
+    decided: OnceLock<(Option<Failure>, Error)>,
     stage: AtomicU8,
     /// Set for the last step of finalize, in which peers are expected to go away.
     closing: AtomicBool,
@@ -160,14 +138,13 @@ impl Health {
         while !self.has_ended() {
             thread::sleep(Duration::from_micros(200));
         }
-        self.decided.wait().error.clone()
+        self.decided.wait().1.clone()
     }
 
     /// Ends the job because of `culprit`.
     #[cold]
     pub fn fail(&self, culprit: usize, cause: Cause, detail: &str) {
-        let failure = Failure { culprit, witness: self.rank, cause };
-        self.decide_failure(failure, failure.error(detail));
+        self.decide_failure(Failure { culprit, witness: self.rank, cause }, detail);
     }
 
     /// Ends the job because of `rank`, unless news of another failure comes first.
@@ -184,7 +161,7 @@ impl Health {
     /// Takes another rank's report of a failure. Zero is none.
     pub(super) fn hear_failure(&self, word: u64) {
         if let Some(failure) = Failure::unpack(word) {
-            self.decide_failure(failure, failure.error(""));
+            self.decide_failure(failure, "");
         }
     }
 
@@ -223,21 +200,21 @@ impl Health {
         self.stage.load(Acquire) != stage::RUNNING
     }
 
-    fn decide_failure(&self, failure: Failure, error: Error) {
+    fn decide_failure(&self, failure: Failure, detail: &str) {
         if !self.is_closing() {
-            self.decide(Some(failure), error);
+            self.decide(Some(failure), failure.error(detail));
         }
     }
 
     fn decide(&self, failure: Option<Failure>, error: Error) {
-        self.decided.get_or_init(|| Ending { failure, error });
+        self.decided.get_or_init(|| (failure, error));
         self.stage.fetch_max(stage::DECIDED, SeqCst);
         self.ending.set();
     }
 
     /// The failure that has been decided on, or `None` for a finalize.
     pub(super) fn failure(&self) -> Option<Failure> {
-        self.decided.wait().failure
+        self.decided.wait().0
     }
 
     pub(super) fn mark_ended(&self) {

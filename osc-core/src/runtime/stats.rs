@@ -4,12 +4,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
+use enum_iterator::Sequence;
 
 use crate::settings::Path;
 use crate::sys::launcher;
 
 /// What is counted. [`Stats`] explains each.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Sequence)]
 pub(crate) enum Count {
     Direct,
     Batched,
@@ -25,7 +26,7 @@ pub(crate) enum Count {
     PollVisits,
 }
 
-pub(crate) struct Counters(Option<Box<[CachePadded<AtomicU64>; Count::PollVisits as usize + 1]>>);
+pub(crate) struct Counters(Option<Box<[CachePadded<AtomicU64>; Count::CARDINALITY]>>);
 
 impl Counters {
     pub(super) fn new(enabled: bool) -> Self {

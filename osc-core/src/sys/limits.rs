@@ -11,7 +11,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 /// Something that a process can run out of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, enum_iterator::Sequence, thiserror::Error)]
 pub(crate) enum Limit {
     #[error("descriptors for a connection (check ulimit -n)")]
     Descriptors,
