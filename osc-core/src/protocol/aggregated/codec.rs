@@ -43,13 +43,8 @@ const PART: u8 = 2;
 const LIST: u8 = 4;
 const FORM_SHIFT: u32 = 3;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Steps {
-    count: u64,
-    stride: i64,
-}
-
+/// The count of the blocks, and their stride.
+type Steps = [u64; 2];
 type Extent = [u64; 2];
 
 mod code {
@@ -136,18 +131,8 @@ pub(crate) enum Record<'a> {
     Signal(Signal),
 }
 
-/// Appends `transfer`, which is shorter than 4 GiB. `whole` is the operation that it is part of.
-#[inline(always)]
-pub(crate) fn push_transfer(
-    batch: &mut Vec<u8>,
-    transfer: &Transfer,
-    whole: Option<&Range<usize>>,
-) {
-    push_head(batch, transfer, whole);
-    transfer.pack_operands(batch);
-}
-
-/// Appends all of a transfer's record but its operands.
+/// Appends all of the record of `transfer`, which is shorter than 4 GiB, but its operands. `whole` is
+/// the operation that it is part of.
 #[inline(always)]
 pub(crate) fn push_head(batch: &mut Vec<u8>, transfer: &Transfer, whole: Option<&Range<usize>>) {
     let Descriptor { action, target, .. } = **transfer;
@@ -158,10 +143,7 @@ pub(crate) fn push_head(batch: &mut Vec<u8>, transfer: &Transfer, whole: Option<
     };
     batch.extend_from_slice(bytes_of(&head));
     if target.count != 1 {
-        batch.extend_from_slice(bytes_of(&Steps {
-            count: target.count as u64,
-            stride: target.stride as i64,
-        }));
+        batch.extend_from_slice(bytes_of::<Steps>(&[target.count as u64, target.stride as u64]));
     }
     if let Some(whole) = whole {
         batch.extend_from_slice(bytes_of::<Extent>(&[whole.start as u64, whole.end as u64]));
@@ -299,30 +281,24 @@ impl Kind {
 }
 
 pub(crate) fn push_signal(batch: &mut Vec<u8>, signal: Signal) {
-    let (code, argument) = match signal {
-        Signal::Lock(kind) => (code::LOCK, kind as usize),
-        Signal::Unlock(kind) => (code::UNLOCK, kind as usize),
-        Signal::TryLock(kind) => (code::TRY_LOCK, kind as usize),
-        Signal::AwaitLock => (code::AWAIT_LOCK, 0),
-        Signal::Order => (code::ORDER, 0),
-        Signal::HasWriter => (code::HAS_WRITER, 0),
-        Signal::Start(origin) => (code::START, origin),
-        Signal::Complete(origin) => (code::COMPLETE, origin),
-        Signal::Notify(counter) => (code::NOTIFY, counter),
-        Signal::Arrive(_) => (code::ARRIVE, 0),
-        Signal::Pull(_) => (code::PULL, 0),
-        Signal::Locate(_) => (code::LOCATE, 0),
+    let mut push = |code, argument: usize, extension: &[u8]| {
+        let head = Head { code, offset: argument as u64, ..Default::default() };
+        batch.extend_from_slice(bytes_of(&head));
+        batch.extend_from_slice(extension);
     };
-    batch.extend_from_slice(bytes_of(&Head {
-        code,
-        offset: argument as u64,
-        ..Default::default()
-    }));
     match signal {
-        Signal::Arrive(arrival) => batch.extend_from_slice(bytes_of(&arrival)),
-        Signal::Pull(pull) => batch.extend_from_slice(bytes_of(&pull)),
-        Signal::Locate(bytes) => batch.extend_from_slice(bytes_of(&bytes)),
-        _ => {}
+        Signal::Lock(kind) => push(code::LOCK, kind as usize, &[]),
+        Signal::Unlock(kind) => push(code::UNLOCK, kind as usize, &[]),
+        Signal::TryLock(kind) => push(code::TRY_LOCK, kind as usize, &[]),
+        Signal::AwaitLock => push(code::AWAIT_LOCK, 0, &[]),
+        Signal::Order => push(code::ORDER, 0, &[]),
+        Signal::HasWriter => push(code::HAS_WRITER, 0, &[]),
+        Signal::Start(origin) => push(code::START, origin, &[]),
+        Signal::Complete(origin) => push(code::COMPLETE, origin, &[]),
+        Signal::Notify(counter) => push(code::NOTIFY, counter, &[]),
+        Signal::Arrive(arrival) => push(code::ARRIVE, 0, bytes_of(&arrival)),
+        Signal::Pull(pull) => push(code::PULL, 0, bytes_of(&pull)),
+        Signal::Locate(bytes) => push(code::LOCATE, 0, bytes_of(&bytes)),
     }
 }
 
@@ -383,7 +359,7 @@ fn extend(flags: u8, span: &mut Span, batch: &mut &[u8]) -> Result<Range<usize>,
         return Err("an unknown flag");
     }
     if flags & STRIDED != 0 {
-        let Steps { count, stride } = take(batch).ok_or(CUT_SHORT)?;
+        let [count, stride]: Steps = take(batch).ok_or(CUT_SHORT)?;
         if count.saturating_mul(span.block as u64) > LONGEST_REPLY as u64 {
             return Err("a record has too many blocks");
         }

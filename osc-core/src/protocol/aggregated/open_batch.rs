@@ -89,7 +89,8 @@ impl OpenBatch {
         let merged = whole.is_none() && self.tail.try_extend(&mut self.bytes, transfer);
         if !merged {
             self.tail = Tail::of(&self.bytes, transfer);
-            codec::push_transfer(&mut self.bytes, transfer, whole.map(|whole| &whole.range));
+            codec::push_head(&mut self.bytes, transfer, whole.map(|whole| &whole.range));
+            transfer.pack_operands(&mut self.bytes);
         }
         if transfer.action.fetches() {
             self.fetched += transfer.target.bytes();

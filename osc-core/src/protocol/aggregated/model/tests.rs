@@ -36,7 +36,8 @@ fn push(batch: &mut Vec<u8>, rng: &mut Rng, action: Action, target: Span, part: 
     let descriptor = Descriptor::packed(action, (operands.as_ptr(), std::ptr::null_mut()), target);
     // SAFETY: the operands are all there, packed, and the transfer is only encoded.
     let transfer = unsafe { Transfer::new(descriptor) };
-    codec::push_transfer(batch, &transfer, target.extent().filter(|_| part).as_ref());
+    codec::push_head(batch, &transfer, target.extent().filter(|_| part).as_ref());
+    transfer.pack_operands(batch);
     operands
 }
 
@@ -209,15 +210,11 @@ fn a_lone_long_get_is_answered_from_the_window_only_if_it_lies_within() {
 
 #[test]
 fn a_parked_batch_whose_region_is_detached_gives_up_its_claim() {
-    let (mut memory, mut batch, operands) = ([0u8; LEN], Vec::new(), [1u8; 2]);
-    let kernel = Kernel::new(Scalar::U8, Op::Sum).unwrap();
-    let buffers = (operands.as_ptr(), std::ptr::null_mut());
-    let add = Descriptor::contiguous(Action::Update(kernel), buffers, REGIONS[0].start, 2);
-    // SAFETY: the operands and the memory outlive their use.
-    let applier = unsafe {
-        codec::push_transfer(&mut batch, &Transfer::new(add), None);
-        Scene::from(1).applier(memory.as_mut_ptr())
-    };
+    let (mut memory, mut batch) = ([0u8; LEN], Vec::new());
+    let add = Action::Update(Kernel::new(Scalar::U8, Op::Sum).unwrap());
+    push(&mut batch, &mut Rng::with_seed(0), add, Span::contiguous(REGIONS[0].start, 2), false);
+    // SAFETY: the memory outlives the applier.
+    let applier = unsafe { Scene::from(1).applier(memory.as_mut_ptr()) };
     let (stripe, mut cursor) = (applier.control.stripes.at(REGIONS[0].start), Cursor::default());
     let mut apply =
         || applier.apply(&batch, Origin { rank: SENDER, node: None }, &mut cursor, &mut Vec::new());
