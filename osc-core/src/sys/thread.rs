@@ -46,6 +46,7 @@ pub(crate) fn context_switches() -> libc::c_long {
 }
 
 /// A descriptor by which one thread ends another's `poll`.
+#[derive(derive_more::Deref)]
 pub(crate) struct Event(OwnedFd);
 
 impl Event {
@@ -60,12 +61,6 @@ impl Event {
 
     pub fn reset(&self) {
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-}
-
-impl AsRawFd for Event {
-    fn as_raw_fd(&self) -> RawFd {
-        self.0.as_raw_fd()
     }
 }
 

@@ -56,7 +56,7 @@ impl Worker {
     /// Ends the worker without destroying it, or by destroying it if `unless_busy` applies.
     pub(super) fn abandon(&self, unless_busy: bool) {
         let mut state = self.state.lock();
-        std::mem::forget(state.take_if(|owned| !(unless_busy && owned.get().is_busy())));
+        std::mem::forget(state.take_if(|owned| !(unless_busy && owned.is_busy())));
         *state = None;
     }
 
@@ -64,7 +64,7 @@ impl Worker {
     #[inline]
     pub fn with_state<R>(&self, work: impl FnOnce(&WorkerState) -> R) -> Option<R> {
         let guard = self.state.lock();
-        let state = guard.as_ref()?.get();
+        let state = guard.as_ref()?;
         let result = work(state);
         self.publish_busy(state);
         Some(result)
@@ -81,8 +81,8 @@ impl Worker {
     pub(super) fn poll_for_messages(&self) -> bool {
         let Some(mut guard) = self.state.try_lock() else { return false };
         guard.as_mut().is_some_and(|owned| {
-            let before = owned.get().arrivals.get();
-            self.progress(owned) && owned.get().arrivals.get() != before
+            let before = owned.arrivals.get();
+            self.progress(owned) && owned.arrivals.get() != before
         })
     }
 
@@ -107,9 +107,8 @@ impl Worker {
     }
 
     #[inline]
-    fn progress(&self, owned: &mut OwnedState) -> bool {
-        let active = owned.progress();
-        let state = owned.get();
+    fn progress(&self, state: &mut OwnedState) -> bool {
+        let active = state.progress();
         if active && (self.index == 0 || state.runtime.is_agent) {
             state.runtime.progress.note_traffic();
         }

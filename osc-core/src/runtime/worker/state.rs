@@ -33,6 +33,8 @@ pub(crate) struct WorkerState {
 }
 
 /// The one owner of a [`WorkerState`], which keeps it where UCX's callbacks expect it.
+#[derive(derive_more::Deref)]
+#[deref(forward)]
 pub(super) struct OwnedState(Rc<WorkerState>);
 
 // SAFETY: the `Rc` is never cloned, and what the state holds may move with its worker.
@@ -50,15 +52,10 @@ impl OwnedState {
         Ok(Self(state))
     }
 
-    #[inline]
-    pub fn get(&self) -> &WorkerState {
-        &self.0
-    }
-
     /// Advances everything once and says whether anything happened.
     #[inline]
     pub fn progress(&mut self) -> bool {
-        let state = self.get();
+        let state: &WorkerState = self;
         if let Some(service) = state.service.get() {
             // SAFETY: a callback has only the `WorkerState`, so it cannot get here.
             let progress = || unsafe { state.connections.ucp.progress() };
@@ -74,7 +71,7 @@ impl OwnedState {
 
     /// UCX's descriptor, and the service's or -1.
     pub fn arm(&mut self) -> Option<[RawFd; 2]> {
-        let state = self.get();
+        let state: &WorkerState = self;
         let service = state.service.get().map_or(Some(-1), |it| it.arm(state))?;
         Some([state.connections.ucp.arm()?, service])
     }
@@ -83,9 +80,9 @@ impl OwnedState {
 impl Drop for OwnedState {
     fn drop(&mut self) {
         const PATIENCE: Duration = Duration::from_secs(1);
-        if self.get().service.get().inspect(|it| it.close()).is_some() {
+        if self.service.get().inspect(|it| it.close()).is_some() {
             let began = Instant::now();
-            while (self.progress() || self.get().is_busy()) && began.elapsed() < PATIENCE {
+            while (self.progress() || self.is_busy()) && began.elapsed() < PATIENCE {
                 thread::yield_now();
             }
         }

@@ -229,7 +229,7 @@ impl Endpoint {
 fn params(alert: &Alert, memory: MemoryType) -> sys::ucp_request_param_t {
     let mut params = alert.params();
     params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_MEMORY_TYPE.0;
-    params.memory_type = memory.raw();
+    params.memory_type = sys::ucs_memory_type(memory as u32);
     params
 }
 

@@ -47,11 +47,6 @@ impl Status {
     }
 }
 
-/// Fails unless `status` says that UCX could do `what`.
-fn require(what: impl fmt::Display, status: sys::ucs_status_t) -> crate::Result<()> {
-    Status::check(status).map_err(|status| error!(Transport, "UCX could not {what}: {status}"))
-}
-
 /// Makes a call that sets something up. If it fails to do `what`, the error has the reason that UCX
 /// would have printed. UCX may complain and succeed all the same.
 fn attempt(
@@ -60,9 +55,9 @@ fn attempt(
 ) -> crate::Result<Option<log::Complaint>> {
     let (status, complaint) = log::capture(call);
     complaint.inspect(|complaint| tracing::debug!("UCX, asked to {what}: {complaint}"));
-    require(what, status).map(|()| complaint).map_err(|error| match complaint {
-        Some(complaint) => error!(Transport, "{error}: {complaint}"),
-        None => error,
+    Status::check(status).map(|()| complaint).map_err(|status| match complaint {
+        Some(complaint) => error!(Transport, "UCX could not {what}: {status}: {complaint}"),
+        None => error!(Transport, "UCX could not {what}: {status}"),
     })
 }
 

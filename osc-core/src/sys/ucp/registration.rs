@@ -5,27 +5,17 @@ use std::sync::Arc;
 
 use ucx_sys::{self as sys, ucp_mem_map_params_field as field};
 
-use super::{Context, attempt, require};
+use super::{Context, attempt};
 use crate::Result;
 
 /// Where some memory is. UCX is always told, which spares it asking a driver.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[cfg_attr(not(feature = "device"), expect(dead_code, reason = "all memory is the host's"))]
+#[repr(u32)]
 pub(crate) enum MemoryType {
-    Host,
-    Cuda,
-    Rocm,
-}
-
-impl MemoryType {
-    #[inline]
-    pub(super) fn raw(self) -> sys::ucs_memory_type {
-        match self {
-            Self::Host => sys::ucs_memory_type::UCS_MEMORY_TYPE_HOST,
-            Self::Cuda => sys::ucs_memory_type::UCS_MEMORY_TYPE_CUDA,
-            Self::Rocm => sys::ucs_memory_type::UCS_MEMORY_TYPE_ROCM,
-        }
-    }
+    Host = sys::ucs_memory_type::UCS_MEMORY_TYPE_HOST.0,
+    Cuda = sys::ucs_memory_type::UCS_MEMORY_TYPE_CUDA.0,
+    Rocm = sys::ucs_memory_type::UCS_MEMORY_TYPE_ROCM.0,
 }
 
 /// A window's memory. It neither inherits a registration from UCX's cache nor leaves one there: UCX
@@ -48,7 +38,7 @@ impl Context {
         let mut attributes = sys::ucp_context_attr_t { field_mask, ..Default::default() };
         // SAFETY: the context is live. A failure leaves the answer empty.
         unsafe { sys::ucp_context_query(self.handle, &mut attributes) };
-        attributes.memory_types >> memory.raw().0 & 1 != 0
+        attributes.memory_types >> memory as u32 & 1 != 0
             && super::config::loaded_version() >= (1, 16)
     }
 
@@ -75,7 +65,7 @@ impl Context {
             field_mask: fields.0.into(),
             address: base.cast(),
             length: len,
-            memory_type: memory.raw(),
+            memory_type: sys::ucs_memory_type(memory as u32),
             ..Default::default()
         };
         let mut handle = ptr::null_mut();
@@ -112,8 +102,8 @@ impl Registration {
         let (mut key, mut len) = (ptr::null_mut(), 0);
         // SAFETY: both handles are live. UCX returns `len` bytes, copied before they are released.
         unsafe {
-            let status = sys::ucp_rkey_pack(self.context.handle, self.handle, &mut key, &mut len);
-            require("pack a remote key", status)?;
+            let pack = || sys::ucp_rkey_pack(self.context.handle, self.handle, &mut key, &mut len);
+            attempt("pack a remote key", pack)?;
             let copy = std::slice::from_raw_parts(key.cast::<u8>(), len).to_vec();
             sys::ucp_rkey_buffer_release(key);
             Ok(copy)

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use ucx_sys::{self as sys, ucp_err_handling_mode_t as ErrorMode, ucs_status_t};
 
-use super::{Context, Endpoint, Status, attempt, require, sockets};
+use super::{Context, Endpoint, Status, attempt, sockets};
 use crate::Result;
 use crate::error::error;
 
@@ -89,8 +89,8 @@ impl Worker {
             arg,
         };
         // SAFETY: the worker is live, and the caller vouches for the callback's argument.
-        let status = unsafe { sys::ucp_worker_set_am_recv_handler(self.handle, &params) };
-        require("set a message handler", status)
+        let set = || unsafe { sys::ucp_worker_set_am_recv_handler(self.handle, &params) };
+        attempt("set a message handler", set).map(drop)
     }
 
     /// Makes an endpoint. It lives as long as this worker unless it `is_closable`: it can then be
@@ -132,8 +132,8 @@ impl Worker {
             ..Default::default()
         };
         // SAFETY: the worker is live and the flags named in the mask are set.
-        let status = unsafe { sys::ucp_worker_query(self.handle, &mut attributes) };
-        require("give a worker's address", status)?;
+        let query = || unsafe { sys::ucp_worker_query(self.handle, &mut attributes) };
+        attempt("give a worker's address", query)?;
         // SAFETY: UCX returned that many bytes, which are copied before they are released.
         unsafe {
             let (address, len) = (attributes.address, attributes.address_length);
