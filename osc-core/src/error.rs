@@ -112,6 +112,14 @@ impl<T> Refused<T> {
         Self { error, object }
     }
 
+    /// Gives `object` back, with the outcome of a call or with its error.
+    pub(crate) fn with<R>(outcome: Result<R>, object: T) -> Result<(R, T), Self> {
+        match outcome {
+            Ok(value) => Ok((value, object)),
+            Err(error) => Err(Self { error, object }),
+        }
+    }
+
     /// Why the call failed.
     pub fn error(&self) -> &Error {
         &self.error

@@ -158,10 +158,8 @@ impl<T: Element, W> OwnedLockAll<T, W> {
         // SAFETY: the `Arc` is stored beside the borrow and outlives it, and no method of an epoch
         // returns anything that lives longer than the borrow of the epoch itself.
         let epochs = unsafe { &*std::ptr::from_ref::<Epochs>(inner(&window).epochs()) };
-        match lock_all::lock(epochs, true) {
-            Ok(()) => Ok(Self { lock: LockAll { epoch: Epoch::on_all(epochs) }, window }),
-            Err(error) => Err(Refused::new(error, window)),
-        }
+        let ((), window) = Refused::with(lock_all::lock(epochs, true), window)?;
+        Ok(Self { lock: LockAll { epoch: Epoch::on_all(epochs) }, window })
     }
 
     /// The window, for its own elements and its notifications.
@@ -171,10 +169,6 @@ impl<T: Element, W> OwnedLockAll<T, W> {
 
     /// Completes all threads' operations, unlocks, and gives the window back.
     pub fn unlock(self) -> Result<W, Refused<W>> {
-        let Self { lock, window } = self;
-        match lock.unlock() {
-            Ok(()) => Ok(window),
-            Err(error) => Err(Refused::new(error, window)),
-        }
+        Ok(Refused::with(self.lock.unlock(), self.window)?.1)
     }
 }

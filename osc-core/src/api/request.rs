@@ -91,19 +91,13 @@ impl<B> Request<B> {
         };
         let waited = requests.into_iter().map(|it| it.wait().unwrap_or_else(&mut keep_first));
         let buffers = waited.collect();
-        match failure {
-            None => Ok(buffers),
-            Some(error) => Err(Refused::new(error, buffers)),
-        }
+        Ok(Refused::with(failure.map_or(Ok(()), Err), buffers)?.1)
     }
 
     fn finish(&mut self, outcome: Result<()>) -> Result<B, Refused<B>> {
         let buffer =
             self.buffer.take().expect("a future is not used after it has given its output");
-        match outcome {
-            Ok(()) => Ok(buffer),
-            Err(error) => Err(Refused::new(error, buffer)),
-        }
+        Ok(Refused::with(outcome, buffer)?.1)
     }
 }
 

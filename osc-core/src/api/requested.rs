@@ -231,8 +231,5 @@ impl<T: Number> Epoch<'_, T> {
 }
 
 fn started<B: Send + 'static>(pending: Result<Pending>, buffer: B) -> Started<B> {
-    match pending {
-        Ok(pending) => Ok(Request::new(pending, buffer)),
-        Err(error) => Err(Refused::new(error, buffer)),
-    }
+    Refused::with(pending, buffer).map(|(pending, buffer)| Request::new(pending, buffer))
 }
