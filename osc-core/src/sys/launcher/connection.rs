@@ -36,12 +36,11 @@ struct State {
 
 impl Connection {
     fn open() -> Result<Option<Self>> {
-        let store: Box<dyn Store> = match environment::protocol()? {
-            Some(Protocol::Pmix) => Box::new(pmix::Client::connect()?),
-            Some(Protocol::Pmi1) => Box::new(pmi1::Client::connect()?),
+        let (store, identity @ Identity { rank, size, .. }) = match environment::protocol()? {
+            Some(Protocol::Pmix) => pmix::Client::connect()?,
+            Some(Protocol::Pmi1) => pmi1::Client::connect()?,
             None => return Ok(None),
         };
-        let identity @ Identity { rank, size, .. } = store.identity();
         ensure!(rank < size, Launcher, "the launcher made this process rank {rank} of {size}");
         // The hook is registered after libpmix was loaded, so it runs before its destructors.
         ensure!(at_exit(close), Resource, "cannot register the launcher's exit hook");
@@ -63,7 +62,7 @@ impl Connection {
     }
 
     pub(super) fn host_ranks(&self) -> Option<Vec<usize>> {
-        self.state.lock().store.host_ranks()
+        self.state.lock().store.host_ranks(self.identity)
     }
 
     pub(super) fn exchange(&self, mine: &[u8], ranks: &[usize]) -> Result<Vec<Vec<u8>>> {
@@ -72,7 +71,7 @@ impl Connection {
             return Err(failure.clone());
         }
         state.rounds += 1;
-        store::exchange(&mut *state.store, state.rounds, mine, ranks)
+        store::exchange(&mut *state.store, self.identity, state.rounds, mine, ranks)
             .inspect_err(|error| state.failure = Some(error.clone()))
     }
 }

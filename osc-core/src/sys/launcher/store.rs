@@ -8,13 +8,8 @@ use crate::error::error;
 
 /// A launcher's key-value store.
 pub(super) trait Store: Send {
-    fn identity(&self) -> Identity;
-
     /// The ranks that the launcher has put on this machine, if it tells.
-    fn host_ranks(&mut self) -> Option<Vec<usize>>;
-
-    /// The most bytes that one value may have, two at least.
-    fn capacity(&self) -> usize;
+    fn host_ranks(&mut self, me: Identity) -> Option<Vec<usize>>;
 
     /// Stores a value that is not empty under a key that no rank has used.
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()>;
@@ -36,12 +31,14 @@ pub(super) trait Store: Send {
     fn abort(&mut self);
 }
 
-/// This process's place in its job.
+/// This process's place in its job, and what the launcher has said of its store.
 #[derive(Clone, Copy)]
 pub(super) struct Identity {
     pub rank: usize,
     pub size: usize,
     pub launcher: &'static str,
+    /// The most bytes that one value may have, two at least.
+    pub capacity: usize,
 }
 
 // A value travels in parts, each of which ends in one of these.
@@ -59,14 +56,14 @@ pub(crate) fn requests() -> u64 {
 /// once, so `round` must not repeat in a job.
 pub(super) fn exchange(
     store: &mut dyn Store,
+    Identity { rank: me, capacity, .. }: Identity,
     round: u64,
     mine: &[u8],
     ranks: &[usize],
 ) -> Result<Vec<Vec<u8>>> {
-    let me = store.identity().rank;
     let key = |rank: usize, part: usize| format!("osc-{round}-{rank}-{part}");
 
-    let room = store.capacity() - 1;
+    let room = capacity - 1;
     for (part, start) in (0..mine.len().max(1)).step_by(room).enumerate() {
         let end = mine.len().min(start + room);
         let mark = if end == mine.len() { LAST } else { MORE };
@@ -102,24 +99,13 @@ mod tests {
 
     const CAPACITY: usize = 4;
 
-    /// The rank that is using it, and its values.
-    struct Small(usize, HashMap<String, Vec<u8>>);
-
-    impl Store for Small {
-        fn identity(&self) -> Identity {
-            Identity { rank: self.0, size: 10, launcher: "small" }
-        }
-
-        fn host_ranks(&mut self) -> Option<Vec<usize>> {
+    impl Store for HashMap<String, Vec<u8>> {
+        fn host_ranks(&mut self, _: Identity) -> Option<Vec<usize>> {
             None
         }
 
-        fn capacity(&self) -> usize {
-            CAPACITY
-        }
-
         fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
-            assert!(value.len() <= CAPACITY && self.1.insert(key.into(), value.into()).is_none());
+            assert!(value.len() <= CAPACITY && self.insert(key.into(), value.into()).is_none());
             Ok(())
         }
 
@@ -128,7 +114,7 @@ mod tests {
         }
 
         fn get(&mut self, _rank: usize, key: &str) -> Result<Vec<u8>> {
-            Ok(self.1[key].clone())
+            Ok(self[key].clone())
         }
 
         fn is_lost(&self) -> bool {
@@ -142,12 +128,12 @@ mod tests {
 
     #[test]
     fn values_shorter_and_longer_than_the_stores_limit_arrive_whole() {
-        let mut store = Small(0, HashMap::new());
+        let mut store = HashMap::new();
         for (round, rank) in (0..20).map(|turn| (turn / 10, turn as usize % 10)) {
             let value = |&rank: &usize| Vec::from_iter((round as u8..).take(rank));
             let so_far = Vec::from_iter(0..=rank);
-            store.0 = rank;
-            let got = exchange(&mut store, round, &value(&rank), &so_far).unwrap();
+            let me = Identity { rank, size: 10, launcher: "map", capacity: CAPACITY };
+            let got = exchange(&mut store, me, round, &value(&rank), &so_far).unwrap();
             assert_eq!(got, Vec::from_iter(so_far.iter().map(value)));
         }
     }

@@ -27,28 +27,25 @@ const FAREWELL: Duration = Duration::from_secs(10);
 
 pub(crate) struct Client {
     channel: Channel<&'static UnixStream>,
-    rank: usize,
-    size: usize,
     store: String,
-    capacity: usize,
 }
 
 impl Client {
-    pub(crate) fn connect() -> Result<Self> {
+    pub(in crate::sys::launcher) fn connect() -> Result<(Box<dyn Store>, Identity)> {
         let (rank, size) = (required("PMI_RANK")?, required("PMI_SIZE")?);
         let channel = Channel::new(inherited(required("PMI_FD")?)?);
-        let mut client = Self { channel, rank, size, store: String::new(), capacity: 0 };
+        let mut client = Self { channel, store: String::new() };
 
         let hello = Line::new("init").with("pmi_version", 1).with("pmi_subversion", 1);
         client.call(&hello, "response_to_init")?;
         let limits = client.call(&Line::new("get_maxes"), "maxes")?;
         // The limit counts a terminating zero, and a byte takes two digits.
-        let digits = limits.field("vallen_max").unwrap_or(0).min(MAX_VALUE).saturating_sub(1);
-        client.capacity = digits / 2;
-        ensure!(client.capacity >= 2, Launcher, "the launcher has no room for values: `{limits}`");
+        let capacity = limits.field("vallen_max").unwrap_or(0).min(MAX_VALUE).saturating_sub(1) / 2;
+        ensure!(capacity >= 2, Launcher, "the launcher has no room for values: `{limits}`");
         let named = client.call(&Line::new("get_my_kvsname"), "my_kvsname")?;
         client.store = named.field("kvsname").ok_or_else(|| incomplete(&named))?;
-        Ok(client)
+        let launcher = if client.store == LOCAL_STORE { "local" } else { "pmi1" };
+        Ok((Box::new(client), Identity { rank, size, launcher, capacity }))
     }
 
     /// Sends a request and returns its reply, which must be a successful `expected`.
@@ -75,18 +72,9 @@ impl Client {
 }
 
 impl Store for Client {
-    fn identity(&self) -> Identity {
-        let launcher = if self.store == LOCAL_STORE { "local" } else { "pmi1" };
-        Identity { rank: self.rank, size: self.size, launcher }
-    }
-
-    fn host_ranks(&mut self) -> Option<Vec<usize>> {
+    fn host_ranks(&mut self, me: Identity) -> Option<Vec<usize>> {
         let reply = self.call(&self.about("get", "PMI_process_mapping"), "get_result").ok()?;
-        mapping::host_ranks(&reply.field::<String>("value")?, self.rank, self.size)
-    }
-
-    fn capacity(&self) -> usize {
-        self.capacity
+        mapping::host_ranks(&reply.field::<String>("value")?, me.rank, me.size)
     }
 
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {

@@ -2,34 +2,30 @@
 //!
 //! Nothing here does I/O.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::str::{self, FromStr};
 
-/// A request or a reply.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Line {
-    command: String,
-    fields: Vec<(String, String)>,
-}
+/// A request or a reply, with one space between its fields and no newline.
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+pub(crate) struct Line(String);
 
 impl Line {
     pub(crate) fn new(command: &str) -> Self {
-        Self { command: command.to_owned(), fields: Vec::new() }
+        Self(format!("cmd={command}"))
     }
 
     /// Adds a field. The format has no escapes, so neither part may hold white space.
-    pub(crate) fn with(mut self, key: &str, value: impl Display) -> Self {
-        self.fields.push((key.to_owned(), value.to_string()));
-        self
+    pub(crate) fn with(self, key: &str, value: impl Display) -> Self {
+        Self(self.0 + &format!(" {key}={value}"))
     }
 
     pub(crate) fn command(&self) -> &str {
-        &self.command
+        self.0["cmd=".len()..].split(' ').next().unwrap_or_default()
     }
 
     /// The value of the first field called `key`, if there is one and it is a `T`.
     pub(crate) fn field<T: FromStr>(&self, key: &str) -> Option<T> {
-        self.fields.iter().find(|(name, _)| name == key)?.1.parse().ok()
+        self.0.split(' ').find_map(|it| it.strip_prefix(key)?.strip_prefix('='))?.parse().ok()
     }
 
     pub(super) fn parse(bytes: &[u8]) -> Result<Self, String> {
@@ -42,13 +38,6 @@ impl Line {
         // A word that is no field is the rest of a message that a launcher did not escape.
         let fields = words.filter_map(|word| word.split_once('='));
         Ok(fields.fold(line, |line, (key, value)| line.with(key, value)))
-    }
-}
-
-impl Display for Line {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cmd={}", self.command)?;
-        self.fields.iter().try_for_each(|(key, value)| write!(f, " {key}={value}"))
     }
 }
 

@@ -28,11 +28,10 @@ const CAPACITY: usize = 1 << 20;
 pub(super) struct Client {
     api: Api,
     me: Proc,
-    size: usize,
 }
 
 impl Client {
-    pub(super) fn connect() -> Result<Self> {
+    pub(super) fn connect() -> Result<(Box<dyn Store>, Identity)> {
         // Without a server libpmix would make up a job of one rank.
         let rank: u32 = environment::required("PMIX_RANK")?;
         ensure!(
@@ -47,17 +46,18 @@ impl Client {
              PMIX_RANK. Remove that and OMPI_COMM_WORLD_SIZE from its environment to run it alone"
         );
         let me = Proc { namespace: [0; 256], rank };
-        let mut client = Self { api: Api::load()?, me, size: 0 };
+        let mut client = Self { api: Api::load()?, me };
         // SAFETY: `me` is writable, and there are no options.
         let status = unsafe { (client.api.init)(&mut client.me, NO_INFO, 0) };
         client.check("PMIx_Init", status)?;
         let size = client.fetch(abi::RANK_WILDCARD, abi::JOB_SIZE, abi::TYPE_UINT32)?;
-        client.size = bytemuck::pod_read_unaligned::<u32>(&size) as usize;
+        let size = bytemuck::pod_read_unaligned::<u32>(&size) as usize;
         let (events, on_event) = (&abi::LOST_CONNECTION, abi::note_lost_connection);
         let (register, none) = (client.api.register_event_handler, ptr::null());
         // SAFETY: the codes are static, and there are no options and no callback.
         unsafe { register(events.as_ptr(), events.len(), NO_INFO, 0, on_event, none, none) };
-        Ok(client)
+        let rank = client.me.rank as usize;
+        Ok((Box::new(client), Identity { rank, size, launcher: "pmix", capacity: CAPACITY }))
     }
 
     /// The bytes of a value, which must be of the type `kind`.
@@ -83,18 +83,10 @@ impl Client {
 }
 
 impl Store for Client {
-    fn identity(&self) -> Identity {
-        Identity { rank: self.me.rank as usize, size: self.size, launcher: "pmix" }
-    }
-
-    fn host_ranks(&mut self) -> Option<Vec<usize>> {
+    fn host_ranks(&mut self, _: Identity) -> Option<Vec<usize>> {
         let peers = self.fetch(abi::RANK_WILDCARD, abi::LOCAL_PEERS, abi::TYPE_STRING).ok()?;
         let ranks = str::from_utf8(&peers).ok()?.split(',').map(|rank| rank.parse().ok());
         Some(ranks.collect::<Option<BTreeSet<_>>>()?.into_iter().collect())
-    }
-
-    fn capacity(&self) -> usize {
-        CAPACITY
     }
 
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
