@@ -17,7 +17,6 @@ use crate::runtime::matching::{self, Arrival, Received, Tag};
 use crate::runtime::shared::Shared;
 use crate::runtime::shutdown;
 use crate::runtime::slots::{self, LONG_SLOT_BYTES, SLOT_BYTES, Slot, Slots};
-use crate::runtime::start::{self, Started};
 use crate::runtime::wait::Wait;
 use crate::runtime::worker::Worker;
 use crate::{Result, shim};
@@ -60,14 +59,13 @@ pub(super) struct Counts {
 
 impl Team {
     /// The team of all ranks, whose first collective ends start-up.
-    pub fn world(started: Started) -> Result<Self> {
-        let runtime = started.runtime.clone();
+    pub fn world(runtime: Arc<Runtime>) -> Result<Self> {
         let (rank, size) = (runtime.topology.rank, runtime.topology.size);
         let mut team = Self::new(runtime, slots::WORLD, rank, (0..size).collect());
         team.slots = (0..size).map(|peer| team.runtime.is_direct(peer).then_some(0)).collect();
         let call = Call::new(Kind::Form, 0, &|| "start-up".into());
         let completed =
-            start::complete(&started, |mine| Turn::take(&team, &call)?.all_gather(mine));
+            team.runtime.topology.complete(|mine| Turn::take(&team, &call)?.all_gather(mine));
         completed.inspect_err(|_| shutdown::leave(&team.runtime)).map(|()| team)
     }
 
@@ -80,11 +78,9 @@ impl Team {
     ) -> Result<Self> {
         runtime.check()?;
         let mut team = Self::new(runtime.clone(), id, rank, members);
-        let own =
-            runtime.is_direct(runtime.topology.rank).then(|| runtime.node.take_slots()).flatten();
-        if let Some(index) = own {
-            runtime.node.own().slots[index as usize].claim(id, dissemination::rounds(team.size()));
-        }
+        let claim = |slots: &Slots| slots.claim(id, dissemination::rounds(team.size()));
+        let free = || Some(runtime.node.own().slots.iter().position(claim)? as u32);
+        let own = runtime.is_direct(runtime.topology.rank).then(free).flatten();
         let call = Call::new(Kind::Form, 0, &|| "the making of a group".into());
         let indices = Turn::take(&team, &call)
             .and_then(|mut it| it.all_gather(&own.unwrap_or(u32::MAX).to_ne_bytes()));
@@ -196,7 +192,6 @@ impl Drop for Team {
         // take their release for the cause.
         if let Some(index) = self.slots[self.rank].filter(|_| self.runtime.check().is_ok()) {
             self.runtime.node.own().slots[index as usize].release();
-            self.runtime.node.return_slots(index);
         }
     }
 }

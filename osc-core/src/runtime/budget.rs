@@ -1,10 +1,10 @@
 //! What workers, connections and windows take of the process's limits, and whether that is left.
 
+use super::Runtime;
 use crate::Result;
 use crate::error::ensure;
 use crate::sys::limits::{self, Limit};
-use crate::sys::room::{self, Cgroups};
-use crate::sys::ucp;
+use crate::sys::{room, ucp};
 
 /// The most that a worker takes before it has connections.
 const WORKER_DESCRIPTORS: usize = 12;
@@ -35,7 +35,7 @@ pub(super) fn check_start(workers: usize) -> Result<()> {
 
 /// Checks that `workers` more could pin their buffers for `transports`, and `window` bytes besides.
 /// UCX would never return from making a worker that cannot.
-pub(super) fn check_lockable(transports: &[String], workers: usize, window: usize) -> Result<()> {
+pub(crate) fn check_lockable(transports: &[String], workers: usize, window: usize) -> Result<()> {
     let verbs = transports.iter().filter(|it| ucp::is_verbs(it)).count();
     let wanted = window + workers * verbs * PINNED_PER_TRANSPORT;
     if let Some(left) = (verbs != 0).then(limits::lockable_memory).flatten() {
@@ -68,38 +68,15 @@ pub(crate) fn has_descriptors(count: usize) -> bool {
     limits::free_descriptors(count) == count
 }
 
-/// Says whether another worker or window fits this process's limits.
-pub(crate) struct Budget {
-    pub(super) cgroups: Cgroups,
-    pub(super) transports: Vec<String>,
-}
-
-impl Budget {
-    /// Checks that another worker fits, and leaves room for those that there are to grow.
-    pub(super) fn check_room_for_worker(&self) -> Result<()> {
-        let descriptors = has_descriptors(WORKER_DESCRIPTORS + SPARE_DESCRIPTORS);
-        ensure!(descriptors, Resource, "there are too few {}", Limit::Descriptors);
-        let memory = limits::has_address_space(2 * WORKER_ADDRESS_SPACE);
-        ensure!(memory, Resource, "there is too little {}", Limit::Memory);
-        let in_cgroup = self.cgroups.room().is_none_or(|bytes| bytes >= 2 * WORKER_MEMORY);
-        ensure!(in_cgroup, Resource, "the cgroup's memory limit is near");
-        check_lockable(&self.transports, 2, 0)
-    }
-
-    /// Checks that a window of `len` bytes can be pinned, with room left for UCX's own buffers.
-    pub fn check_room_to_register(&self, len: usize) -> Result<()> {
-        check_lockable(&self.transports, 1, len)
-    }
-
-    /// The memory that is free for a window whose parts on this node are likely to have `len` bytes.
-    /// Ask before the ranks meet, since from then on the others may be taking their parts of it.
-    pub fn room_for_window(&self, len: usize) -> Room {
-        let is_large = self.cgroups.limit().is_some_and(|it| len >= it / LARGE_PART_OF_CGROUP);
-        Room {
-            on_machine: (len >= LARGE_WINDOW).then(room::on_machine).flatten(),
-            in_cgroup: is_large.then(|| self.cgroups.room()).flatten(),
-        }
-    }
+/// Checks that another worker fits, and leaves room for those that there are to grow.
+pub(super) fn check_room_for_worker(Runtime { cgroups, topology, .. }: &Runtime) -> Result<()> {
+    let descriptors = has_descriptors(WORKER_DESCRIPTORS + SPARE_DESCRIPTORS);
+    ensure!(descriptors, Resource, "there are too few {}", Limit::Descriptors);
+    let memory = limits::has_address_space(2 * WORKER_ADDRESS_SPACE);
+    ensure!(memory, Resource, "there is too little {}", Limit::Memory);
+    let in_cgroup = cgroups.room().is_none_or(|bytes| bytes >= 2 * WORKER_MEMORY);
+    ensure!(in_cgroup, Resource, "the cgroup's memory limit is near");
+    check_lockable(&topology.transports, 2, 0)
 }
 
 /// Free memory in bytes, where it was worth asking.
@@ -110,6 +87,16 @@ pub(crate) struct Room {
 }
 
 impl Room {
+    /// The memory that is free for a window whose parts on this node are likely to have `len` bytes.
+    /// Ask before the ranks meet, since from then on the others may be taking their parts of it.
+    pub fn for_window(Runtime { cgroups, .. }: &Runtime, len: usize) -> Self {
+        let is_large = cgroups.limit().is_some_and(|it| len >= it / LARGE_PART_OF_CGROUP);
+        Self {
+            on_machine: (len >= LARGE_WINDOW).then(room::on_machine).flatten(),
+            in_cgroup: is_large.then(|| cgroups.room()).flatten(),
+        }
+    }
+
     /// Refuses a window that could be mapped but never filled. `on_node` is the bytes of all the
     /// parts that are mapped here, and `in_cgroup` those of the ranks that share this one's limit.
     pub fn check(self, on_node: usize, in_cgroup: usize) -> Result<()> {

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use enum_iterator::{Sequence, all};
 
 use crate::error::error;
+use crate::sys::fork::Inheritable;
 use crate::sys::limits::Limit;
 use crate::sys::thread::Event;
 use crate::{Error, Result};
@@ -105,10 +106,6 @@ impl Health {
     pub(super) fn new(rank: usize) -> Result<Self> {
         let (decided, stage, closing, suspicion) = Default::default();
         Ok(Self { rank, ending: Event::new()?, decided, stage, closing, suspicion })
-    }
-
-    pub(super) fn mark_inherited(&self) {
-        self.stage.store(stage::INHERITED, Relaxed);
     }
 
     /// Fails if the runtime has ended.
@@ -219,5 +216,11 @@ impl Health {
 
     pub(super) fn mark_ended(&self) {
         self.stage.store(stage::ENDED, SeqCst);
+    }
+}
+
+impl Inheritable for super::Runtime {
+    fn mark_inherited(&self) {
+        self.health.stage.store(stage::INHERITED, Relaxed);
     }
 }

@@ -62,12 +62,8 @@ impl<'a> Watchdog<'a> {
         Self { runtime, next_review: now + PERIOD, next_ping: now + PERIOD }
     }
 
-    /// When it next has something to do.
-    pub fn next(&self) -> Instant {
-        self.next_review.min(self.next_ping)
-    }
-
-    pub fn check(&mut self, now: Instant) {
+    /// Does what is due, and says when something next will be.
+    pub fn check(&mut self, now: Instant) -> Instant {
         let Runtime { health, topology, liveness, .. } = self.runtime;
         if let Some((limit, why)) = ucp::log::shortage().and_then(|it| Some((it.limit()?, it))) {
             health.fail(topology.rank, Cause::Exhausted(limit), &why.to_string());
@@ -82,6 +78,7 @@ impl<'a> Watchdog<'a> {
                 self.ping();
             }
         }
+        self.next_review.min(self.next_ping)
     }
 
     fn review(&self, now: Instant) {

@@ -39,7 +39,7 @@ use self::topology::Medium;
 use crate::Result;
 use crate::memory::reduction::Kernel;
 use crate::settings::Settings;
-use crate::sys::fork::Inheritable;
+use crate::sys::room::Cgroups;
 
 /// The parts of a running library. Each has its own module.
 pub(crate) struct Runtime {
@@ -53,7 +53,7 @@ pub(crate) struct Runtime {
     /// Whether it is a job of one rank whose workers serve an [`Agent`](crate::Agent).
     is_agent: bool,
     pub launcher_name: String,
-    pub budget: budget::Budget,
+    cgroups: Cgroups,
     pub health: health::Health,
     pub progress: progress::Progress,
     pub shutdown: shutdown::Shutdown,
@@ -135,11 +135,5 @@ impl Runtime {
             self.progress.count_polls(1);
             self.workers.receiver().poll()
         }
-    }
-}
-
-impl Inheritable for Runtime {
-    fn mark_inherited(&self) {
-        self.health.mark_inherited();
     }
 }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::hazard::Registry;
-use super::shared::{GROUPS, Shared};
+use super::shared::Shared;
 use super::slots::WORLD;
 use crate::Result;
 use crate::error::ensure;
@@ -43,7 +43,6 @@ pub(crate) struct Node {
     /// Those on either side in a ring, whose end this rank is to notice. With two watchers each,
     /// a rank that a debugger has stopped hides nobody's end.
     watched: Vec<(usize, SharedFile)>,
-    free_slots: Mutex<Vec<u32>>,
     pub(super) hazards: Registry,
     /// The rank that made the file of the latest window.
     pub creator: Mutex<Option<KnownProcess>>,
@@ -56,10 +55,9 @@ impl Node {
         let own = LocalPeer::map(&file, id.pid, true)?;
         file.hold()?;
         own.shared().slots[0].claim(WORLD, 0);
-        let free_slots = Mutex::new((1..GROUPS as u32).rev().collect());
         own.shared().has_heavy_fence.store(fence::has_heavy_on_node(), Relaxed);
         let (peers, watched, hazards, creator) = Default::default();
-        Ok((Self { own, _file: file, rank, peers, watched, free_slots, hazards, creator }, id))
+        Ok((Self { own, _file: file, rank, peers, watched, hazards, creator }, id))
     }
 
     /// Maps the shared state of `rank`. Call it in ring order, starting after this rank.
@@ -110,14 +108,5 @@ impl Node {
     pub fn rank_with_hazard(&self, mode: u32) -> Option<usize> {
         let mut all = self.peers.iter().chain([(&self.rank, &self.own)]);
         all.find(|(_, peer)| peer.shared().hazards.has(mode)).map(|(&rank, _)| rank)
-    }
-
-    /// Reserves a set of this rank's collective slots, if any is left.
-    pub fn take_slots(&self) -> Option<u32> {
-        self.free_slots.lock().pop()
-    }
-
-    pub fn return_slots(&self, index: u32) {
-        self.free_slots.lock().push(index);
     }
 }

@@ -149,7 +149,7 @@ impl Pool {
         let (Some(context), Some(place)) = (&*context, self.others.get(made)) else {
             return Ok(None);
         };
-        runtime.budget.check_room_for_worker()?;
+        super::budget::check_room_for_worker(runtime)?;
         let worker = Worker::new(made + 1);
         worker.open(runtime.clone(), ucp::Worker::new(context.clone())?)?;
         place.get_or_init(|| Box::new(worker.into()));

@@ -77,7 +77,7 @@ impl<'a> ProgressThread<'a> {
         let Runtime { health, progress, .. } = self.runtime;
         while !health.is_ending() {
             let now = Instant::now();
-            self.watchdog.check(now);
+            let next_check = self.watchdog.check(now);
             if now >= self.next_tick {
                 self.tick(now);
             }
@@ -86,7 +86,7 @@ impl<'a> ProgressThread<'a> {
             }
             let unattended = now >= self.quiet_from || !(self.program_polls || self.waiter_polls());
             match self.serve_and_arm(unattended) {
-                Some(must_tick) => self.sleep(now, must_tick, unattended),
+                Some(must_tick) => self.sleep(now, next_check, must_tick, unattended),
                 None if self.runtime.is_agent => self.linger(),
                 None => {}
             }
@@ -142,14 +142,14 @@ impl<'a> ProgressThread<'a> {
         (!active).then_some(must_tick)
     }
 
-    fn sleep(&mut self, now: Instant, must_tick: bool, unattended: bool) {
+    fn sleep(&mut self, now: Instant, next_check: Instant, must_tick: bool, unattended: bool) {
         let progress = &self.runtime.progress;
         let is_known = progress.lacks_events.load(Relaxed);
         let lacks_events = is_known && slept_on(self.runtime, unattended).next().is_some();
         let wake = match self.keep_ticking(must_tick || lacks_events) {
             true if lacks_events && now < self.quiet_from => now + SHORT_SLEEP,
             true => self.next_tick,
-            false => self.watchdog.next(),
+            false => next_check,
         };
         let time = wake.saturating_duration_since(Instant::now());
         if self.descriptors.sleep(time) && time >= LONG_SLEEP && !is_known {

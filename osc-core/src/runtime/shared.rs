@@ -15,7 +15,7 @@ use crate::memory::lock_free::Hazards;
 use crate::sys::fence;
 
 /// How many groups of a rank can have [`Slots`] at once.
-pub(super) const GROUPS: usize = 1024;
+const GROUPS: usize = 1024;
 /// How many workers of other ranks can have a [`Fastbox`] at one. Each of its polls looks at them all.
 const FASTBOXES: usize = 32;
 /// A few microseconds, which is how long a system call of the peer's may take.

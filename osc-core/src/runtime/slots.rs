@@ -78,10 +78,14 @@ pub(crate) struct Slot {
 }
 
 impl Slots {
-    /// Gives the slots to `group`, for `rounds` rounds, before any other rank is told of it.
-    pub fn claim(&self, group: u64, rounds: usize) {
-        self.slots.iter().take(rounds).flatten().for_each(|slot| slot.stamp.store(0, Relaxed));
-        self.group.store(group, Release);
+    /// Gives the slots to `group` for `rounds` rounds, if they are free, before any other rank is told.
+    pub fn claim(&self, group: u64, rounds: usize) -> bool {
+        let is_free = self.group.compare_exchange(0, group, Acquire, Relaxed).is_ok();
+        if is_free {
+            self.slots.iter().take(rounds).flatten().for_each(|slot| slot.stamp.store(0, Relaxed));
+            self.group.store(group, Release);
+        }
+        is_free
     }
 
     pub fn release(&self) {

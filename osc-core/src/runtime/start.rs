@@ -11,7 +11,7 @@ use std::{fs, thread};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::budget::{self, Budget};
+use super::budget;
 use super::exchange::{Offer, Step, exchange};
 use super::health::{self, Health};
 use super::liveness::Liveness;
@@ -33,7 +33,6 @@ use crate::sys::launcher::Launcher;
 use crate::sys::room::Cgroups;
 use crate::sys::ucp::{self, Reach};
 use crate::sys::{fork, limits};
-use crate::wire::Records;
 use crate::{Result, wire};
 
 pub(crate) struct Options {
@@ -73,14 +72,8 @@ const SEVERAL: u64 = u64::MAX;
 /// The ranks of this node, this one included.
 type Local = BTreeMap<usize, Location>;
 
-/// A runtime that can reach its neighbours and its node, and what [`complete`] needs of it.
-pub(crate) struct Started {
-    pub runtime: Arc<Runtime>,
-    /// What the other nodes need to reach this rank, or `None` if there are none.
-    contact: Option<Vec<u8>>,
-}
-
-pub(crate) fn start(options: Options) -> Result<Started> {
+/// Gives a runtime that can reach its neighbours and its node. [`Topology::complete`] adds the rest.
+pub(crate) fn start(options: Options) -> Result<Arc<Runtime>> {
     let Options { settings, mut launcher, hook, kernels, is_agent } = options;
     let (rank, size, name) = launcher.identity();
     let launcher_name = name.to_owned();
@@ -98,7 +91,7 @@ pub(crate) fn start(options: Options) -> Result<Started> {
         Transport::open(needs, &settings).and_then(|transport| introduce(transport, needs));
     let (transport, [poorest], contacts) =
         exchange(&mut launcher, Step::Contacts(job), opened, &wanted)?;
-    let (topology, contact) = read_contacts((rank, size), &local, &wanted, &contacts, &transport)?;
+    let topology = read_contacts((rank, size), &local, &wanted, &contacts, &transport)?;
     limit_workers(&mut settings, !poorest as usize, &topology);
     worlds.iter_mut().for_each(|count| **count += 1);
     // EFA's `srd` has no events, though UCX lets a worker be armed for them.
@@ -110,11 +103,11 @@ pub(crate) fn start(options: Options) -> Result<Started> {
         workers: Pool::new(transport.context, &settings, !is_agent),
         matching: Default::default(),
         stats: Counters::new(settings.stats),
-        budget: Budget { cgroups, transports: topology.transports.clone() },
         shutdown: Shutdown::new(launcher, job),
         crowding: Default::default(),
         watchers: Default::default(),
         liveness: Liveness::new(settings.peer_timeout),
+        cgroups,
         settings,
         topology,
         node,
@@ -136,18 +129,7 @@ pub(crate) fn start(options: Options) -> Result<Started> {
     shutdown::end_at_exit(&runtime);
     let connected = receive_thread::start_all(&runtime).and_then(|()| connect_neighbours(&runtime));
     connected.inspect_err(|_| shutdown::leave(&runtime))?;
-    Ok(Started { runtime, contact: (!one_node).then_some(contact) })
-}
-
-/// Ends start-up, given a way to all-gather among the world's ranks.
-pub(crate) fn complete(
-    started: &Started,
-    all_gather: impl FnOnce(&[u8]) -> Result<Records>,
-) -> Result<()> {
-    let topology = &started.runtime.topology;
-    let mut none = Records::default();
-    none.push(&[], topology.size);
-    topology.complete(&started.contact.as_deref().map_or(Ok(none), all_gather)?)
+    Ok(runtime)
 }
 
 /// What a rank has after the first exchange.
@@ -263,14 +245,14 @@ fn introduce(transport: Transport, needs: Needs) -> Result<Offer<Transport, 1>> 
     Ok(Offer { kept: transport, numbers, bytes: wire::join(&contact, &addresses) })
 }
 
-/// The topology as far as the ranks `wanted`, and this rank's part in [`Topology::complete`].
+/// The topology as far as the ranks `wanted`.
 fn read_contacts(
     (rank, size): (usize, usize),
     local: &Local,
     wanted: &[usize],
     said: &BTreeMap<usize, Vec<u8>>,
     transport: &Transport,
-) -> Result<(Topology, Vec<u8>)> {
+) -> Result<Topology> {
     let read = |other: usize| -> Result<_> {
         let (contact, addresses) = wire::split::<Contact>(&said[&other], other)?;
         let parts = addresses.split_at_checked(contact.node_addresses_len as usize);
@@ -298,10 +280,8 @@ fn read_contacts(
     });
     let (first_peers, has_verbs) = (peers.collect::<Result<_>>()?, transport.context.has_verbs());
     let contact = wire::join(&[own.0, has_several_rails.into()], read(rank)?.1.1);
-    Ok((
-        Topology { rank, size, transports, has_verbs, first_peers, peers: Default::default() },
-        contact,
-    ))
+    let (contact, peers) = ((local.len() != size).then_some(contact), Default::default());
+    Ok(Topology { rank, size, transports, has_verbs, contact, first_peers, peers })
 }
 
 /// Lowers the most workers to what the poorest rank's `descriptors` allow. If TCP leads to one

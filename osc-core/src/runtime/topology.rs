@@ -16,6 +16,9 @@ pub(crate) struct Topology {
     /// What UCX opened here, each as `transport/device`.
     pub transports: Vec<String>,
     pub has_verbs: bool,
+    /// What other nodes need to reach this rank, if there are any: its abilities, whether its node has
+    /// several rails, and its addresses.
+    pub(super) contact: Option<Vec<u8>>,
     /// Those that start-up has read from the launcher: this node's ranks, and the neighbours.
     pub(super) first_peers: FxHashMap<usize, Peer>,
     /// Every rank, once they have told each other over UCX.
@@ -102,11 +105,8 @@ impl Abilities {
 impl Medium {
     /// The medium of an endpoint that uses `transports`, the first of them for messages.
     pub fn of_endpoint(transports: &[String]) -> Option<Self> {
-        let of = |transports| Abilities::of(transports).medium_to(Abilities(u32::MAX), true);
-        Some(match of(transports.get(..1)?) {
-            Self::Memory => Self::Memory,
-            _ => Abilities::of(transports).medium_to(Abilities(u32::MAX), false),
-        })
+        let is_local = Abilities::of(transports.get(..1)?).0 & Abilities::MEMORY != 0;
+        Some(Abilities::of(transports).medium_to(Abilities(u32::MAX), is_local))
     }
 }
 
@@ -144,15 +144,16 @@ impl Topology {
         self.peers.get().is_some_and(|peers| peers.iter().any(|it| it.best_medium == Medium::Rdma))
     }
 
-    /// Learns every rank from its `contacts`: its abilities, whether its node has several rails,
-    /// and its addresses for other nodes.
-    pub(super) fn complete(&self, contacts: &Records) -> Result<()> {
+    /// Ends start-up, given a way to all-gather the contacts of the world's ranks.
+    pub fn complete(&self, all_gather: impl FnOnce(&[u8]) -> Result<Records>) -> Result<()> {
+        let contacts = self.contact.as_deref().map(all_gather).transpose()?.unwrap_or_default();
         let own = Abilities::of(&self.transports);
-        let peers = contacts.iter().enumerate().map(|(rank, contact)| {
+        let peers = (0..self.size).map(|rank| {
             if let Some(peer @ Peer { reach: Reach::Node, .. }) = self.first_peers.get(&rank) {
                 return Ok(peer.clone());
             }
-            let ([abilities, rails], addresses) = wire::split::<[u32; 2]>(contact, rank)?;
+            let ([abilities, rails], addresses) =
+                wire::split::<[u32; 2]>(contacts.get(rank), rank)?;
             let medium = own.medium_to(Abilities(abilities), false);
             let peer = Peer::new(medium, Reach::Network, addresses);
             let has_address = peer.addresses().next().is_some();

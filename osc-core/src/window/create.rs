@@ -17,6 +17,7 @@ use crate::protocol::directory::{Directory, Place, Size};
 use crate::protocol::pools::Pools;
 use crate::protocol::select::Part;
 use crate::protocol::targets::Targets;
+use crate::runtime::budget::Room;
 use crate::sync::epochs::Epochs;
 use crate::sys::fork;
 use crate::wire::Records;
@@ -125,7 +126,7 @@ pub(crate) unsafe fn create(
     let is_local = |&rank: &usize| runtime.node.local_peer(team.members[rank]).is_some();
     let local = Vec::from_iter((0..team.size()).filter(is_local));
     let own_len = if flavor.is_in_segment() { flavor.len() } else { 0 };
-    let room = runtime.budget.room_for_window(own_len.saturating_mul(local.len()));
+    let room = Room::for_window(runtime, own_len.saturating_mul(local.len()));
 
     let mut turn = Turn::take(team, &call)?;
     let offered =

@@ -19,8 +19,8 @@ use crate::protocol::aggregated::receiver::Receiver;
 use crate::protocol::directory::Place;
 use crate::protocol::pools::Pools;
 use crate::protocol::{gpu, select};
-use crate::runtime::Runtime;
 use crate::runtime::message::HandlerId;
+use crate::runtime::{Runtime, budget};
 use crate::sync::bias::Bias;
 use crate::sys::ucp::{MemoryType, Registration};
 use crate::{Result, wire};
@@ -86,12 +86,10 @@ impl Exposure {
                 let register = |()| unsafe { Registration::new(context, base.0, len, kind) };
                 let unregistered =
                     |why: &_| tracing::warn!("a window takes the batched path: {why}");
-                runtime
-                    .budget
-                    .check_room_to_register(if gpu.is_some() { 0 } else { len })
-                    .and_then(register)
-                    .inspect_err(unregistered)
-                    .ok()
+                // One worker's worth is left for UCX's own buffers.
+                let pinned = if gpu.is_some() { 0 } else { len };
+                let fits = budget::check_lockable(&runtime.topology.transports, 1, pinned);
+                fits.and_then(register).inspect_err(unregistered).ok()
             });
         let key = registration.as_ref().map(Registration::packed_key).transpose()?;
         let has_local_peers = mapped.len() > 1;
