@@ -24,7 +24,7 @@ use crate::agent::network::{Connection, Network};
 use crate::agent::origin::{Origin, Part};
 use crate::error::{ensure, error};
 use crate::protocol::gpu::pipeline::BOUNCE;
-use crate::protocol::gpu::{Lease, memory_type};
+use crate::protocol::gpu::{lease, memory_type};
 use crate::runtime::topology::Medium;
 use crate::settings::Path;
 use crate::sys::gpu::handles::Memory;
@@ -112,7 +112,7 @@ impl Buffer {
     /// Otherwise the peer could read what the memory held before.
     fn zeroed(self, gpu: &Gpu, len: usize) -> Result<Self> {
         // SAFETY: it is this long, and nothing uses it yet.
-        unsafe { Lease::take(&gpu.pools, gpu.device)?.stream.zero(self.base(), len) }.map(|()| self)
+        unsafe { lease(&gpu.pools, gpu.device)?.stream.zero(self.base(), len) }.map(|()| self)
     }
 }
 

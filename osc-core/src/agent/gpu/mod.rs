@@ -23,7 +23,7 @@ use super::batch::{Record, Refusal};
 use crate::Result;
 use crate::memory::kind::QueuedMemory;
 use crate::memory::transfer::Span;
-use crate::protocol::gpu::{Lease, Queue};
+use crate::protocol::gpu::{Queue, lease};
 use crate::protocol::pools::Pools;
 use crate::runtime::Runtime;
 use crate::sys::gpu::handles::{Event, OwnStream};
@@ -51,7 +51,7 @@ impl Gpus {
         let mut all = self.all.lock();
         let index = all.iter().position(|it| it.device == device).unwrap_or(all.len());
         if index == all.len() {
-            let lane = Lease::take(&self.pools, device)?;
+            let lane = lease(&self.pools, device)?;
             // SAFETY: `Gpu::queue` pushes addresses, which its caller vouches for.
             let queue =
                 Mutex::new(Some(unsafe { Queue::new(lane, ptr::null_mut(), LONGEST_JOB) }?));

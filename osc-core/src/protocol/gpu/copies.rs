@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::pipeline::{self, Pipeline, Sides};
-use super::pool::Lease;
+use super::pool::{Lease, lease};
 use super::remote::{Mapping, movement};
 use crate::completion::{GpuMark, Mark, Source};
 use crate::error::ensure;
@@ -147,7 +147,7 @@ impl Copies {
         let is_alike =
             |it: &Work| matches!(it, Work::Direct(it) if Arc::ptr_eq(&it.mapping, mapping));
         let mut state = self.lock_for(channel, is_alike, || {
-            let lane = Box::new(Lease::take(&channel.link().pools, mapping.device)?);
+            let lane = Box::new(lease(&channel.link().pools, mapping.device)?);
             Ok(Work::Direct(Direct { lane, events: VecDeque::new(), mapping: mapping.clone() }))
         })?;
         let Work::Direct(direct) = &mut state.work else { unreachable!("it is locked for that") };

@@ -16,6 +16,6 @@ mod slot;
 
 pub(crate) use copies::{Copies, Onward};
 pub(crate) use part::{Part, is_on_device, memory_type};
-pub(crate) use pool::{Lease, Staging};
+pub(crate) use pool::{Staging, lease};
 pub(crate) use queue::Queue;
 pub(crate) use remote::{Mapping, Remote};

@@ -7,7 +7,7 @@ use std::ptr;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::pool::Lease;
+use super::pool::lease;
 use super::queue::Queue;
 use crate::error::error;
 use crate::memory::kind::QueuedMemory;
@@ -86,7 +86,7 @@ impl Part {
         let info = if len == 0 { return Ok(None) } else { classify(base)? };
         let Some(device) = info.device() else { return Ok(None) };
         info.check_len(base, len)?;
-        let (lane, address) = (Lease::take(pools, device)?, base.expose_provenance());
+        let (lane, address) = (lease(pools, device)?, base.expose_provenance());
         let this = Self { device, address, has_kernels: lane.has_kernels(), len, info };
         // SAFETY: the caller's promise.
         Ok(Some((this, Box::new(unsafe { Queue::new(lane, base, LONGEST_JOB) }?))))

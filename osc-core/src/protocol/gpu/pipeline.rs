@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::{iter, mem};
 
 use super::lane::{DEPTH, Lane};
-use super::pool::Lease;
+use super::pool::{Lease, lease};
 use crate::Result;
 use crate::completion::Pending;
 use crate::memory::transfer::{Position, Transfer};
@@ -239,7 +239,7 @@ impl<R, L: Lender> Pipeline<R, L> {
             if lane.is_some() && !self.flights.is_empty() {
                 return Ok(false);
             }
-            *lane = Some(Lease::take(pools, device)?);
+            *lane = Some(lease(pools, device)?);
         }
         if let (Some(event), Some(lane)) = (after, sides.source.and(self.source.as_ref())) {
             event.hold(lane.stream.as_stream())?;

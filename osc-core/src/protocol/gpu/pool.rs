@@ -1,11 +1,11 @@
 //! The lanes of a runtime, which its clean-up callback releases.
 
-use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use scopeguard::ScopeGuard;
 
 use super::lane::{Lane, Streams};
 use crate::Result;
@@ -46,49 +46,26 @@ impl Staging {
 ///
 /// One that is out during the clean-up, or is taken by a later callback, is released instead, which
 /// is still before finalize returns.
-pub(crate) struct Lease {
-    lane: Option<Lane>,
-    pool: Idle,
-}
+pub(crate) type Lease = ScopeGuard<Lane, Box<dyn FnOnce(Lane) + Send>>;
 
-impl Lease {
-    pub fn take(pools: &Pools, device: Device) -> Result<Self> {
-        let runtime = &pools.runtime;
-        let pool = pools.staging.idle.get_or_init(|| {
-            let pool = Arc::new(Mutex::new(Some(Vec::new())));
-            let released = pool.clone();
-            runtime.shutdown.on_finalize(Box::new(move || drop(released.lock().take())));
-            pool
-        });
-        let idle = pool.lock().as_mut().and_then(|lanes: &mut Vec<Lane>| {
-            let index = lanes.iter().rposition(|lane| lane.device() == device)?;
-            Some(lanes.swap_remove(index))
-        });
-        let new = || Lane::new(device, runtime.settings.gpu_kernels, pools.staging.streams.clone());
-        Ok(Self { lane: Some(idle.map_or_else(new, Ok)?), pool: pool.clone() })
-    }
-}
-
-impl Deref for Lease {
-    type Target = Lane;
-
-    fn deref(&self) -> &Lane {
-        self.lane.as_ref().expect("a lease has its lane until it is dropped")
-    }
-}
-
-impl DerefMut for Lease {
-    fn deref_mut(&mut self) -> &mut Lane {
-        self.lane.as_mut().expect("a lease has its lane until it is dropped")
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        if self.drain().is_ok()
-            && let Some(lanes) = self.pool.lock().as_mut()
-        {
-            lanes.extend(self.lane.take());
+pub(crate) fn lease(pools: &Pools, device: Device) -> Result<Lease> {
+    let runtime = &pools.runtime;
+    let pool = pools.staging.idle.get_or_init(|| {
+        let pool = Arc::new(Mutex::new(Some(Vec::new())));
+        let released = pool.clone();
+        runtime.shutdown.on_finalize(Box::new(move || drop(released.lock().take())));
+        pool
+    });
+    let idle = pool.lock().as_mut().and_then(|lanes: &mut Vec<Lane>| {
+        let index = lanes.iter().rposition(|lane| lane.device() == device)?;
+        Some(lanes.swap_remove(index))
+    });
+    let new = || Lane::new(device, runtime.settings.gpu_kernels, pools.staging.streams.clone());
+    let (lane, pool) = (idle.map_or_else(new, Ok)?, pool.clone());
+    let give_back = move |mut lane: Lane| {
+        if let (Ok(()), Some(lanes)) = (lane.drain(), &mut *pool.lock()) {
+            lanes.push(lane);
         }
-    }
+    };
+    Ok(scopeguard::guard(lane, Box::new(give_back)))
 }
