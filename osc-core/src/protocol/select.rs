@@ -16,7 +16,8 @@
 //! takes the last two rows, as does whatever follows an `order` that is still on its way.
 //!
 //! A protocol that the system refuses falls back to those too. A finished batch then goes
-//! [by RDMA](is_for_rdma) or by one of three [`Carrier`]s.
+//! [by RDMA](is_for_rdma), [by CMA](is_for_cma), [through a fastbox](is_for_fastbox) or by UCX: the
+//! first of those that is chosen and takes it.
 //! A buffer on a GPU goes [to the GPU or to UCX](for_gpu_buffer) where it can, and is otherwise staged
 //! through the host and takes the rows above.
 //!
@@ -92,17 +93,6 @@ pub(crate) enum Protocol {
     ZeroCopy,
     /// A record in the open batch: [`sender`](super::aggregated::sender).
     Aggregated,
-}
-
-/// What takes a finished batch to its target. Each of the first two may decline it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Carrier {
-    /// The origin decodes the batch itself, and has the kernel make its few puts and gets. A put and
-    /// flush at a target that computes are 20 times as fast as by waking it.
-    Cma,
-    /// Shared memory of the library's own. A put and flush are 1.85 times as fast as through UCX.
-    Fastbox,
-    Ucx,
 }
 
 impl Via {
@@ -209,26 +199,29 @@ pub(crate) fn sends_request_at_once(channel: &Channel, len: usize) -> bool {
     len > SHORT_REQUEST || !channel.sender.has_flight()
 }
 
-/// Whether the origin should try to carry out a batch by RDMA, which needs no processor at the
-/// target. One that `follows_message` may have to stay behind a request for a lock or a post.
+/// Whether the origin should carry out a batch by RDMA, which needs no processor at the target. It
+/// `is_intact` if no part was sent ahead or is in the program's buffer. One that `follows_message` may
+/// have to stay behind a request for a lock or a post.
 #[inline]
 pub(super) fn is_for_rdma(link: &Link, is_intact: bool, follows_message: bool) -> bool {
     link.may_use_rdma && is_intact && !follows_message
 }
 
-/// For a batch that `is_intact`: no part of it was sent ahead, and none is in the program's buffer.
-/// `is_awaited` says that a thread is about to wait for it, `is_alone` that none is in flight.
+/// Whether the origin should decode a batch, and have the kernel make its few puts and gets. It
+/// `is_lone` if it is intact and none is in flight, and `is_awaited` if a thread is about to wait for it.
+///
+/// A system call costs more than a message to a target that polls. But at one that computes, a put and
+/// flush are 20 times as fast as by waking it.
 #[inline]
-pub(super) fn for_batch(link: &Link, is_intact: bool, is_awaited: bool, is_alone: bool) -> Carrier {
-    match is_intact && link.route.is_local {
-        // A system call costs more than a message to a target that polls, but less than waking one.
-        true if is_awaited && is_alone && link.route.via == Via::Cma && !link.meets_peer() => {
-            Carrier::Cma
-        }
-        // Behind others, a batch would gain nothing by a fastbox, and might overtake them.
-        true if is_alone && link.to.worker == 0 => Carrier::Fastbox,
-        _ => Carrier::Ucx,
-    }
+pub(super) fn is_for_cma(link: &Link, is_lone: bool, is_awaited: bool) -> bool {
+    is_lone && is_awaited && link.route.via == Via::Cma && !link.meets_peer()
+}
+
+/// A put and flush are 1.85 times as fast through a fastbox as through UCX. Behind other batches, one
+/// would gain nothing, and might overtake them.
+#[inline]
+pub(super) fn is_for_fastbox(link: &Link, is_lone: bool) -> bool {
+    is_lone && link.route.is_local && link.to.worker == 0
 }
 
 /// What carries out a put or get whose buffer is on a GPU.

@@ -3,9 +3,8 @@
 use std::mem;
 
 use super::{Open, Sender, State};
-use crate::protocol::cma;
 use crate::protocol::rdma::Entry;
-use crate::protocol::select::{self, Carrier};
+use crate::protocol::{cma, select};
 use crate::runtime::message::{Envelope, system};
 use crate::runtime::stats::Count;
 use crate::runtime::worker::WorkerState;
@@ -28,8 +27,7 @@ impl Sender {
         // Under the worker's lock the runtime cannot end, so the fetches' buffers are still valid.
         let sent = link.worker().with_state(|worker| {
             let (state, fetches) = open.parts();
-            let (is_intact, is_alone) =
-                (state.batch.sent_ahead == 0 && tail.is_none(), !self.has_flight());
+            let is_intact = state.batch.sent_ahead == 0 && tail.is_none();
             let follows_message = !self.tracker.is_complete(state.last_message);
             if select::is_for_rdma(link, is_intact, follows_message)
                 && let Some(message) =
@@ -38,17 +36,16 @@ impl Sender {
                 return open
                     .send(|_, it| link.rdma.after_all(self, worker, Entry::Batch(it, message)));
             }
-            let mut carrier = select::for_batch(link, is_intact, is_awaited, is_alone);
-            if carrier == Carrier::Cma {
-                if cma::copy_batch(link, &state.batch, fetches) {
-                    return open.send(|_, ticket| self.acknowledge_itself(ticket));
-                }
-                carrier = select::for_batch(link, is_intact, false, is_alone);
+            let is_lone = is_intact && !self.has_flight();
+            if select::is_for_cma(link, is_lone, is_awaited)
+                && cma::copy_batch(link, &state.batch, fetches)
+            {
+                return open.send(|_, ticket| self.acknowledge_itself(ticket));
             }
             open.send(|state, ticket| {
                 let envelope = Envelope { reply_to: link.id, ticket, ..self.envelope(state) };
                 state.last_message = self.tracker.begun();
-                let by_fastbox = carrier == Carrier::Fastbox && !state.follows_rdma;
+                let by_fastbox = select::is_for_fastbox(link, is_lone) && !state.follows_rdma;
                 let (rank, message) = (link.route.rank, &mut state.batch.bytes);
                 if !(by_fastbox && worker.fastboxes.try_send(worker, rank, envelope, message)) {
                     self.send_message(worker, state, envelope, tail);
