@@ -10,6 +10,7 @@ use super::state::{Access, EpochState, Grant};
 use super::{lock, lock_all};
 use crate::memory::ticket::LockKind;
 use crate::protocol::target::{CachedAccess, Target};
+use crate::sys::fence;
 
 #[derive(Clone, Copy)]
 pub(super) struct FastLock {
@@ -72,7 +73,8 @@ pub(super) fn try_lock(
 pub(super) fn try_unlock(epochs: &Epochs, thread: Option<usize>, target: &Target) -> bool {
     let (Some(control), false) = (&target.control, target.has_channels()) else { return false };
     control.lock().announce_release();
-    lock::fence_for_unlock();
+    // As in `lock::release`.
+    fence::beside_update();
     let mut state = epochs.state.lock();
     let is_this = |it: &mut FastLock| {
         (it.thread, it.rank) == (thread, target.rank) && !epochs.runtime().health.is_ending()

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::sync::Weak;
 
 use super::epochs::{Epochs, Need, StateGuard};
-use super::state::{Access, Entry, Grant};
+use super::state::{Access, Grant};
 use super::{fast_lock, flush, lock_all};
 use crate::Result;
 use crate::memory::control::Control;
@@ -63,17 +63,16 @@ pub(super) fn acquire<'w>(
         if how == How::Try && state.hold(rank).is_some_and(|hold| pending(hold.grant)) {
             return Ok(false);
         }
-        match state.enter_lock(rank, kind)? {
-            Entry::First => break,
-            Entry::Joined => {
-                // Only `How::Wait` has emptied `DEFERRED_LOCK`, so only it may overwrite that.
-                if how == How::Wait {
-                    defer(epochs, target);
-                }
-                return Ok(true);
+        let Some(hold) = state.lock_to_share(rank, kind)? else { break };
+        if hold.grant != Grant::Changing {
+            hold.count += 1;
+            // Only `How::Wait` has emptied `DEFERRED_LOCK`, so only it may overwrite that.
+            if how == How::Wait {
+                defer(epochs, target);
             }
-            Entry::Later => drop(state),
+            return Ok(true);
         }
+        drop(state);
         wait_while_changing(epochs, target)?;
         state = epochs.state()?;
     }
@@ -131,7 +130,8 @@ pub(super) fn release<'w>(
     epochs: &'w Epochs,
     target: &Target,
 ) -> Result<(StateGuard<'w>, Result<()>)> {
-    fence_for_unlock();
+    // An unlock is also a flush. On x86, locking the state, which comes next, supplies its fence.
+    fence::beside_update();
     let (rank, mut state, mut flushed) = (target.rank, epochs.state()?, Ok(()));
     let mut hold = state.lock_to_leave(rank)?;
     if hold.count > 1 {
@@ -251,12 +251,6 @@ fn forget_deferred(epochs: &Epochs, rank: usize) {
     let is_other =
         |(window, target): &(Weak<Epochs>, usize)| !window.ptr_eq(&epochs.this) || *target != rank;
     let _ = DEFERRED_LOCK.try_with(|lock| lock.set(lock.take().filter(is_other)));
-}
-
-/// An unlock is also a flush. On x86, locking the state, which comes next, supplies its fence.
-#[inline(always)]
-pub(super) fn fence_for_unlock() {
-    fence::beside_update();
 }
 
 /// Waits for the lock that this thread took last, on any window. Locks are thus granted in the

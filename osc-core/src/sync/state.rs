@@ -58,15 +58,6 @@ pub(crate) enum Grant {
     Changing,
 }
 
-/// What a request for a lock comes to.
-pub(crate) enum Entry {
-    First,
-    /// It shares a lock that the process has.
-    Joined,
-    /// It may share one, once another thread is done changing it.
-    Later,
-}
-
 #[derive(Default)]
 pub(crate) struct EpochState {
     pub access: Access,
@@ -143,23 +134,19 @@ impl EpochState {
         Ok(())
     }
 
-    /// Checks a request for a lock, and counts it if it joins one.
+    /// Checks a request for a lock, and returns the one that it would share.
     #[inline]
-    pub fn enter_lock(&mut self, target: usize, kind: LockKind) -> Result<Entry> {
+    pub fn lock_to_share(&mut self, target: usize, kind: LockKind) -> Result<Option<&mut Hold>> {
         if self.access != Access::Locks {
             self.check_closed("lock")?;
         }
-        let Some(hold) = self.hold(target) else { return Ok(Entry::First) };
+        let Some(hold) = self.hold(target) else { return Ok(None) };
         ensure!(
             kind == LockKind::Shared && hold.lock == Some(kind),
             Sync,
             "this process already has a lock on rank {target}, and one of the two is exclusive"
         );
-        if hold.grant == Grant::Changing {
-            return Ok(Entry::Later);
-        }
-        hold.count += 1;
-        Ok(Entry::Joined)
+        Ok(Some(hold))
     }
 
     #[inline]
