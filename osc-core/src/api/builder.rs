@@ -97,7 +97,7 @@ impl WindowBuilder<'_> {
         let mut owner: Option<MemoryOwner> = Some(Box::new(memory));
         // SAFETY: the window takes the vector, and keeps it for as long as peers can reach it.
         unsafe { self.typed(len, |bytes| Flavor::Lend(base, bytes), &mut owner) }.map_err(|error| {
-            let mut memory = super::window::reclaim(owner).unwrap_or_default();
+            let mut memory: Vec<T> = super::window::reclaim(owner).unwrap_or_default();
             if self.has_ended() {
                 // A peer that got its window before the job failed may yet write to the original.
                 let copy = memory.clone();

@@ -51,8 +51,7 @@ impl<B> Request<B> {
     /// If it has done so already, as a future.
     #[doc(alias = "MPI_Wait")]
     pub fn wait(mut self) -> Result<B, Refused<B>> {
-        let outcome = self.raw.wait();
-        self.finish(outcome)
+        Ok(Refused::with(self.raw.wait(), self.take_buffer())?.1)
     }
 
     /// Waits for one of `requests`, removes it, and returns the index that it had and its buffer.
@@ -82,22 +81,13 @@ impl<B> Request<B> {
     #[doc(alias = "MPI_Waitall")]
     pub fn wait_all(requests: impl IntoIterator<Item = Self>) -> Result<Vec<B>, Refused<Vec<B>>> {
         // All are issued, if the iterator does that, before any is waited for.
-        let requests: Vec<Self> = requests.into_iter().collect();
-        let mut failure = None;
-        let mut keep_first = |refused: Refused<B>| {
-            let (error, buffer) = refused.into_parts();
-            failure.get_or_insert(error);
-            buffer
-        };
-        let waited = requests.into_iter().map(|it| it.wait().unwrap_or_else(&mut keep_first));
-        let buffers = waited.collect();
-        Ok(Refused::with(failure.map_or(Ok(()), Err), buffers)?.1)
+        let mut requests: Vec<Self> = requests.into_iter().collect();
+        let outcome = requests.iter_mut().map(|it| it.raw.wait()).fold(Ok(()), Result::and);
+        Ok(Refused::with(outcome, requests.iter_mut().map(Self::take_buffer).collect())?.1)
     }
 
-    fn finish(&mut self, outcome: Result<()>) -> Result<B, Refused<B>> {
-        let buffer =
-            self.buffer.take().expect("a future is not used after it has given its output");
-        Ok(Refused::with(outcome, buffer)?.1)
+    fn take_buffer(&mut self) -> B {
+        self.buffer.take().expect("a future is not used after it has given its output")
     }
 }
 
@@ -109,7 +99,7 @@ impl<B> Future for Request<B> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let outcome = ready!(Pin::new(&mut self.raw).poll(context));
-        Poll::Ready(self.finish(outcome))
+        Poll::Ready(Ok(Refused::with(outcome, self.take_buffer())?.1))
     }
 }
 

@@ -196,7 +196,7 @@ impl<T: Element> Window<T> {
     }
 }
 
-/// The vector that `owner` is, if it is one.
-pub(super) fn reclaim<T: Element>(owner: Option<MemoryOwner>) -> Option<Vec<T>> {
+/// The buffer that `owner` is, if it is a `B`.
+pub(super) fn reclaim<B: 'static>(owner: Option<MemoryOwner>) -> Option<B> {
     Some(*owner?.downcast().ok()?)
 }

@@ -2,10 +2,10 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Device, DeviceBuffer, DeviceSlice};
+use crate::api::window::reclaim;
 use crate::memory::regions::MemoryOwner;
 use crate::raw::Flavor;
 use crate::{
@@ -23,8 +23,6 @@ pub struct DeviceWindow<T> {
     pub(super) window: Window<T>,
     /// The address and number of this rank's elements.
     elements: (usize, usize),
-    /// Unless the memory is lent. The raw window shares it for as long as peers can reach it.
-    buffer: Option<Arc<DeviceBuffer<T>>>,
 }
 
 /// Device windows.
@@ -65,19 +63,13 @@ impl WindowBuilder<'_> {
         self,
         buffer: DeviceBuffer<T>,
     ) -> Result<DeviceWindow<T>, Refused<Option<DeviceBuffer<T>>>> {
-        let buffer = Arc::new(buffer);
-        let mut owner: Option<MemoryOwner> = Some(Box::new(buffer.clone()));
+        let (memory, len) = (buffer.as_ptr(), Ok(buffer.len()));
+        let mut owner: Option<MemoryOwner> = Some(Box::new(buffer));
         // SAFETY: the window takes the owner, and keeps it for as long as peers can reach it.
-        match unsafe { self.over(buffer.as_ptr(), Ok(buffer.len()), &mut owner) } {
-            Ok(window) => Ok(DeviceWindow { buffer: Some(buffer), ..window }),
-            Err(error) => {
-                if self.has_ended() {
-                    std::mem::forget(owner.take());
-                }
-                drop(owner);
-                Err(Refused::new(error, Arc::into_inner(buffer)))
-            }
-        }
+        unsafe { self.over(memory, len, &mut owner) }.map_err(|error| {
+            std::mem::forget(owner.take_if(|_| self.has_ended()));
+            Refused::new(error, reclaim(owner))
+        })
     }
 
     /// As [`create_device`](Self::create_device), over `len` elements that another library has
@@ -104,7 +96,7 @@ impl WindowBuilder<'_> {
         let flavor = |bytes| Flavor::Lend(memory.cast(), bytes);
         // SAFETY: the caller vouches for the memory.
         let window = unsafe { self.typed(len.clone(), flavor, owner) }?;
-        Ok(DeviceWindow { window, elements: (memory.expose_provenance(), len?), buffer: None })
+        Ok(DeviceWindow { window, elements: (memory.expose_provenance(), len?) })
     }
 }
 
@@ -128,11 +120,8 @@ impl<T: Element> DeviceWindow<T> {
     /// Frees the window, together with the group's other ranks, and gives back its buffer unless
     /// the memory was lent. It is refused while a lock, start or post is open.
     pub fn free(self) -> Result<Option<DeviceBuffer<T>>, Refused<Self>> {
-        let Self { window, elements, buffer } = self;
-        match window.free().map_err(Refused::into_parts) {
-            Ok(_) => Ok(buffer.and_then(Arc::into_inner)),
-            Err((error, window)) => Err(Refused::new(error, Self { window, elements, buffer })),
-        }
+        let ((), this) = Refused::with(self.window.raw.free(), self)?;
+        Ok(reclaim(this.window.raw.0.take_owner()))
     }
 
     /// See [`Window::lock_unchecked`].
