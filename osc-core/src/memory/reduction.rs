@@ -212,12 +212,6 @@ unsafe fn each<T: Copy>(
     }
 }
 
-#[cfg(all(target_arch = "x86_64", not(test)))]
-use std::is_x86_feature_detected as has_feature;
-
-#[cfg(all(target_arch = "x86_64", test))]
-use tests::has_feature;
-
 #[inline(never)]
 unsafe fn each_of_many<T: Copy, F: Fn(T, T) -> T>(
     target: *mut T,
@@ -237,7 +231,10 @@ unsafe fn each_of_many<T: Copy, F: Fn(T, T) -> T>(
                     }
                 }
             }
-            if true $(&& has_feature!($feature))* {
+            let is_usable = true $(&& is_x86_feature_detected!($feature))*;
+            #[cfg(test)]
+            let is_usable = is_usable && !concat!("" $(, $feature)*).starts_with(tests::HIDDEN.get());
+            if is_usable {
                 // SAFETY: the caller's promise, and the processor has the features.
                 return unsafe { run(target, operand, count, combine) };
             }
@@ -374,16 +371,6 @@ mod tests {
         /// The start of the names of the features that this thread's processor seems to lack.
         pub(super) static HIDDEN: Cell<&'static str> = const { Cell::new("none") };
     }
-
-    #[cfg(target_arch = "x86_64")]
-    macro_rules! has_feature_unless_hidden {
-        ($feature:tt) => {
-            is_x86_feature_detected!($feature) && !$feature.starts_with(tests::HIDDEN.get())
-        };
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    pub(super) use has_feature_unless_hidden as has_feature;
 
     /// Elements of `kernel`'s, which are often zero, small or extreme. Floats include NaNs.
     fn elements(kernel: &Kernel, count: usize, rng: &mut fastrand::Rng) -> Vec<u8> {
