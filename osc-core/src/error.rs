@@ -112,10 +112,10 @@ impl<T> Refused<T> {
         Self { error, object }
     }
 
-    /// Gives `object` back, with the outcome of a call or with its error.
-    pub(crate) fn with<R>(outcome: Result<R>, object: T) -> Result<(R, T), Self> {
+    /// Gives `object` back, with the error of `outcome` if it has one.
+    pub(crate) fn unless(outcome: Result<()>, object: T) -> Result<T, Self> {
         match outcome {
-            Ok(value) => Ok((value, object)),
+            Ok(()) => Ok(object),
             Err(error) => Err(Self { error, object }),
         }
     }

@@ -106,8 +106,10 @@ fn count(most: usize) -> impl Fn(&str) -> Result<usize, String> {
 
 fn time(word: &str) -> Result<Option<Duration>, &'static str> {
     const GOOD: &str = "a time above zero such as 90, 1.5, 500ms or 2min, or off";
+    if word == "off" {
+        return Ok(None);
+    }
     let time = match word.parse() {
-        _ if word == "off" => return Ok(None),
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(word).ok(),
     };

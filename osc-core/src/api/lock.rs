@@ -158,7 +158,7 @@ impl<T: Element, W> OwnedLockAll<T, W> {
         // SAFETY: the `Arc` is stored beside the borrow and outlives it, and no method of an epoch
         // returns anything that lives longer than the borrow of the epoch itself.
         let epochs = unsafe { &*std::ptr::from_ref::<Epochs>(inner(&window).epochs()) };
-        let ((), window) = Refused::with(lock_all::lock(epochs, true), window)?;
+        let window = Refused::unless(lock_all::lock(epochs, true), window)?;
         Ok(Self { lock: LockAll { epoch: Epoch::on_all(epochs) }, window })
     }
 
@@ -169,6 +169,6 @@ impl<T: Element, W> OwnedLockAll<T, W> {
 
     /// Completes all threads' operations, unlocks, and gives the window back.
     pub fn unlock(self) -> Result<W, Refused<W>> {
-        Ok(Refused::with(self.lock.unlock(), self.window)?.1)
+        Refused::unless(self.lock.unlock(), self.window)
     }
 }

@@ -51,7 +51,7 @@ impl<B> Request<B> {
     /// If it has done so already, as a future.
     #[doc(alias = "MPI_Wait")]
     pub fn wait(mut self) -> Result<B, Refused<B>> {
-        Ok(Refused::with(self.raw.wait(), self.take_buffer())?.1)
+        Refused::unless(self.raw.wait(), self.take_buffer())
     }
 
     /// Waits for one of `requests`, removes it, and returns the index that it had and its buffer.
@@ -83,7 +83,7 @@ impl<B> Request<B> {
         // All are issued, if the iterator does that, before any is waited for.
         let mut requests: Vec<Self> = requests.into_iter().collect();
         let outcome = requests.iter_mut().map(|it| it.raw.wait()).fold(Ok(()), Result::and);
-        Ok(Refused::with(outcome, requests.iter_mut().map(Self::take_buffer).collect())?.1)
+        Refused::unless(outcome, requests.iter_mut().map(Self::take_buffer).collect())
     }
 
     fn take_buffer(&mut self) -> B {
@@ -99,7 +99,7 @@ impl<B> Future for Request<B> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let outcome = ready!(Pin::new(&mut self.raw).poll(context));
-        Poll::Ready(Ok(Refused::with(outcome, self.take_buffer())?.1))
+        Poll::Ready(Refused::unless(outcome, self.take_buffer()))
     }
 }
 

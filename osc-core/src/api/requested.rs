@@ -231,5 +231,8 @@ impl<T: Number> Epoch<'_, T> {
 }
 
 fn started<B: Send + 'static>(pending: Result<Pending>, buffer: B) -> Started<B> {
-    Refused::with(pending, buffer).map(|(pending, buffer)| Request::new(pending, buffer))
+    match pending {
+        Ok(pending) => Ok(Request::new(pending, buffer)),
+        Err(error) => Err(Refused::new(error, buffer)),
+    }
 }

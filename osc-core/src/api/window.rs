@@ -182,7 +182,7 @@ impl<T: Element> Window<T> {
     /// [`Group::create`] took. It is refused while a lock, start or post is open.
     #[doc(alias = "MPI_Win_free")]
     pub fn free(self) -> Result<Option<Vec<T>>, Refused<Self>> {
-        Refused::with(self.raw.free(), self).map(|((), this)| reclaim(this.raw.0.take_owner()))
+        Refused::unless(self.raw.free(), self).map(|this| reclaim(this.raw.0.take_owner()))
     }
 
     fn attach_kept(&self, memory: *mut [T], owner: &mut Option<MemoryOwner>) -> Result<usize> {

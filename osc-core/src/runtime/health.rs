@@ -24,7 +24,7 @@ pub(super) const MOST_RANKS: usize = 1 << RANK_BITS;
 /// rank's failure, and then that news, which names the real culprit, is on its way.
 const GRACE: Duration = Duration::from_millis(500);
 
-/// What a rank did to end the job.
+/// What a rank did to end the job. It travels as its place in this list, with each [`Limit`] counted.
 #[derive(Clone, Copy, PartialEq, Eq, Sequence)]
 pub(crate) enum Cause {
     Died,

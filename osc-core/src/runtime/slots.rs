@@ -83,6 +83,7 @@ impl Slots {
         let is_free = self.group.compare_exchange(0, group, Acquire, Relaxed).is_ok();
         if is_free {
             self.slots.iter().take(rounds).flatten().for_each(|slot| slot.stamp.store(0, Relaxed));
+            // Again, so that `belongs_to` also sees the stamps.
             self.group.store(group, Release);
         }
         is_free

@@ -11,7 +11,7 @@ use crate::shim::fence;
 
 /// x86-64 keeps each load before all that follows, and its atomic updates are full fences. After those,
 /// only the compiler has to be held back.
-const IS_X86_64: bool = cfg!(target_arch = "x86_64");
+const IS_X86_64: bool = cfg!(all(target_arch = "x86_64", not(osc_loom)));
 
 /// Orders all of this thread's accesses before it with all after it.
 #[inline(always)]

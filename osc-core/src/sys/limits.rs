@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-/// Something that a process can run out of.
+/// Something that a process can run out of. Ranks send these, so a change needs a new `wire::VERSION`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, enum_iterator::Sequence, thiserror::Error)]
 pub(crate) enum Limit {
     #[error("descriptors for a connection (check ulimit -n)")]

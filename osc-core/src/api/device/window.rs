@@ -120,7 +120,7 @@ impl<T: Element> DeviceWindow<T> {
     /// Frees the window, together with the group's other ranks, and gives back its buffer unless
     /// the memory was lent. It is refused while a lock, start or post is open.
     pub fn free(self) -> Result<Option<DeviceBuffer<T>>, Refused<Self>> {
-        let ((), this) = Refused::with(self.window.raw.free(), self)?;
+        let this = Refused::unless(self.window.raw.free(), self)?;
         Ok(reclaim(this.window.raw.0.take_owner()))
     }
 

@@ -63,7 +63,9 @@ pub(crate) fn lease(pools: &Pools, device: Device) -> Result<Lease> {
     let new = || Lane::new(device, runtime.settings.gpu_kernels, pools.staging.streams.clone());
     let (lane, pool) = (idle.map_or_else(new, Ok)?, pool.clone());
     let give_back = move |mut lane: Lane| {
-        if let (Ok(()), Some(lanes)) = (lane.drain(), &mut *pool.lock()) {
+        if lane.drain().is_ok()
+            && let Some(lanes) = &mut *pool.lock()
+        {
             lanes.push(lane);
         }
     };

@@ -99,22 +99,24 @@ mod tests {
 
     const CAPACITY: usize = 4;
 
-    impl Store for HashMap<String, Vec<u8>> {
+    /// What has been put, and what a fence has made visible.
+    impl Store for [HashMap<String, Vec<u8>>; 2] {
         fn host_ranks(&mut self, _: Identity) -> Option<Vec<usize>> {
             None
         }
 
         fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
-            assert!(value.len() <= CAPACITY && self.insert(key.into(), value.into()).is_none());
+            assert!(value.len() <= CAPACITY && self[0].insert(key.into(), value.into()).is_none());
             Ok(())
         }
 
         fn fence(&mut self) -> Result<()> {
+            self[1] = self[0].clone();
             Ok(())
         }
 
         fn get(&mut self, _rank: usize, key: &str) -> Result<Vec<u8>> {
-            Ok(self[key].clone())
+            Ok(self[1][key].clone())
         }
 
         fn is_lost(&self) -> bool {
@@ -128,7 +130,7 @@ mod tests {
 
     #[test]
     fn values_shorter_and_longer_than_the_stores_limit_arrive_whole() {
-        let mut store = HashMap::new();
+        let mut store = [HashMap::new(), HashMap::new()];
         for (round, rank) in (0..20).map(|turn| (turn / 10, turn as usize % 10)) {
             let value = |&rank: &usize| Vec::from_iter((round as u8..).take(rank));
             let so_far = Vec::from_iter(0..=rank);

@@ -114,8 +114,10 @@ fn three_random_layouts_are_paired_element_by_element() {
             let short = rng.usize(..=len);
             assert_eq!(elements(&layout.prefix(short).unwrap()), cells[..short], "seed {seed}");
             assert_eq!(&elements(&layout.prefix(len + 1).unwrap()), cells, "seed {seed}");
-            assert_eq!(layout.prefix(1).unwrap().as_block(), Some(cells[0]), "seed {seed}");
-            assert!(layout.as_block().is_none() || layout.blocks().count() == 1, "seed {seed}");
+            let (start, block) = layout.blocks().next().unwrap();
+            let starts = [block, block + 1].map(|len| layout.prefix(len).unwrap().as_block());
+            let goes_on = cells.get(block).is_none_or(|&next| next == start + block as isize);
+            assert!(starts[0] == Some(start) && (goes_on || starts[1].is_none()), "seed {seed}");
         }
     }
     assert!(reordered > 100, "only {reordered} were taken field by field");

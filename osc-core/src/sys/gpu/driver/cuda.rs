@@ -30,9 +30,15 @@ mod memory_type {
     pub const UNIFIED: u32 = 4;
 }
 
-/// Of `CUpointer_attribute`: `MEMORY_TYPE`, `IS_MANAGED`, `DEVICE_ORDINAL`,
-/// `IS_LEGACY_CUDA_IPC_CAPABLE`, `RANGE_START_ADDR` and `RANGE_SIZE`.
-const ATTRIBUTES: [u32; 6] = [2, 8, 9, 10, 11, 12];
+/// The `CUpointer_attribute`s that are asked for.
+const ATTRIBUTES: [u32; 6] = [
+    2,  // MEMORY_TYPE
+    8,  // IS_MANAGED
+    9,  // DEVICE_ORDINAL
+    10, // IS_LEGACY_CUDA_IPC_CAPABLE
+    11, // RANGE_START_ADDR
+    12, // RANGE_SIZE
+];
 
 /// `CUDA_MEMCPY2D`.
 #[repr(C)]

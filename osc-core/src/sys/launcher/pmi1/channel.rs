@@ -64,9 +64,9 @@ mod tests {
         let mut after = |bytes: &[u8]| theirs.write_all(bytes).and_then(|()| channel.receive());
         assert_eq!(after(b"cmd=get k").unwrap_err().kind(), io::ErrorKind::WouldBlock);
         assert_eq!(after(b"ey=a=b\ncmd=").unwrap(), Line::new("get").with("key", "a=b"));
-        let bad = [(&b"\xff\n"[..], "UTF-8"), (b"rc=0\n", "cmd="), (&[0; MAX_LINE + 1], "4096")];
-        for (bytes, cause) in bad {
-            assert!(after(bytes).unwrap_err().to_string().contains(cause), "{cause}");
-        }
+        assert_eq!(after(b"put\n").unwrap(), Line::new("put"));
+        let mut refusal = |bytes: &[u8]| after(bytes).unwrap_err().to_string();
+        assert!(refusal(b"\xff\n").contains("UTF-8") && refusal(b"rc=0\n").contains("cmd="));
+        assert!(!refusal(&[0; MAX_LINE]).contains("4096") && refusal(b"x\n").contains("4096"));
     }
 }
