@@ -51,8 +51,8 @@ impl<T: Element> Window<T> {
     /// whose lock conflicts with another thread's waits. Locks are granted in the order requested,
     /// so a thread that has a shared lock must not wait for another that has yet to take it.
     ///
-    /// On this node the lock is held on return. For a target that is reached by messages, the
-    /// request travels with the first operation, and operations take effect only under the lock.
+    /// Within a node the lock is held on return, in a window of any flavour. On another node, or under
+    /// `OSC_PATH`, it is requested with the first operation, and operations take effect only under it.
     /// It is certainly held once a flush of the target, a call that fetches from it, or this
     /// thread's next `lock` or `lock_all` has returned.
     #[doc(alias = "MPI_Win_lock")]

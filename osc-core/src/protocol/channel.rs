@@ -53,7 +53,7 @@ pub(crate) enum Issuer {
 /// What has become of a transfer's source, in the order of precedence for a whole operation.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Issued {
-    Copied,
+    SourceFree,
     /// Messages are still to be sent from it.
     Lent,
     /// UCX may still be using it.
@@ -179,7 +179,7 @@ impl Channel {
     ) -> Result<Issued> {
         match select::for_transfer(via, &self.sender, transfer, issuer) {
             Protocol::Aggregated => {
-                self.sender.append(transfer, whole, issuer).map(|()| Issued::Copied)
+                self.sender.append(transfer, whole, issuer).map(|()| Issued::SourceFree)
             }
             protocol => self.issue_alone(protocol, transfer, whole, issuer),
         }
@@ -210,7 +210,7 @@ impl Channel {
         };
         match accepted {
             true if protocol == Protocol::Rdma => Ok(Issued::ByRdma),
-            true => Ok(Issued::Copied),
+            true => Ok(Issued::SourceFree),
             // This repeats any parts that were copied already, which does no harm.
             false => {
                 self.issue_alone(select::by_message(transfer, issuer), transfer, whole, issuer)

@@ -17,8 +17,8 @@ pub(super) type ChannelId = (usize, usize);
 ///    ring closed. So nobody skips rule 1 on the strength of a flag that is about to be cleared.
 /// 3. The flags and `has_any` change only under `list`'s lock.
 ///
-/// Only a later flush finds that a channel is idle and removes it. A loop of puts and flushes thus
-/// leaves the list alone, and each idle channel costs one visit.
+/// Only a later flush of all targets finds that a channel is idle and removes it. A loop of puts and
+/// flushes thus leaves the list alone, and each idle channel costs one visit.
 #[derive(Default)]
 pub(super) struct Outstanding {
     list: BriefMutex<Vec<ChannelId>>,

@@ -1,5 +1,5 @@
 //! The one loop in which a thread waits: it spins, then yields, then sleeps, and until it sleeps it
-//! serves its own worker and the receive worker.
+//! serves the receive worker and the one whose message it awaits, which may be another thread's.
 
 use std::cell::Cell;
 use std::io::Write;

@@ -41,7 +41,7 @@ pub(crate) struct Epochs {
     pub applier: Arc<Applier>,
     /// `None` if all ranks work on each other's control blocks directly.
     pub bias: Option<Arc<Bias>>,
-    /// The first rank's control block in a window without that, and otherwise this rank's.
+    /// The first rank's control block in a window without a lock bias, and otherwise this rank's.
     pub(super) first_control: Control,
     /// Whether another rank may have borrowed this one's part. See [`read_only`](super::read_only).
     pub is_read_only: AtomicBool,

@@ -1,4 +1,4 @@
-//! Flushes. Each first obtains any lock that was put off, since operations take effect only under it.
+//! Flushes. All but the local ones first obtain any lock that was put off, which the operations need.
 
 use super::epochs::{Epochs, Need, Summary};
 use super::state::Grant;

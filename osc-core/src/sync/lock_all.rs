@@ -97,7 +97,7 @@ pub(super) fn readers(epochs: &Epochs) -> impl Iterator<Item = usize> {
     controls(epochs).filter(|it| it.1.reader.is_in()).map(|it| it.0.route.rank)
 }
 
-/// Every target and its control block, in a window without a bias.
+/// Every target and its control block, in a window without a lock bias.
 fn controls(epochs: &Epochs) -> impl Iterator<Item = (&Target, &Control)> {
     epochs.targets.eager.iter().filter_map(|target| Some((target, target.control.as_ref()?)))
 }

@@ -89,7 +89,7 @@ pub(super) unsafe fn dispatch<'w>(
     };
     // SAFETY: each of those outcomes is waited for before it is dropped.
     let whole = epochs.targets.is_dynamic.then(|| unsafe { Whole::new(whole, outcome) });
-    let mut issued = Issued::Copied;
+    let mut issued = Issued::SourceFree;
     for transfer in transfers {
         issued = issued.max(channel.issue(via, &transfer, whole.as_ref(), issuer)?);
     }
@@ -99,7 +99,7 @@ pub(super) unsafe fn dispatch<'w>(
         Path::Batched
     });
     finish(epochs, (target, channel), (issuer, is_early), len)?;
-    if issued != Issued::Copied || action.fetches() || is_held_back(channel, issuer) {
+    if issued != Issued::SourceFree || action.fetches() || is_held_back(channel, issuer) {
         until.track(channel)?;
     }
     own_outcome.into_inner().map_or(Ok(()), Err)

@@ -66,7 +66,7 @@ unsafe fn issue_lazy<'w>(
     unsafe { issue(coverage.epochs, operation, shape, target, (displacement, target.unit), until) }
 }
 
-/// Every operation starts here.
+/// Every operation but an [index list](super::list) starts here.
 ///
 /// # Safety
 ///

@@ -66,5 +66,5 @@ pub(crate) fn send(
         let wait = Wait::new(&link.runtime, "room to send", &peers).on(link.worker());
         wait.until(|| sender.backlog.has_returned(lent))?;
     }
-    Ok(Issued::Copied)
+    Ok(Issued::SourceFree)
 }
