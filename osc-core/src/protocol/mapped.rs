@@ -129,7 +129,7 @@ pub(crate) fn issue(runtime: &Runtime, target: &Target, transfer: Transfer) -> R
             }
         };
         if !progress.has_claim && stripe.claimant().is_some() {
-            receiver::retry_parked(runtime, target.route.rank, updater.control);
+            receiver::give_way(runtime, target.route.rank, updater.control);
         }
         let holder = || stripe.holder().or(stripe.claimant()).into_iter().collect();
         let wait = Wait::new(runtime, WHAT, &holder).without_doorbell();

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
@@ -185,6 +186,19 @@ pub(crate) fn retry_parked(runtime: &Runtime, rank: usize, control: &Control) {
         if rank == runtime.topology.rank {
             worker.poll();
         }
+    }
+}
+
+/// [`retry_parked`], for a thread that has found a stripe claimed. If the batches are its own rank's, it
+/// goes on polling for about as long as waking the progress thread takes. Where the two share a core, that
+/// thread then takes over while the stripe is free. A `Wait` would not do: it keeps that thread asleep.
+pub(crate) fn give_way(runtime: &Runtime, rank: usize, control: &Control) {
+    const LINGER: Duration = Duration::from_micros(25);
+    let lingers = rank == runtime.topology.rank && control.parked().next().is_some();
+    retry_parked(runtime, rank, control);
+    let start = Instant::now();
+    while lingers && start.elapsed() < LINGER {
+        runtime.workers.receiver().poll();
     }
 }
 
