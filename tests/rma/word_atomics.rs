@@ -36,20 +36,20 @@ fn no_word_is_lost_to_the_first_long_accumulate() {
 
 #[test]
 fn a_rank_that_updates_its_own_memory_without_pause_lets_others_in() {
-    Job::new(2).transports([Transport::Shm, Transport::Tcp]).run(|world| {
-        let window = world.create(vec![0u64; 8193])?;
+    Job::new(3).transports([Transport::Shm, Transport::Tcp]).run(|world| {
+        let window = world.create(vec![0u64; 8194])?;
         let (epoch, ones, mut rounds) = (window.lock_all()?, vec![1; 8192], 0);
         if world.rank() == 0 {
-            while window.local().load(8192)? == 0 {
+            while window.local().load(8192)? == 0 || window.local().load(8193)? == 0 {
                 epoch.accumulate(Op::Sum, &ones, 0, 0)?;
                 rounds += 1;
             }
-            assert_eq!(window.local().load(0)?, rounds + 5000);
+            assert_eq!(window.local().load(0)?, rounds + 10000);
         } else {
             // A receiver that only tried its luck would get through a few dozen in a second.
             let adds = if osc_tests::verbs().is_some() { 100 } else { 5000 };
             (0..adds).try_for_each(|_| epoch.fetch_op(Op::Sum, 5000 / adds, 0, 0).map(drop))?;
-            epoch.put(&[1], 0, 8192)?;
+            epoch.put(&[1], 0, 8191 + world.rank())?;
         }
         epoch.unlock()?;
         Ok(world.barrier()?)
