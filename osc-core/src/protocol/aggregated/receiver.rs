@@ -179,14 +179,17 @@ pub(crate) fn wake_parked(worker: &WorkerState, rank: usize, control: &Control) 
 }
 
 /// Has the receive workers of the world's `rank` try their parked batches now, and not after a tick.
-pub(crate) fn retry_parked(runtime: &Runtime, rank: usize, control: &Control) {
-    if control.parked().next().is_some() {
-        let worker = runtime.workers.receiver();
-        worker.with_state(|state| wake_parked(state, rank, control));
-        if rank == runtime.topology.rank {
-            worker.poll();
-        }
+/// Returns whether there were any and they are this rank's, so that it has polled for them itself.
+pub(crate) fn retry_parked(runtime: &Runtime, rank: usize, control: &Control) -> bool {
+    if control.parked().next().is_none() {
+        return false;
     }
+    let (worker, is_own) = (runtime.workers.receiver(), rank == runtime.topology.rank);
+    worker.with_state(|state| wake_parked(state, rank, control));
+    if is_own {
+        worker.poll();
+    }
+    is_own
 }
 
 /// [`retry_parked`], for a thread that has found a stripe claimed. If the batches are its own rank's, it
@@ -194,11 +197,11 @@ pub(crate) fn retry_parked(runtime: &Runtime, rank: usize, control: &Control) {
 /// thread then takes over while the stripe is free. A `Wait` would not do: it keeps that thread asleep.
 pub(crate) fn give_way(runtime: &Runtime, rank: usize, control: &Control) {
     const LINGER: Duration = Duration::from_micros(25);
-    let lingers = rank == runtime.topology.rank && control.parked().next().is_some();
-    retry_parked(runtime, rank, control);
-    let start = Instant::now();
-    while lingers && start.elapsed() < LINGER {
-        runtime.workers.receiver().poll();
+    if retry_parked(runtime, rank, control) {
+        let start = Instant::now();
+        while start.elapsed() < LINGER {
+            runtime.workers.receiver().poll();
+        }
     }
 }
 
